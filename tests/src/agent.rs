@@ -1,0 +1,175 @@
+//! Runs `overlay-agent` on a node, and asks `overlayctl` about it.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fmt};
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::namespace::stdout_of;
+use crate::{Daemon, NODES_FILE, Node, NodeSpec, http};
+
+const HEALTH_ADDRESS: &str = "127.0.0.1:9473";
+const READY_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// One of the product's binaries: from `OVERLAY_BIN_DIR`, else the workspace's release build.
+pub fn product_binary(name: &str) -> PathBuf {
+    let directory = env::var_os("OVERLAY_BIN_DIR").map_or_else(
+        || Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/release"),
+        PathBuf::from,
+    );
+    let path = directory.join(name);
+    path.canonicalize()
+        .unwrap_or_else(|error| panic!("{path:?}: {error}; `cargo xtask build` makes it"))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Datapath {
+    Tc,
+    Xdp,
+    Kernel,
+}
+
+impl fmt::Display for Datapath {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Tc => "tc",
+            Self::Xdp => "xdp",
+            Self::Kernel => "kernel",
+        })
+    }
+}
+
+/// The part of `overlayctl status` that the lab relies on.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Status {
+    pub ready: bool,
+    pub datapath: Option<Datapath>,
+    #[serde(default)]
+    pub counters: BTreeMap<String, Counter>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+pub struct Counter {
+    pub packets: u64,
+    pub bytes: u64,
+    pub action: String,
+}
+
+impl Status {
+    /// Zero for a counter that is not listed, as on a node that runs no eBPF.
+    pub fn packets(&self, counter: &str) -> u64 {
+        self.counters.get(counter).map_or(0, |count| count.packets)
+    }
+}
+
+impl Node {
+    pub fn try_overlayctl(&self, arguments: &[&str]) -> Result<String> {
+        let mut command = self.command(product_binary("overlayctl"));
+        stdout_of(command.args(arguments), "")
+            .with_context(|| format!("on {}: overlayctl {}", self.name(), arguments.join(" ")))
+    }
+
+    pub fn overlayctl(&self, arguments: &[&str]) -> String {
+        self.try_overlayctl(arguments)
+            .unwrap_or_else(|error| panic!("{error:#}"))
+    }
+
+    pub fn overlayctl_json<T: DeserializeOwned>(&self, view: &str) -> T {
+        let output = self.overlayctl(&[view, "--output", "json"]);
+        serde_json::from_str(&output)
+            .unwrap_or_else(|error| panic!("overlayctl {view}: {error} in {output}"))
+    }
+
+    pub fn status(&self) -> Status {
+        self.overlayctl_json("status")
+    }
+
+    pub fn peers(&self) -> Vec<Value> {
+        self.overlayctl_json("peers")
+    }
+}
+
+/// The agent of one node. Dropping it kills the process, and leaves what that set up.
+pub struct Agent {
+    node: Node,
+    flags: Vec<String>,
+    /// The current or last run: its log, signals and exit status.
+    pub process: Daemon,
+}
+
+impl Agent {
+    /// Starts the agent with `--node-name` and `flags`, without waiting for it.
+    pub fn spawn(node: &Node, flags: &[&str]) -> Self {
+        let flags: Vec<_> = flags.iter().map(|&flag| flag.to_owned()).collect();
+        Self {
+            process: launch(node, &flags),
+            node: node.clone(),
+            flags,
+        }
+    }
+
+    /// Starts the agent and waits until it is ready.
+    pub fn start(node: &Node, flags: &[&str]) -> Self {
+        let mut agent = Self::spawn(node, flags);
+        agent.wait_ready();
+        agent
+    }
+
+    /// Starts the agent on a nodes file that lists `cluster`, and waits until it is ready.
+    pub fn start_on_nodes_file(node: &Node, cluster: &[NodeSpec], datapath: Datapath) -> Self {
+        node.write_nodes_file(cluster.iter().map(NodeSpec::to_json));
+        let datapath = datapath.to_string();
+        Self::start(node, &["--nodes-file", NODES_FILE, "--datapath", &datapath])
+    }
+
+    pub fn wait_ready(&mut self) {
+        self.process.wait_for("readiness", READY_TIMEOUT, |_| {
+            http::expect_ok(&self.node, HEALTH_ADDRESS, "/readyz")
+        });
+    }
+
+    pub fn is_ready(&self) -> bool {
+        http::expect_ok(&self.node, HEALTH_ADDRESS, "/readyz").is_ok()
+    }
+
+    /// The status code and body that the agent's HTTP server answers with.
+    pub fn get(&self, path: &str) -> Result<(u16, String)> {
+        http::get(&self.node, HEALTH_ADDRESS, path)
+    }
+
+    /// The log of the current or last run.
+    pub fn log(&self) -> String {
+        self.process.log()
+    }
+
+    /// Sends SIGKILL and waits for the exit.
+    pub fn kill(&mut self) {
+        self.process.kill();
+    }
+
+    /// Kills the agent if it runs, starts it with the same flags, and waits until it is ready.
+    pub fn restart(&mut self) {
+        self.kill();
+        self.process = launch(&self.node, &self.flags);
+        self.wait_ready();
+    }
+
+    /// As [`Self::restart`], with other flags.
+    pub fn restart_with(&mut self, flags: &[&str]) {
+        self.kill();
+        *self = Self::start(&self.node, flags);
+    }
+}
+
+fn launch(node: &Node, flags: &[String]) -> Daemon {
+    let mut command = node.command(product_binary("overlay-agent"));
+    command.args(["--node-name", node.name()]).args(flags);
+    command.envs(env::var_os("RUST_LOG").map(|filter| ("RUST_LOG", filter)));
+    Daemon::spawn(&format!("overlay-agent on {}", node.name()), command)
+}

@@ -1,0 +1,127 @@
+//! The objects that kubelets and controllers would otherwise write.
+
+use std::net::{IpAddr, SocketAddr};
+
+use serde_json::{Value, json};
+
+use crate::{ControlPlane, Pod, Protocol};
+
+/// A NodePort Service that carries TCP and UDP on the same port numbers.
+#[derive(Clone, Debug)]
+pub struct Service {
+    pub name: String,
+    pub cluster_address: SocketAddr,
+    pub node_port: u16,
+    target_port: u16,
+}
+
+impl ControlPlane {
+    /// Creates an object or a List, and returns what the API stored. A Node keeps its status.
+    pub fn create(&self, object: &Value) -> Value {
+        let arguments = [
+            "create",
+            "--validate=false",
+            "--output=json",
+            "--filename=-",
+        ];
+        let stored = self.kubectl_with_input(&arguments, &object.to_string());
+        // For a List, kubectl prints one document after another.
+        let mut documents: Vec<Value> = (serde_json::Deserializer::from_str(&stored).into_iter())
+            .map(|document| document.expect("kubectl prints JSON"))
+            .collect();
+        match documents.len() {
+            1 => documents.remove(0),
+            _ => json!({ "items": documents }),
+        }
+    }
+
+    /// Creates or updates an object or a List.
+    pub fn apply(&self, object: &Value) {
+        let arguments = [
+            "apply",
+            "--server-side",
+            "--force-conflicts",
+            "--validate=false",
+            "-f-",
+        ];
+        self.kubectl_with_input(&arguments, &object.to_string());
+    }
+
+    /// Applies a JSON merge patch to a resource such as `node/alder`.
+    pub fn patch(&self, resource: &str, patch: &Value) {
+        self.kubectl(&["patch", resource, "--type=merge", "-p", &patch.to_string()]);
+    }
+
+    pub fn patch_status(&self, resource: &str, status: &Value) {
+        let patch = json!({ "status": status }).to_string();
+        self.kubectl(&[
+            "patch",
+            resource,
+            "--subresource=status",
+            "--type=merge",
+            "-p",
+            &patch,
+        ]);
+    }
+
+    pub fn delete(&self, resource: &str) {
+        self.kubectl(&["delete", resource, "--wait=false"]);
+    }
+
+    pub fn set_node_address(&self, name: &str, address: IpAddr) {
+        let status = json!({ "addresses": [{ "type": "InternalIP", "address": address }] });
+        self.patch_status(&format!("node/{name}"), &status);
+    }
+
+    /// Creates a Service on port 80 that leads to `target_port` of the backends.
+    pub fn create_service(&self, name: &str, target_port: u16, backends: &[&Pod]) -> Service {
+        const PORT: u16 = 80;
+        let stored = self.create(&json!({
+            "apiVersion": "v1",
+            "kind": "Service",
+            "metadata": { "name": name },
+            "spec": { "type": "NodePort", "ports": both_protocols(PORT) },
+        }));
+        let spec = &stored["spec"];
+        let cluster_ip = serde_json::from_value(spec["clusterIP"].clone()).expect("a ClusterIP");
+        // The API gives ports of the same number the same node port.
+        let node_port = serde_json::from_value(spec["ports"][0]["nodePort"].clone());
+        let service = Service {
+            name: name.to_owned(),
+            cluster_address: SocketAddr::new(cluster_ip, PORT),
+            node_port: node_port.expect("a node port"),
+            target_port,
+        };
+        self.set_backends(&service, backends);
+        service
+    }
+
+    /// Writes the Service's EndpointSlice.
+    pub fn set_backends(&self, service: &Service, backends: &[&Pod]) {
+        let endpoint = |pod: &&Pod| {
+            json!({
+                "addresses": [pod.address],
+                "nodeName": pod.sandbox.node.name(),
+                "conditions": { "ready": true },
+            })
+        };
+        self.apply(&json!({
+            "apiVersion": "discovery.k8s.io/v1",
+            "kind": "EndpointSlice",
+            "metadata": {
+                "name": service.name,
+                "labels": { "kubernetes.io/service-name": service.name },
+            },
+            "addressType": if service.cluster_address.is_ipv4() { "IPv4" } else { "IPv6" },
+            "ports": both_protocols(service.target_port),
+            "endpoints": backends.iter().map(endpoint).collect::<Vec<_>>(),
+        }));
+    }
+}
+
+fn both_protocols(port: u16) -> [Value; 2] {
+    Protocol::BOTH.map(|protocol| {
+        let name = protocol.name();
+        json!({ "name": name.to_lowercase(), "protocol": name, "port": port })
+    })
+}
