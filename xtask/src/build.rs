@@ -1,0 +1,33 @@
+//! `cargo xtask build`
+
+use anyhow::Result;
+
+use crate::setup::{self, Need};
+use crate::{process, workspace};
+
+const PRODUCT: [&str; 3] = ["overlay-agent", "overlay-cni", "overlayctl"];
+
+pub fn run() -> Result<()> {
+    setup::ensure(&[Need::EbpfToolchain])?;
+    product_and(&[])?;
+    for binary in PRODUCT {
+        println!("{}", workspace::release_dir().join(binary).display());
+    }
+    Ok(())
+}
+
+/// Builds the product and one of the lab's programs as the user, then runs that program as root.
+pub fn and_run_in_lab(needs: &[Need], program: &str, options: &[String]) -> Result<()> {
+    let prefix = workspace::lab_prefix()?;
+    setup::ensure(needs)?;
+    product_and(&[program])?;
+    process::run(process::prefixed(&prefix, workspace::release_dir().join(program)).args(options))
+}
+
+fn product_and(others: &[&str]) -> Result<()> {
+    let binaries = PRODUCT
+        .iter()
+        .chain(others)
+        .flat_map(|name| ["--bin", name]);
+    process::run(workspace::cargo_on_host_crates("build").args(binaries))
+}

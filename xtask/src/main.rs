@@ -1,0 +1,57 @@
+//! `cargo xtask`: sets up, builds, tests and measures overlay.
+
+mod bench;
+mod build;
+mod build_ebpf;
+mod demo;
+mod process;
+#[path = "../../overlay-ebpf/recipe.rs"]
+mod recipe;
+mod setup;
+mod test;
+#[path = "../../tests/src/tools.rs"]
+mod tools;
+mod workspace;
+
+use clap::Parser;
+
+/// Each command first installs what it needs and this machine lacks.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install every tool that the other commands need
+    Setup,
+    /// Build the eBPF object alone
+    BuildEbpf,
+    /// Build overlay-agent, overlay-cni and overlayctl into target/release
+    Build,
+    /// Run the lints and every test
+    Test {
+        /// Passed to `cargo test`, such as a name or `--test lab`; any of them skips the lints
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        filters: Vec<String>,
+    },
+    /// Run a three-node network in namespaces; `--keep` leaves it running
+    #[command(disable_help_flag = true)]
+    Demo {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        options: Vec<String>,
+    },
+    /// Measure each datapath beside a flannel-shaped set-up; `--help` lists the options
+    #[command(disable_help_flag = true)]
+    Bench {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        options: Vec<String>,
+    },
+}
+
+fn main() -> anyhow::Result<()> {
+    match Task::parse() {
+        Task::Setup => setup::ensure(setup::EVERYTHING),
+        Task::BuildEbpf => build_ebpf::run(),
+        Task::Build => build::run(),
+        Task::Test { filters } => test::run(&filters),
+        Task::Demo { options } => demo::run(&options),
+        Task::Bench { options } => bench::run(&options),
+    }
+}

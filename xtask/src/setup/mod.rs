@@ -1,0 +1,140 @@
+//! `cargo xtask setup`: takes each tool from PATH, else installs it and says so.
+
+mod packages;
+mod rust;
+
+use anyhow::{Result, bail, ensure};
+
+use crate::tools;
+
+/// A group of tools, so that a command installs only those that it uses.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Need {
+    EbpfToolchain,
+    Lints,
+    Lab,
+    Bpftool,
+    Inspection,
+    Kubernetes,
+}
+
+pub const EVERYTHING: &[Need] = &[
+    Need::EbpfToolchain,
+    Need::Lints,
+    Need::Lab,
+    Need::Bpftool,
+    Need::Inspection,
+    Need::Kubernetes,
+];
+
+struct Tool {
+    need: Need,
+    file: File,
+    apt: Option<&'static str>,
+    conda: Option<&'static str>,
+}
+
+enum File {
+    Program(&'static str),
+    CniPlugin(&'static str),
+}
+
+const KUBERNETES_SERVER: &str = "kubernetes-server=1.34.3";
+
+const TOOLS: &[Tool] = &[
+    Tool::apt(Need::Lab, "ip", "iproute2"),
+    Tool::apt(Need::Lab, "ethtool", "ethtool"),
+    Tool::apt(Need::Lab, "nft", "nftables"),
+    Tool::apt(Need::Lab, "iptables", "iptables"),
+    Tool::apt(Need::Lab, "ping", "iputils-ping"),
+    Tool {
+        need: Need::Lab,
+        file: File::CniPlugin("portmap"),
+        apt: Some("containernetworking-plugins"),
+        conda: Some("cni-plugins"),
+    },
+    Tool::apt(Need::Bpftool, "bpftool", "bpftool"),
+    Tool::apt(Need::Inspection, "tshark", "tshark"),
+    Tool::apt(Need::Inspection, "conntrack", "conntrack"),
+    Tool::apt(Need::Kubernetes, "openssl", "openssl"),
+    // Debian's etcd would start a service on the machine.
+    Tool::conda(Need::Kubernetes, "etcd", "etcd"),
+    Tool::conda(Need::Kubernetes, "kube-apiserver", KUBERNETES_SERVER),
+    Tool::conda(
+        Need::Kubernetes,
+        "kube-controller-manager",
+        KUBERNETES_SERVER,
+    ),
+    Tool::conda(Need::Kubernetes, "kube-proxy", "kubernetes-node=1.34.3"),
+    Tool::conda(Need::Kubernetes, "kubectl", "kubernetes-client=1.34.3"),
+];
+
+impl Tool {
+    const fn apt(need: Need, program: &'static str, package: &'static str) -> Self {
+        Self {
+            need,
+            file: File::Program(program),
+            apt: Some(package),
+            conda: None,
+        }
+    }
+
+    const fn conda(need: Need, program: &'static str, package: &'static str) -> Self {
+        Self {
+            need,
+            file: File::Program(program),
+            apt: None,
+            conda: Some(package),
+        }
+    }
+
+    fn name(&self) -> &'static str {
+        let (File::Program(name) | File::CniPlugin(name)) = self.file;
+        name
+    }
+
+    fn is_missing(&self) -> bool {
+        match self.file {
+            File::Program(name) => tools::find_program(name).is_none(),
+            File::CniPlugin(name) => tools::find_cni_plugin(name).is_none(),
+        }
+    }
+}
+
+/// Installs whatever of `needs` is missing. It prints nothing if nothing is.
+pub fn ensure(needs: &[Need]) -> Result<()> {
+    let missing = || {
+        TOOLS
+            .iter()
+            .filter(|tool| needs.contains(&tool.need) && tool.is_missing())
+    };
+    let (mut from_apt, mut from_conda, mut by_hand) = (Vec::new(), Vec::new(), Vec::new());
+    for tool in missing() {
+        match (tool.apt.filter(|_| packages::has_apt()), tool.conda) {
+            (Some(package), _) => from_apt.push(package),
+            (None, Some(package)) => from_conda.push(package),
+            (None, None) => by_hand.push(tool.name()),
+        }
+    }
+    ensure!(
+        by_hand.is_empty(),
+        "this machine has no apt. Install these with its package manager, then try again: {}",
+        by_hand.join(", ")
+    );
+    from_conda.dedup();
+    packages::apt_install(&from_apt)?;
+    packages::conda_install(&tools::conda_prefix(), &from_conda, &[])?;
+    if let Some(tool) = missing().next() {
+        bail!(
+            "{} is still missing after its package was installed",
+            tool.name()
+        );
+    }
+    if needs.contains(&Need::EbpfToolchain) {
+        rust::ensure_ebpf_toolchain()?;
+    }
+    if needs.contains(&Need::Lints) {
+        rust::ensure_lints()?;
+    }
+    Ok(())
+}

@@ -1,0 +1,126 @@
+//! Installs what stable Rust lacks for building eBPF, and the linters.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, bail};
+
+use super::packages;
+use crate::{process, recipe, tools, workspace};
+
+const BPF_LINKER_VERSION: &str = "0.13.0";
+
+pub fn ensure_ebpf_toolchain() -> Result<()> {
+    let source = recipe::standard_library_source().context("cannot run rustc")?;
+    if !source.join("core").is_dir() {
+        install_rust_src(&source)?;
+    }
+    if process::output(Command::new("bpf-linker").arg("--version")).is_none() {
+        install_bpf_linker()?;
+    }
+    if let Some(tool) = recipe::missing_tool() {
+        bail!("{tool} was installed but cannot be found. Is cargo's `bin` directory on PATH?");
+    }
+    Ok(())
+}
+
+pub fn ensure_lints() -> Result<()> {
+    for (verb, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
+        if process::output(workspace::cargo(verb).arg("--version")).is_none() {
+            add_component(component)?;
+        }
+    }
+    Ok(())
+}
+
+fn add_component(name: &str) -> Result<()> {
+    eprintln!("setup: installing with rustup: {name}");
+    process::run(Command::new("rustup").args(["component", "add", name]))
+        .with_context(|| format!("cannot install the Rust component {name}"))
+}
+
+fn install_rust_src(library: &Path) -> Result<()> {
+    let Err(error) = add_component("rust-src") else {
+        return Ok(());
+    };
+    eprintln!("setup: {error:#}");
+    let version = rustc_fact("release")?;
+    let prefix = tools::cache_dir().join(format!("rust-src-{version}"));
+    packages::conda_install(&prefix, &[&format!("rust-src={version}")], &["--no-deps"])?;
+    // Cargo looks for the source in the sysroot only.
+    eprintln!(
+        "setup: copying the standard library's source to {}",
+        library.display()
+    );
+    fs::create_dir_all(library).with_context(|| format!("cannot make {}", library.display()))?;
+    let source = prefix.join("lib/rustlib/src/rust/library/.");
+    process::run(Command::new("cp").arg("-R").arg(source).arg(library))
+}
+
+/// The linker reads rustc's bitcode, so it is built against the same major version of LLVM.
+fn install_bpf_linker() -> Result<()> {
+    let version = rustc_fact("LLVM version")?;
+    let major = version.split('.').next().unwrap_or(&version);
+    if packages::has_apt() && llvm_bin_dir(major).is_none_or(|bin| !has_dev_files(&bin)) {
+        packages::apt_install(&[
+            &format!("llvm-{major}-dev"),
+            &format!("libpolly-{major}-dev"),
+        ])?;
+    }
+    let llvm = llvm_bin_dir(major).with_context(|| {
+        format!(
+            "bpf-linker needs the development files of LLVM {major}. Install them and put their \
+             llvm-config on PATH, or put a ready-made bpf-linker there"
+        )
+    })?;
+    let search_path = tools::search_path();
+    let path = env::join_paths([llvm].into_iter().chain(env::split_paths(&search_path)))?;
+    eprintln!("setup: installing with cargo: bpf-linker {BPF_LINKER_VERSION} (a minute or two)");
+    let mut install = workspace::cargo("install");
+    install
+        .args([
+            "bpf-linker",
+            "--version",
+            BPF_LINKER_VERSION,
+            "--locked",
+            "--force",
+        ])
+        .args([
+            "--no-default-features",
+            "--features",
+            &format!("llvm-{major}"),
+        ])
+        .env("PATH", path);
+    process::run(&mut install).context("cannot install bpf-linker")
+}
+
+fn llvm_bin_dir(major: &str) -> Option<PathBuf> {
+    [&format!("llvm-config-{major}"), "llvm-config"]
+        .into_iter()
+        .filter_map(|program| {
+            process::output(Command::new(program).args(["--version", "--bindir"]))
+        })
+        .find_map(|output| {
+            let (version, directory) = output.trim().split_once('\n')?;
+            (version.split('.').next() == Some(major)).then(|| directory.into())
+        })
+}
+
+/// Debian ships llvm-config apart from the libraries that it describes.
+fn has_dev_files(llvm_bin_dir: &Path) -> bool {
+    ["../lib/libLLVMCore.a", "../lib/libPolly.a"]
+        .iter()
+        .all(|library| llvm_bin_dir.join(library).exists())
+}
+
+/// One line of `rustc -vV`.
+fn rustc_fact(name: &str) -> Result<String> {
+    let facts = process::output(Command::new("rustc").arg("-vV")).context("cannot run rustc")?;
+    let value = facts
+        .lines()
+        .find_map(|line| line.strip_prefix(name)?.strip_prefix(": "));
+    Ok(value
+        .with_context(|| format!("rustc does not tell its {name}"))?
+        .to_owned())
+}

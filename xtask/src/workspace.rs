@@ -1,0 +1,71 @@
+//! The checkout's directories, and how cargo and the lab are run in it.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::{process, tools};
+
+pub fn root() -> &'static Path {
+    let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
+    xtask.parent().expect("xtask is inside the workspace")
+}
+
+fn target_dir() -> PathBuf {
+    env::var_os("CARGO_TARGET_DIR")
+        .and_then(|directory| std::path::absolute(directory).ok())
+        .unwrap_or_else(|| root().join("target"))
+}
+
+pub fn release_dir() -> PathBuf {
+    target_dir().join("release")
+}
+
+pub fn ebpf_target_dir() -> PathBuf {
+    target_dir().join("ebpf")
+}
+
+pub fn cargo(verb: &str) -> Command {
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    command
+        .current_dir(root())
+        .arg(verb)
+        .env("OVERLAY_EBPF_TARGET_DIR", ebpf_target_dir());
+    // `cargo run` describes xtask in these. Some build scripts watch them, and would run again
+    // whenever a plain cargo and this one take turns.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+/// `cargo <verb>` on every crate that runs on the host. Always naming the same crates and profile
+/// gives dependencies the same features, so that they compile once.
+pub fn cargo_on_host_crates(verb: &str) -> Command {
+    let mut command = cargo(verb);
+    command
+        .args(["--release", "--workspace", "--exclude", "overlay-ebpf"])
+        .arg("--target-dir")
+        .arg(target_dir());
+    command
+}
+
+/// The words that run a program of the lab as root, with our tools and binaries in reach.
+pub fn lab_prefix() -> Result<Vec<String>> {
+    let (path, cache, binaries) = (tools::search_path(), tools::cache_dir(), release_dir());
+    let mut variables = vec![
+        ("PATH", path.as_os_str()),
+        ("OVERLAY_CACHE_DIR", cache.as_os_str()),
+        ("OVERLAY_BIN_DIR", binaries.as_os_str()),
+    ];
+    let inherited = ["RUST_LOG", "RUST_BACKTRACE"].map(|name| (name, env::var_os(name)));
+    for (name, value) in &inherited {
+        variables.extend(value.as_deref().map(|value| (*name, value)));
+    }
+    process::root_prefix("Making network namespaces", &variables)
+}
