@@ -1,0 +1,78 @@
+//! Measures work per second of one core's time.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use anyhow::{Context, Result};
+use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::unistd::Pid;
+
+/// A thread's CPU clock leaves softirqs out on some kernels. So the meter takes the time that
+/// passed, less the time that other tasks kept the thread off its core. Waiting for a lost packet
+/// then counts against a row too.
+pub struct Meter {
+    /// The core's ksoftirqd, whose turns are work for us. A container cannot see it.
+    ksoftirqd: Option<PathBuf>,
+}
+
+impl Meter {
+    /// Pins the calling thread, and those it starts, to its last core; the first takes most
+    /// interrupts.
+    pub fn pin_thread() -> Result<Self> {
+        let this_thread = Pid::from_raw(0);
+        let allowed = sched_getaffinity(this_thread)?;
+        let core = (0..CpuSet::count()).rfind(|&core| allowed.is_set(core) == Ok(true));
+        let core = core.context("no core is allowed")?;
+        let mut only = CpuSet::new();
+        only.set(core)?;
+        sched_setaffinity(this_thread, &only)?;
+        let name = format!("ksoftirqd/{core}\n");
+        let ksoftirqd = fs::read_dir("/proc")?
+            .filter_map(|entry| Some(entry.ok()?.path()))
+            .find(|task| fs::read_to_string(task.join("comm")).is_ok_and(|comm| comm == name));
+        Ok(Self { ksoftirqd })
+    }
+
+    /// Repeats `step`, which returns how much work it did, for `length`. Returns work per
+    /// CPU-second.
+    pub fn rate(
+        &self,
+        length: Duration,
+        mut step: impl FnMut() -> io::Result<usize>,
+    ) -> Result<f64> {
+        let start = Instant::now();
+        let (queued_before, deferred_before) = self.queued_and_deferred()?;
+        let mut work = 0;
+        while work == 0 || start.elapsed() < length {
+            work += step()?;
+        }
+        let (queued, deferred) = self.queued_and_deferred()?;
+        let lost_to_others = (queued - queued_before).saturating_sub(deferred - deferred_before);
+        Ok(work as f64 / start.elapsed().saturating_sub(lost_to_others).as_secs_f64())
+    }
+
+    /// How long this thread has waited for the core, and how long ksoftirqd has had it.
+    fn queued_and_deferred(&self) -> Result<(Duration, Duration)> {
+        let (_, queued) = running_and_queued(Path::new("/proc/thread-self"))?;
+        let deferred = self
+            .ksoftirqd
+            .as_deref()
+            .map(running_and_queued)
+            .transpose()?;
+        Ok((queued, deferred.unwrap_or_default().0))
+    }
+}
+
+fn running_and_queued(task: &Path) -> Result<(Duration, Duration)> {
+    let statistics = fs::read_to_string(task.join("schedstat"))
+        .context("the benchmark needs a kernel with CONFIG_SCHED_INFO")?;
+    let field = |index| -> Result<Duration> {
+        let text = statistics
+            .split(' ')
+            .nth(index)
+            .context("schedstat is cut short")?;
+        Ok(Duration::from_nanos(text.parse()?))
+    };
+    Ok((field(0)?, field(1)?))
+}
