@@ -1,0 +1,124 @@
+//! What the programs remember about flows. docs/architecture.md explains why under "Services".
+//! Times are nanoseconds of `CLOCK_MONOTONIC_COARSE`.
+
+use crate::abi::{PORT_SLOTS, SPILL_SLOTS};
+use crate::address::Ipv4;
+
+/// One end of a flow. ICMP echo has port zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Socket {
+    pub address: Ipv4,
+    pub port: u16,
+}
+
+impl Socket {
+    /// This socket's place in the maps that are indexed by local port. One pod's ports never share
+    /// a slot.
+    #[inline(always)]
+    pub const fn port_slot(self) -> u32 {
+        let offset = self.address.number().wrapping_mul(GOLDEN_RATIO) >> 16;
+        (offset + self.port as u32) % PORT_SLOTS as u32
+    }
+
+    #[inline(always)]
+    const fn number(self) -> u64 {
+        (self.address.raw() as u64) << 16 | self.port as u64
+    }
+}
+
+const GOLDEN_RATIO: u32 = 0x9e37_79b9;
+
+/// Names a flow; both directions have the same key.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct FlowKey {
+    pub one: Ipv4,
+    pub other: Ipv4,
+    pub one_port: u16,
+    pub other_port: u16,
+    pub protocol: u32,
+}
+
+impl FlowKey {
+    #[inline(always)]
+    pub const fn new(protocol: u8, a: Socket, b: Socket) -> Self {
+        let (one, other) = if a.number() <= b.number() {
+            (a, b)
+        } else {
+            (b, a)
+        };
+        Self {
+            one: one.address,
+            other: other.address,
+            one_port: one.port,
+            other_port: other.port,
+            protocol: protocol as u32,
+        }
+    }
+}
+
+/// The outer UDP source port of a flow, in the range that RFC 7348 recommends. It spreads flows
+/// over the underlay's links and the receiver's queues.
+#[inline(always)]
+pub const fn outer_source_port(source: Socket, destination: Socket) -> u16 {
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    let mixed = source.number().wrapping_mul(ODD);
+    let mixed = (mixed ^ mixed >> 32 ^ destination.number()).wrapping_mul(ODD);
+    0xc000 | (mixed >> 50) as u16
+}
+
+/// A TCP connection that a local pod opened straight to another pod. Conntrack does not know it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Dial {
+    pub pod: Ipv4,
+    pub remote: Ipv4,
+    pub pod_port: u16,
+    pub remote_port: u16,
+    pub netns_id: u32,
+}
+
+/// The dials that share a [`Socket::port_slot`]. One is overwritten only when its socket is gone.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Dials {
+    pub ways: [Dial; 4],
+}
+
+/// A pod's place in the map of failed recordings. Pods that share one only lose speed together.
+#[inline(always)]
+pub const fn spill_slot(pod: Ipv4) -> u32 {
+    pod.number() % SPILL_SLOTS as u32
+}
+
+crate::map_types!(FlowKey = 16, Dial = 16, Dials = 64);
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    fn socket(host: u8, port: u16) -> Socket {
+        let octets = [10, 71, 1, host];
+        let address = Ipv4 { octets };
+        Socket { address, port }
+    }
+
+    #[test]
+    fn both_directions_share_a_key_and_other_flows_do_not() {
+        let key = FlowKey::new(6, socket(2, 80), socket(3, 4000));
+        assert_eq!(key, FlowKey::new(6, socket(3, 4000), socket(2, 80)));
+        assert_ne!(key, FlowKey::new(6, socket(3, 80), socket(2, 4000)));
+        assert_ne!(key, FlowKey::new(17, socket(2, 80), socket(3, 4000)));
+    }
+
+    #[test]
+    fn neighbouring_flows_spread_over_the_outer_ports() {
+        let ports: BTreeSet<u16> = (40_000..41_000)
+            .map(|port| outer_source_port(socket(2, port), socket(3, 80)))
+            .collect();
+        assert!(ports.len() > 940, "only {} distinct ports", ports.len());
+        assert!(ports.iter().all(|&port| port >= 49_152));
+    }
+}

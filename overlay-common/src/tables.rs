@@ -1,0 +1,77 @@
+//! What the agent and the plugin tell the programs. Numbers are in host order. Maps keyed by
+//! address exist once per family and end in `_v4`; a node has one entry for each of its subnets.
+
+use crate::address::{Ipv4, Mac};
+
+/// This node's end of the tunnel.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    pub endpoint: Ipv4,
+    pub vni: u32,
+    pub port: u16,
+    pub vtep_mac: Mac,
+    /// Further `bpf_skb_adjust_room` flags for decapsulation, where the kernel has them.
+    pub shrink_flags: u32,
+}
+
+/// The owner of a subnet.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Peer {
+    pub endpoint: Ipv4,
+    pub vtep_mac: Mac,
+    /// The largest inner packet to send there.
+    pub mtu: u16,
+    /// One of the constants below.
+    pub kind: u32,
+}
+
+impl Peer {
+    /// Another node, reached through VXLAN.
+    pub const TUNNEL: u32 = 1;
+    /// This node. The entry hides any shorter prefix, and no tunnel packet may claim a source in it.
+    pub const LOCAL: u32 = 2;
+}
+
+/// A pod on this node.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Pod {
+    /// The host end of the pod's veth.
+    pub ifindex: u32,
+    /// The host's number for the pod's network namespace, to look up the pod's sockets.
+    pub netns_id: u32,
+    pub mac: Mac,
+    pub host_mac: Mac,
+    /// Not zero if all of the pod's traffic must cross the host stack.
+    pub kernel_path: u32,
+}
+
+/// One CPU's memory of the way to a remote pod. It is good for one kernel tick, so a changed peer,
+/// route or next-hop MAC takes effect without the agent.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Route {
+    /// The coarse clock when the entry was made.
+    pub tick: u64,
+    pub remote_pod: Ipv4,
+    pub peer: Peer,
+    /// The NIC to leave by. Zero until the kernel has named it and the MACs.
+    pub ifindex: u32,
+    pub nic_mac: Mac,
+    pub next_hop_mac: Mac,
+    /// The largest outer packet on that route.
+    pub path_mtu: u16,
+    /// The next outer IP id. Consecutive ids let the receiver's GRO merge packets.
+    pub next_id: u16,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Count {
+    pub packets: u64,
+    pub bytes: u64,
+}
+
+crate::map_types!(Settings = 20, Peer = 16, Pod = 24, Route = 48, Count = 16);

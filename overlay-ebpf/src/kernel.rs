@@ -1,0 +1,148 @@
+//! Safe forms of the kernel's helpers for time, routing, sockets and redirects.
+
+use aya_ebpf::bindings::{
+    BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS, BPF_TCP_LISTEN, BPF_TCP_SYN_SENT,
+    bpf_fib_lookup as FibLookup, bpf_redir_neigh,
+};
+use aya_ebpf::helpers::{
+    bpf_fib_lookup, bpf_get_prandom_u32, bpf_ktime_get_coarse_ns, bpf_redirect, bpf_redirect_neigh,
+    bpf_redirect_peer, bpf_sk_lookup_tcp, bpf_sk_release,
+};
+use overlay_common::address::{Ipv4, Mac};
+use overlay_common::flows::Dial;
+use overlay_common::tables::Settings;
+use overlay_common::wire::{Ipv4Header, PROTOCOL_UDP};
+
+use crate::packet::Skb;
+
+/// Nanoseconds since boot. The value changes once per kernel tick, every 1 to 10 ms.
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper takes no argument.
+    unsafe { bpf_ktime_get_coarse_ns() }
+}
+
+#[inline(always)]
+pub fn random() -> u32 {
+    // SAFETY: the helper takes no argument.
+    unsafe { bpf_get_prandom_u32() }
+}
+
+/// Sends the packet out of a device as it is.
+#[inline(always)]
+pub fn transmit(ifindex: u32) -> i32 {
+    // SAFETY: the helper takes only numbers.
+    unsafe { bpf_redirect(ifindex, 0) as i32 }
+}
+
+/// Makes the packet arrive at the far end of a veth, without a turn in the backlog queue.
+#[inline(always)]
+pub fn deliver(ifindex: u32) -> i32 {
+    // SAFETY: the helper takes only numbers.
+    unsafe { bpf_redirect_peer(ifindex, 0) as i32 }
+}
+
+/// The routing table's answer for a tunnel packet.
+pub struct NextHop {
+    lookup: FibLookup,
+    resolved: bool,
+}
+
+impl NextHop {
+    /// `spread` picks among equal routes, where the host hashes on ports.
+    #[inline(always)]
+    pub fn find(skb: &Skb, settings: &Settings, endpoint: Ipv4, spread: u16) -> Option<Self> {
+        const AF_INET: u8 = 2;
+        const LOOPBACK: u32 = 1;
+        // SAFETY: the structure is made of integers.
+        let mut lookup: FibLookup = unsafe { core::mem::zeroed() };
+        lookup.family = AF_INET;
+        lookup.l4_protocol = PROTOCOL_UDP;
+        lookup.sport = spread;
+        lookup.dport = settings.port.to_be();
+        // Routing rules see the host's own packets as coming from loopback.
+        lookup.ifindex = LOOPBACK;
+        // With a length, the kernel reports the route's MTU.
+        lookup.__bindgen_anon_1.tot_len = Ipv4Header::LEN as u16;
+        lookup.__bindgen_anon_3.ipv4_src = settings.endpoint.raw();
+        lookup.__bindgen_anon_4.ipv4_dst = endpoint.raw();
+        let size = size_of::<FibLookup>() as i32;
+        // SAFETY: the context is valid, and the size is the structure's.
+        let result = unsafe { bpf_fib_lookup(skb.as_context(), &raw mut lookup, size, 0) } as u32;
+        let resolved = result == BPF_FIB_LKUP_RET_SUCCESS;
+        (resolved || result == BPF_FIB_LKUP_RET_NO_NEIGH).then_some(Self { lookup, resolved })
+    }
+
+    #[inline(always)]
+    pub fn ifindex(&self) -> u32 {
+        self.lookup.ifindex
+    }
+
+    /// The NIC's MAC, the next hop's, and the route's MTU: known once the neighbour has answered.
+    #[inline(always)]
+    pub fn link(&self) -> Option<(Mac, Mac, u16)> {
+        let mac = |octets| Mac { octets };
+        // SAFETY: both members of the union are the same integer type.
+        let mtu = unsafe { self.lookup.__bindgen_anon_1.mtu_result };
+        self.resolved
+            .then_some((mac(self.lookup.smac), mac(self.lookup.dmac), mtu))
+    }
+
+    /// Sends the packet through the neighbour table, which resolves the MAC or checks that it
+    /// still answers.
+    #[inline(always)]
+    pub fn transmit(&self) -> i32 {
+        // SAFETY: both structures are made of integers, and the size is the structure's.
+        unsafe {
+            let mut neighbour: bpf_redir_neigh = core::mem::zeroed();
+            neighbour.nh_family = self.lookup.family.into();
+            // The longer member covers both families: an IPv4 route may have an IPv6 gateway.
+            neighbour.__bindgen_anon_1.ipv6_nh = self.lookup.__bindgen_anon_4.ipv6_dst;
+            let size = size_of::<bpf_redir_neigh>() as i32;
+            bpf_redirect_neigh(self.ifindex(), &raw mut neighbour, size, 0) as i32
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Connection {
+    Absent,
+    Connecting,
+    Open,
+}
+
+/// Asks the pod's own network stack about a connection.
+#[inline(always)]
+pub fn connection(skb: &Skb, dial: &Dial) -> Connection {
+    /// The IPv4 member of `bpf_sock_tuple`, for a packet that arrives at the socket.
+    #[repr(C)]
+    struct Tuple {
+        addresses: [Ipv4; 2],
+        ports: [u16; 2],
+    }
+    let mut tuple = Tuple {
+        addresses: [dial.remote, dial.pod],
+        ports: [dial.remote_port.to_be(), dial.pod_port.to_be()],
+    };
+    // SAFETY: the size is the tuple's, and a socket that is found is read once and released.
+    let state = unsafe {
+        let socket = bpf_sk_lookup_tcp(
+            skb.as_context(),
+            (&raw mut tuple).cast(),
+            size_of::<Tuple>() as u32,
+            dial.netns_id.into(),
+            0,
+        );
+        if socket.is_null() {
+            return Connection::Absent;
+        }
+        let state = (*socket).state;
+        bpf_sk_release(socket.cast());
+        state
+    };
+    match state {
+        BPF_TCP_LISTEN => Connection::Absent,
+        BPF_TCP_SYN_SENT => Connection::Connecting,
+        _ => Connection::Open,
+    }
+}

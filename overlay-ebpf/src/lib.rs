@@ -1,0 +1,109 @@
+//! The fast path. Entry points are named by where a packet comes from, and only they turn an
+//! [`Outcome`] into a verdict for the kernel.
+
+#![no_std]
+
+mod decap;
+mod dials;
+mod encap;
+mod from_pod;
+mod from_stack;
+mod kernel;
+mod maps;
+mod packet;
+mod report;
+mod route;
+mod stack_flows;
+mod transport;
+
+use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
+use aya_ebpf::macros::{classifier, xdp};
+use aya_ebpf::programs::{TcContext, XdpContext};
+use overlay_common::outcome::{Action, Outcome};
+
+use crate::packet::{Skb, XdpBuffer};
+
+/// `TC_ACT_UNSPEC`. Unlike `TC_ACT_OK`, it lets the next program on the hook see the packet.
+const NEXT: i32 = -1;
+const SHOT: i32 = 2;
+
+/// What a path did with a packet that is ours.
+struct Verdict {
+    outcome: Outcome,
+    code: i32,
+}
+
+impl From<Outcome> for Verdict {
+    /// For a packet that leaves the fast path.
+    #[inline(always)]
+    fn from(outcome: Outcome) -> Self {
+        let code = match outcome.action() {
+            Action::Drop => SHOT,
+            _ => NEXT,
+        };
+        Self { outcome, code }
+    }
+}
+
+/// TC ingress of a pod's veth.
+#[classifier]
+pub fn overlay_pod(context: TcContext) -> i32 {
+    let skb = Skb::new(&context);
+    let length = skb.length();
+    let verdict = from_pod::handle(&skb).unwrap_or_else(Verdict::from);
+    report::packet(&context, verdict.outcome, length);
+    verdict.code
+}
+
+/// TC ingress of the NIC.
+#[classifier]
+pub fn overlay_wire(context: TcContext) -> i32 {
+    let skb = Skb::new(&context);
+    if let Some(code) = decap::deliver_from_xdp(&skb) {
+        return code;
+    }
+    let length = skb.length();
+    let Some(result) = decap::by_tc(&skb) else {
+        return NEXT;
+    };
+    let verdict = result.unwrap_or_else(Verdict::from);
+    report::packet(&context, verdict.outcome, length);
+    verdict.code
+}
+
+/// Native XDP on the NIC. What it does not strip or drop goes on to [`overlay_wire`], which counts it.
+#[xdp(frags)]
+pub fn overlay_xdp(context: XdpContext) -> u32 {
+    let buffer = XdpBuffer::new(&context);
+    let length = buffer.length();
+    let (outcome, code) = match decap::by_xdp(&buffer) {
+        Some(Ok(())) => (Outcome::DecapXdp, XDP_PASS),
+        Some(Err(outcome)) if outcome.action() == Action::Drop => (outcome, XDP_DROP),
+        _ => return XDP_PASS,
+    };
+    report::packet(&context, outcome, length);
+    code
+}
+
+/// TC egress of the VXLAN device and of each pod's veth: the exits of the host stack.
+#[classifier]
+pub fn overlay_stack(context: TcContext) -> i32 {
+    let skb = Skb::new(&context);
+    let Err(outcome) = from_stack::handle(&skb) else {
+        return NEXT;
+    };
+    report::packet(&context, outcome, skb.length());
+    Verdict::from(outcome).code
+}
+
+#[cfg(target_arch = "bpf")]
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier refuses an endless loop, so a program that could panic does not load.
+    loop {}
+}
+
+/// `bpf_fib_lookup` is offered only to programs with a GPL-compatible licence.
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

@@ -1,0 +1,119 @@
+//! The maps, and the only code that touches their memory. Other CPUs may write the same values at
+//! any time; each user tolerates reading an old one.
+
+#![expect(
+    non_upper_case_globals,
+    reason = "these are the names that bpftool shows"
+)]
+
+use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC};
+use aya_ebpf::btf_maps::lpm_trie::Key;
+use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, PerCpuArray};
+use aya_ebpf::macros::btf_map;
+use overlay_common::abi::{
+    COUNTER_SLOTS, MAX_NODES, MAX_PODS, MAX_STACK_FLOWS, MAX_SUBNETS, PORT_SLOTS, ROUTE_SLOTS,
+    SPILL_SLOTS,
+};
+use overlay_common::address::Ipv4;
+use overlay_common::flows::{Dials, FlowKey, Socket, spill_slot};
+use overlay_common::outcome::Outcome;
+use overlay_common::tables::{Count, Peer, Pod, Route, Settings};
+
+const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
+
+#[btf_map]
+static settings: Array<Settings, 1> = Array::new();
+#[btf_map]
+static peers_v4: LpmTrie<[u8; 4], Peer, MAX_SUBNETS> = LpmTrie::new();
+#[btf_map]
+static nodes_v4: HashMap<Ipv4, u8, MAX_NODES, ON_DEMAND> = HashMap::new();
+#[btf_map]
+static pods_v4: HashMap<Ipv4, Pod, MAX_PODS, ON_DEMAND> = HashMap::new();
+#[btf_map]
+static routes_v4: PerCpuArray<Route, ROUTE_SLOTS> = PerCpuArray::new();
+#[btf_map]
+static counters: PerCpuArray<Count, COUNTER_SLOTS> = PerCpuArray::new();
+
+/// Flows that must cross the host stack, and when each last left it.
+#[btf_map]
+static stack_flows_v4: HashMap<FlowKey, u64, MAX_STACK_FLOWS, ON_DEMAND> = HashMap::new();
+#[btf_map]
+static dials_v4: Array<Dials, PORT_SLOTS> = Array::new();
+/// When a pod last sent UDP straight to another pod from a port.
+#[btf_map]
+static udp_ports: Array<u64, PORT_SLOTS> = Array::new();
+/// When recording one of a pod's flows last failed.
+#[btf_map]
+static spills: Array<u64, SPILL_SLOTS> = Array::new();
+/// When the agent last began to copy conntrack into `stack_flows_v4`. Zero turns the fast path off.
+#[btf_map]
+static swept_at: Array<u64, 1> = Array::new();
+
+#[inline(always)]
+fn value<T>(pointer: Option<*mut T>) -> Option<&'static mut T> {
+    // SAFETY: the kernel keeps a looked-up value alive, and aligned, until the program returns.
+    pointer.map(|pointer| unsafe { &mut *pointer })
+}
+
+#[inline(always)]
+pub fn node_settings() -> Option<&'static Settings> {
+    settings.get(0)
+}
+
+#[inline(always)]
+pub fn peer(address: Ipv4) -> Option<&'static Peer> {
+    peers_v4.get(&Key::new(32, address.octets))
+}
+
+#[inline(always)]
+pub fn is_node(address: Ipv4) -> bool {
+    nodes_v4.get_ptr(address).is_some()
+}
+
+#[inline(always)]
+pub fn pod(address: Ipv4) -> Option<&'static Pod> {
+    value(pods_v4.get_ptr_mut(address)).map(|pod| &*pod)
+}
+
+#[inline(always)]
+pub fn route_slot(remote_pod: Ipv4) -> Option<&'static mut Route> {
+    let number = remote_pod.number();
+    // Pods on different nodes often end in the same byte.
+    let slot = number.wrapping_add((number >> 8).wrapping_mul(37)) % ROUTE_SLOTS as u32;
+    value(routes_v4.get_ptr_mut(slot))
+}
+
+#[inline(always)]
+pub fn counter(outcome: Outcome) -> Option<&'static mut Count> {
+    value(counters.get_ptr_mut(outcome as u32))
+}
+
+#[inline(always)]
+pub fn stack_flow(key: &FlowKey) -> Option<&'static mut u64> {
+    value(stack_flows_v4.get_ptr_mut(key))
+}
+
+#[inline(always)]
+pub fn insert_stack_flow(key: &FlowKey, now: u64) -> bool {
+    stack_flows_v4.insert(key, now, BPF_ANY.into()).is_ok()
+}
+
+#[inline(always)]
+pub fn dials(from: Socket) -> Option<&'static mut Dials> {
+    value(dials_v4.get_ptr_mut(from.port_slot()))
+}
+
+#[inline(always)]
+pub fn udp_port_used_at(from: Socket) -> Option<&'static mut u64> {
+    value(udp_ports.get_ptr_mut(from.port_slot()))
+}
+
+#[inline(always)]
+pub fn spilled_at(pod: Ipv4) -> Option<&'static mut u64> {
+    value(spills.get_ptr_mut(spill_slot(pod)))
+}
+
+#[inline(always)]
+pub fn last_sweep() -> u64 {
+    swept_at.get(0).copied().unwrap_or(0)
+}

@@ -1,0 +1,202 @@
+//! Bounds-checked access to a packet, and the helpers that resize it.
+
+use aya_ebpf::bindings::bpf_adj_room_mode::BPF_ADJ_ROOM_MAC;
+use aya_ebpf::bindings::{
+    __sk_buff, BPF_CSUM_LEVEL_DEC, BPF_CSUM_LEVEL_RESET, BPF_F_ADJ_ROOM_ENCAP_L2_ETH,
+    BPF_F_ADJ_ROOM_ENCAP_L3_IPV4, BPF_F_ADJ_ROOM_ENCAP_L4_UDP, BPF_F_ADJ_ROOM_FIXED_GSO,
+    BPF_F_ADJ_ROOM_NO_CSUM_RESET, xdp_md,
+};
+use aya_ebpf::helpers::{
+    bpf_csum_level, bpf_skb_adjust_room, bpf_skb_pull_data, bpf_xdp_adjust_head,
+    bpf_xdp_adjust_meta, bpf_xdp_get_buff_len,
+};
+use aya_ebpf::programs::{TcContext, XdpContext};
+use overlay_common::wire::{Ethernet, OVERHEAD_V4};
+
+/// Reads a field of a program's context. The verifier only accepts a plain load at a constant
+/// offset, so the compiler must not merge or move it.
+macro_rules! field {
+    ($context:expr, $name:ident) => {
+        // SAFETY: the kernel passes a valid context.
+        unsafe { (&raw const (*$context).$name).read_volatile() }
+    };
+}
+
+/// A stretch of packet memory. Resizing or pulling the packet voids it, which the verifier enforces.
+#[derive(Clone, Copy)]
+pub struct Bytes {
+    start: usize,
+    end: usize,
+}
+
+impl Bytes {
+    #[inline(always)]
+    fn new(start: u32, end: u32) -> Self {
+        let (start, end) = (start as usize, end as usize);
+        Self { start, end }
+    }
+
+    #[inline(always)]
+    pub fn at<T>(self, offset: usize) -> Option<&'static mut T> {
+        let address = self.start + offset;
+        if address + size_of::<T>() > self.end {
+            return None;
+        }
+        // SAFETY: the range is inside the packet, and callers name header types, for which any
+        // bytes are valid. x86-64 and arm64 load them at any alignment.
+        Some(unsafe { &mut *(address as *mut T) })
+    }
+}
+
+/// A packet at a TC hook.
+pub struct Skb(*mut __sk_buff);
+
+impl Skb {
+    #[inline(always)]
+    pub fn new(context: &TcContext) -> Self {
+        Self(context.skb.skb)
+    }
+
+    #[inline(always)]
+    pub fn as_context(&self) -> *mut core::ffi::c_void {
+        self.0.cast()
+    }
+
+    #[inline(always)]
+    pub fn length(&self) -> u32 {
+        field!(self.0, len)
+    }
+
+    #[inline(always)]
+    pub fn ifindex(&self) -> u32 {
+        field!(self.0, ifindex)
+    }
+
+    #[inline(always)]
+    pub fn ethertype(&self) -> u16 {
+        field!(self.0, protocol) as u16
+    }
+
+    /// Whether the frame is untagged and for this device's own MAC.
+    #[inline(always)]
+    pub fn is_for_this_device(&self) -> bool {
+        const PACKET_HOST: u32 = 0;
+        field!(self.0, pkt_type) == PACKET_HOST && field!(self.0, vlan_present) == 0
+    }
+
+    /// The payload of each segment, or zero if this is a single packet.
+    #[inline(always)]
+    pub fn gso_size(&self) -> u32 {
+        field!(self.0, gso_size)
+    }
+
+    #[inline(always)]
+    pub fn mark(&self) -> u32 {
+        field!(self.0, mark)
+    }
+
+    #[inline(always)]
+    pub fn set_mark(&self, mark: u32) {
+        // SAFETY: the context is valid, and TC programs may write this field.
+        unsafe { (&raw mut (*self.0).mark).write_volatile(mark) }
+    }
+
+    #[inline(always)]
+    pub fn bytes(&self) -> Bytes {
+        Bytes::new(field!(self.0, data), field!(self.0, data_end))
+    }
+
+    /// What an XDP program put in front of the packet.
+    #[inline(always)]
+    pub fn metadata(&self) -> Bytes {
+        Bytes::new(field!(self.0, data_meta), field!(self.0, data))
+    }
+
+    /// The packet, with its first `wanted` bytes readable even if the driver left them in pages.
+    #[inline(always)]
+    pub fn headers(&self, wanted: usize) -> Bytes {
+        let wanted = wanted.min(self.length() as usize);
+        let bytes = self.bytes();
+        if bytes.start + wanted > bytes.end {
+            // SAFETY: the context is valid. On failure the caller's bounds checks fail.
+            unsafe { bpf_skb_pull_data(self.0, wanted as u32) };
+        }
+        self.bytes()
+    }
+
+    /// Makes room for the tunnel headers after the Ethernet header, and tells GSO about them.
+    #[inline(always)]
+    pub fn grow_for_vxlan(&self) -> bool {
+        const INNER_L2_LENGTH_SHIFT: u32 = 56;
+        // The pod's MTU already leaves room, so segments keep their size.
+        let flags = BPF_F_ADJ_ROOM_FIXED_GSO
+            | BPF_F_ADJ_ROOM_ENCAP_L3_IPV4
+            | BPF_F_ADJ_ROOM_ENCAP_L4_UDP
+            | BPF_F_ADJ_ROOM_ENCAP_L2_ETH;
+        let flags = u64::from(flags) | (Ethernet::LEN as u64) << INNER_L2_LENGTH_SHIFT;
+        // SAFETY: the context is valid.
+        unsafe { bpf_skb_adjust_room(self.0, OVERHEAD_V4 as i32, BPF_ADJ_ROOM_MAC, flags) == 0 }
+    }
+
+    /// Removes the tunnel headers after the Ethernet header.
+    #[inline(always)]
+    pub fn strip_vxlan(&self, more_flags: u32) -> bool {
+        let flags = u64::from(BPF_F_ADJ_ROOM_FIXED_GSO | BPF_F_ADJ_ROOM_NO_CSUM_RESET | more_flags);
+        // SAFETY: the context is valid.
+        unsafe {
+            if bpf_skb_adjust_room(self.0, -(OVERHEAD_V4 as i32), BPF_ADJ_ROOM_MAC, flags) != 0 {
+                return false;
+            }
+            // One of the checksums that the NIC vouched for was the outer UDP's.
+            bpf_csum_level(self.0, BPF_CSUM_LEVEL_DEC.into());
+        }
+        true
+    }
+
+    /// Makes the receiver verify checksums itself.
+    #[inline(always)]
+    pub fn distrust_checksum(&self) {
+        // SAFETY: the context is valid.
+        unsafe { bpf_csum_level(self.0, BPF_CSUM_LEVEL_RESET.into()) };
+    }
+}
+
+/// A packet at the XDP hook.
+pub struct XdpBuffer(*mut xdp_md);
+
+impl XdpBuffer {
+    #[inline(always)]
+    pub fn new(context: &XdpContext) -> Self {
+        Self(context.ctx)
+    }
+
+    #[inline(always)]
+    pub fn length(&self) -> u32 {
+        // SAFETY: the context is valid.
+        unsafe { bpf_xdp_get_buff_len(self.0) as u32 }
+    }
+
+    #[inline(always)]
+    pub fn bytes(&self) -> Bytes {
+        Bytes::new(field!(self.0, data), field!(self.0, data_end))
+    }
+
+    #[inline(always)]
+    pub fn metadata(&self) -> Bytes {
+        Bytes::new(field!(self.0, data_meta), field!(self.0, data))
+    }
+
+    /// Makes room for a `T` in front of the packet. Not every driver can.
+    #[inline(always)]
+    pub fn reserve_metadata<T>(&self) -> bool {
+        // SAFETY: the context is valid.
+        unsafe { bpf_xdp_adjust_meta(self.0, -(size_of::<T>() as i32)) == 0 }
+    }
+
+    /// Removes the outer headers, which leaves the inner Ethernet header first.
+    #[inline(always)]
+    pub fn strip_vxlan(&self) -> bool {
+        // SAFETY: the context is valid.
+        unsafe { bpf_xdp_adjust_head(self.0, OVERHEAD_V4 as i32) == 0 }
+    }
+}
