@@ -1,0 +1,12 @@
+//! Makes the host hold a plan. Each step compares with what the kernel really has, and adds before
+//! it deletes. Nothing is undone on exit.
+
+pub mod cni_files;
+pub mod fast_path;
+pub mod firewall;
+pub mod flow_sweep;
+pub mod node_status;
+pub mod pod;
+pub mod pods;
+pub mod sysctl;
+pub mod tunnel;

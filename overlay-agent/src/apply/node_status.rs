@@ -1,0 +1,163 @@
+//! What the agent writes to the API: its tunnel end, the NetworkUnavailable condition, and events.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{Patch, PatchParams, PostParams};
+use kube::{Api, Client};
+use serde_json::json;
+use tokio::sync::watch;
+
+use crate::model::flannel;
+use crate::model::node::{Cluster, Node};
+use crate::model::problem::Problem;
+use crate::model::status::Status;
+use crate::source::node_json::NodeObject;
+
+const RETRY: Duration = Duration::from_secs(2);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+const COMPONENT: &str = "overlay-agent";
+
+/// Keeps the API up to date. It runs beside the reconciler, so a slow API never delays forwarding.
+pub async fn publish(
+    client: Client,
+    mut status: watch::Receiver<Status>,
+    mut cluster: watch::Receiver<Cluster>,
+) {
+    let mut announced = BTreeSet::new();
+    let mut last_failure = String::new();
+    loop {
+        let update = Update::of(&status.borrow_and_update(), &cluster.borrow_and_update());
+        let sent =
+            tokio::time::timeout(REQUEST_TIMEOUT, update.send(&client, &mut announced)).await;
+        match sent.context("the API server did not answer").flatten() {
+            Ok(()) => last_failure.clear(),
+            Err(error) => {
+                let failure = format!("{error:#}");
+                if failure != last_failure {
+                    tracing::warn!("{failure}");
+                    last_failure = failure;
+                }
+                tokio::time::sleep(RETRY).await;
+                continue;
+            }
+        }
+        let ended = tokio::select! {
+            changed = status.changed() => changed.is_err(),
+            changed = cluster.changed() => changed.is_err(),
+        };
+        if ended {
+            return;
+        }
+    }
+}
+
+/// How the API differs from the status.
+#[derive(Default)]
+struct Update {
+    node: Node,
+    patch: Option<serde_json::Value>,
+    problems: BTreeSet<Problem>,
+}
+
+impl Update {
+    fn of(status: &Status, cluster: &Cluster) -> Self {
+        let Some(node) = cluster
+            .nodes
+            .as_ref()
+            .and_then(|nodes| nodes.get(&status.node))
+        else {
+            return Self::default();
+        };
+        // Each node reports its own problems, or one bad Node would draw an event from every other.
+        let own = status
+            .problems
+            .iter()
+            .filter(|problem| problem.peer.is_none());
+        Self {
+            node: node.clone(),
+            patch: patch(status, node),
+            problems: own.cloned().collect(),
+        }
+    }
+
+    async fn send(self, client: &Client, announced: &mut BTreeSet<Problem>) -> Result<()> {
+        let name = &self.node.name;
+        if let Some(patch) = self.patch {
+            let nodes = Api::<NodeObject>::all(client.clone());
+            let patch = Patch::Strategic(patch);
+            (nodes
+                .patch_status(name, &PatchParams::default(), &patch)
+                .await)
+                .with_context(|| {
+                    format!("cannot annotate Node {name}; the agent needs to patch nodes/status")
+                })?;
+        }
+        announced.retain(|problem| self.problems.contains(problem));
+        // Events of cluster-wide objects live in the default namespace.
+        let events = Api::<Event>::namespaced(client.clone(), "default");
+        for problem in self.problems {
+            if !announced.contains(&problem) {
+                let event = event(&self.node, &problem);
+                (events.create(&PostParams::default(), &event).await)
+                    .context("cannot record a Node event; the agent needs to create events")?;
+                announced.insert(problem);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn patch(status: &Status, node: &Node) -> Option<serde_json::Value> {
+    let local = status.local.as_ref().filter(|_| status.is_ready())?;
+    let mut annotations = flannel::annotations(local.nic.address, local.vni, local.vtep_mac);
+    annotations.retain(|key, value| node.annotation(key) != Some(value));
+    if annotations.is_empty() && node.network_is_available {
+        return None;
+    }
+    let mut patch = json!({"metadata": {"annotations": annotations}});
+    if !node.network_is_available {
+        let now = Time(Timestamp::now());
+        patch["status"] = json!({"conditions": [{
+            "type": "NetworkUnavailable",
+            "status": "False",
+            "reason": "OverlayIsUp",
+            "message": "overlay is running on this node",
+            "lastHeartbeatTime": now,
+            "lastTransitionTime": now,
+        }]});
+    }
+    Some(patch)
+}
+
+fn event(node: &Node, problem: &Problem) -> Event {
+    let now = Some(Time(Timestamp::now()));
+    Event {
+        metadata: ObjectMeta {
+            generate_name: Some(format!("{}-overlay-", node.name)),
+            ..ObjectMeta::default()
+        },
+        involved_object: ObjectReference {
+            api_version: Some("v1".into()),
+            kind: Some("Node".into()),
+            name: Some(node.name.clone()),
+            uid: Some(node.uid.clone()),
+            ..ObjectReference::default()
+        },
+        type_: Some("Warning".into()),
+        reason: Some(problem.code.clone()),
+        message: Some(problem.to_string()),
+        source: Some(EventSource {
+            component: Some(COMPONENT.into()),
+            host: Some(node.name.clone()),
+        }),
+        count: Some(1),
+        first_timestamp: now.clone(),
+        last_timestamp: now,
+        ..Event::default()
+    }
+}

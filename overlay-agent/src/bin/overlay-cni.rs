@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    overlay_agent::cni::main()
+}

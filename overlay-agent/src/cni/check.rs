@@ -1,0 +1,90 @@
+//! CHECK and STATUS. Neither changes anything.
+
+use anyhow::{Result, bail};
+use rscni_plugin::error::Error;
+
+use super::Fault;
+use super::remove::addresses_of;
+use super::request::Request;
+use crate::compile::tables::ipv4;
+use crate::kernel::hooks::Hook;
+use crate::kernel::maps::Tables;
+use crate::kernel::routes::Target;
+use crate::model::lease::{Attachment, PodAddress};
+use crate::model::subnet::Subnet;
+
+pub async fn status(request: &Request) -> Result<()> {
+    request
+        .setup()
+        .map_err(Error::PluginNotAvailableLimitedConnectivity)?;
+    Ok(())
+}
+
+pub async fn check(request: &Request) -> Result<()> {
+    let attachment = request.attachment()?;
+    let mut lock = request.store.share()?;
+    lock.yield_turn();
+    let Some(&address) = addresses_of(request, &attachment).await?.first() else {
+        bail!(Error::NotExist(format!(
+            "{} has no lease; call ADD",
+            attachment.alias()
+        )));
+    };
+    let Some(previous) = &request.args.config().prev_result else {
+        let why = "CHECK needs prevResult; pass the result of ADD";
+        bail!(Error::InvalidNetworkConfig(why.into()));
+    };
+    let defect = match previous.ips.iter().any(|ip| ip.address.addr() == address.0) {
+        true => defect(request, &attachment, address).await?,
+        false => Some("is not in prevResult"),
+    };
+    match defect {
+        None => Ok(()),
+        Some(defect) => {
+            let message = format!("the pod with address {} {defect}", address.0);
+            bail!(Fault::CheckFailed.error(message, "delete the pod, so that it is made again"))
+        }
+    }
+}
+
+async fn defect(
+    request: &Request,
+    attachment: &Attachment,
+    address: PodAddress,
+) -> Result<Option<&'static str>> {
+    let pod = request.sandbox()?.netlink;
+    let mut devices = pod.devices().await?.into_iter();
+    let inside = devices.find(|device| device.name == attachment.ifname && device.is_up);
+    let outside = request.host.device(&address.host_device()).await?;
+    let (Some(inside), Some(outside)) = (inside, outside.filter(|device| device.is_up)) else {
+        return Ok(Some("has a veth that is gone or down"));
+    };
+    if !inside.addresses.iter().any(|held| held.ip() == address.0) {
+        return Ok(Some("has lost its address"));
+    }
+    let mut routes = pod.routes_through(inside.index).await?.into_iter();
+    if !routes.any(|(destination, _)| destination == Subnet::EVERYTHING_V4) {
+        return Ok(Some("has lost its default route"));
+    }
+    let host_route = (Subnet::single(address.0), Target::Device(outside.index));
+    if !request
+        .host
+        .routes_through(outside.index)
+        .await?
+        .contains(&host_route)
+    {
+        return Ok(Some("has no route from the host"));
+    }
+    let pins = request.pins();
+    if let Ok(tables) = Tables::open(&pins) {
+        let entry = tables.pods.get(&ipv4(address.0), 0);
+        if !entry.is_ok_and(|entry| entry.ifindex == outside.index)
+            || !Hook::of_pod(outside.index)
+                .iter()
+                .all(|hook| hook.is_pinned(&pins))
+        {
+            return Ok(Some("is not on the fast path"));
+        }
+    }
+    Ok(None)
+}

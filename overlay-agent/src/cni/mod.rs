@@ -1,0 +1,83 @@
+//! The CNI plugin. It needs neither the agent nor the API: it reads what the agent saved, and does
+//! the rest itself.
+
+mod add;
+mod check;
+mod remove;
+mod request;
+
+use std::process::ExitCode;
+
+use rscni_plugin::cni::{Cni, Plugin};
+use rscni_plugin::error::Error;
+use rscni_plugin::types::{Args, CNIResult};
+use rscni_plugin::version::SpecVersion;
+
+use self::request::Request;
+use crate::agent::block_on;
+
+const NEWEST: SpecVersion = SpecVersion::new(1, 1, 0);
+const VERSIONS: [SpecVersion; 5] = [
+    SpecVersion::new(0, 3, 0),
+    SpecVersion::new(0, 3, 1),
+    SpecVersion::new(0, 4, 0),
+    SpecVersion::new(1, 0, 0),
+    NEWEST,
+];
+
+/// Error codes from 100 up are the plugin's own. docs/configuration.md lists them.
+#[derive(Clone, Copy)]
+enum Fault {
+    SubnetFull = 100,
+    InterfaceExists = 101,
+    CheckFailed = 102,
+}
+
+impl Fault {
+    fn error(self, message: String, fix: impl Into<String>) -> Error {
+        Error::Custom(self as u32, message, fix.into())
+    }
+}
+
+pub fn main() -> ExitCode {
+    let about = concat!("overlay-cni ", env!("CARGO_PKG_VERSION"));
+    match Plugin::new(NEWEST, VERSIONS.into())
+        .msg(about)
+        .run(&Overlay)
+    {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(_already_printed) => ExitCode::FAILURE,
+    }
+}
+
+struct Overlay;
+
+impl Cni for Overlay {
+    fn add(&self, args: Args) -> Result<CNIResult, Error> {
+        serve(args, add::add)
+    }
+
+    fn del(&self, args: Args) -> Result<(), Error> {
+        serve(args, remove::del)
+    }
+
+    fn check(&self, args: Args) -> Result<(), Error> {
+        serve(args, check::check)
+    }
+
+    fn status(&self, args: Args) -> Result<(), Error> {
+        serve(args, check::status)
+    }
+
+    fn gc(&self, args: Args) -> Result<(), Error> {
+        serve(args, remove::gc)
+    }
+}
+
+/// A verb fails with a CNI error where one fits. Anything else is the host's failure: code 5.
+fn serve<T>(args: Args, verb: impl AsyncFnOnce(&Request) -> anyhow::Result<T>) -> Result<T, Error> {
+    let result = block_on(async { verb(&Request::new(args)?).await });
+    result.flatten().map_err(|error| {
+        (error.downcast()).unwrap_or_else(|other| Error::IOFailure(format!("{other:#}")))
+    })
+}

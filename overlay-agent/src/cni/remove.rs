@@ -1,0 +1,61 @@
+//! DEL and GC. Both succeed where there is nothing left to remove.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use super::add::SETTLE_PATIENCE;
+use super::request::Request;
+use crate::apply::{pod, pods};
+use crate::model::lease::{Attachment, PodAddress};
+
+pub async fn del(request: &Request) -> Result<()> {
+    let attachment = request.attachment()?;
+    let mut lock = request.store.share()?;
+    let addresses = addresses_of(request, &attachment).await?;
+    lock.yield_turn();
+    remove_all(request, addresses).await
+}
+
+/// Removes every pod that the runtime does not list.
+pub async fn gc(request: &Request) -> Result<()> {
+    let Request { host, store, .. } = request;
+    let lock = store.exclude(SETTLE_PATIENCE)?;
+    let running = pods::settle(host, store, &lock, &request.pins()).await?;
+    // An absent list says nothing about running pods; an empty one says that none is wanted.
+    let Some(valid) = &request.args.config().valid_attachments else {
+        return Ok(());
+    };
+    let is_valid = |Attachment {
+                        container_id,
+                        ifname,
+                    }: &Attachment| {
+        (valid.iter()).any(|kept| kept.container_id == *container_id && kept.ifname == *ifname)
+    };
+    let unwanted = running
+        .iter()
+        .filter(|(_, pod)| !is_valid(&pod.lease.attachment));
+    remove_all(request, unwanted.map(|(&address, _)| address).collect()).await
+}
+
+/// By the leases, or by the veths' aliases if no lease names the attachment.
+pub async fn addresses_of(request: &Request, attachment: &Attachment) -> Result<Vec<PodAddress>> {
+    let mut leases = request.store.leases()?;
+    leases.retain(|_, lease| lease.as_ref().is_some_and(|l| l.attachment == *attachment));
+    if !leases.is_empty() {
+        return Ok(leases.into_keys().collect());
+    }
+    let mut devices: BTreeMap<_, _> = pods::devices(&request.host).await?;
+    devices.retain(|_, device| device.alias == Some(attachment.alias()));
+    Ok(devices.into_keys().collect())
+}
+
+/// Goes on after a failure, and returns the first.
+async fn remove_all(request: &Request, addresses: Vec<PodAddress>) -> Result<()> {
+    let pins = request.pins();
+    let mut outcome = Ok(());
+    for address in addresses {
+        outcome = outcome.and(pod::remove(address, &request.host, &request.store, &pins).await);
+    }
+    outcome
+}

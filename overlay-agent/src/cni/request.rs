@@ -1,0 +1,110 @@
+//! One call from the runtime, and the host state that every verb needs.
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Result, bail};
+use rscni_plugin::error::Error;
+use rscni_plugin::types::Args;
+use serde_json::Value;
+
+use crate::apply::pod::Sandbox;
+use crate::files::Stored;
+use crate::ipam::store::Store;
+use crate::kernel::netlink::Netlink;
+use crate::kernel::system::boot_id;
+use crate::model::lease::{Attachment, Lease, PodSetup};
+use crate::model::paths::{DEFAULT_PIN_DIR, DEFAULT_STATE_DIR, PinDir, StateDir};
+
+pub struct Request {
+    pub args: Args,
+    pub host: Netlink,
+    pub store: Store,
+    state: StateDir,
+}
+
+impl Request {
+    pub fn new(args: Args) -> Result<Self> {
+        let state = StateDir(match args.config().custom.get("stateDir") {
+            None => DEFAULT_STATE_DIR.into(),
+            Some(Value::String(path)) if path.starts_with('/') => path.into(),
+            Some(other) => bail!(Error::InvalidNetworkConfig(format!(
+                "stateDir is {other}; give an absolute path, or leave it out"
+            ))),
+        });
+        Ok(Self {
+            host: Netlink::open()?,
+            store: Store::new(&state),
+            state,
+            args,
+        })
+    }
+
+    /// The agent's instructions, or why pods cannot be served yet.
+    pub fn setup(&self) -> Result<PodSetup, String> {
+        let loaded = PodSetup::load(&self.state.pod_setup()).map_err(|e| format!("{e:#}"))?;
+        let boot_id = boot_id().map_err(|error| format!("{error:#}"))?;
+        loaded.filter(|setup| setup.boot_id == boot_id).ok_or_else(|| {
+            "overlay-agent has not set this node up since it booted; `overlayctl status` or the \
+             agent's log says why"
+                .to_owned()
+        })
+    }
+
+    /// Removal goes on even where the agent's file is lost.
+    pub fn pins(&self) -> PinDir {
+        let setup = PodSetup::load(&self.state.pod_setup()).ok().flatten();
+        setup.map_or_else(|| PinDir(DEFAULT_PIN_DIR.into()), |setup| setup.pin_dir)
+    }
+
+    pub fn attachment(&self) -> Result<Attachment> {
+        match (self.args.container_id(), self.args.ifname()) {
+            (Some(id), Some(ifname)) => Ok(Attachment {
+                container_id: id.to_string(),
+                ifname: ifname.to_string(),
+            }),
+            _ => bail!(Error::missing_env(&["CNI_CONTAINERID", "CNI_IFNAME"])),
+        }
+    }
+
+    pub fn lease(&self) -> Result<Lease> {
+        let argument = |name: &str| {
+            let pairs = self.args.args().unwrap_or_default().split(';');
+            let mut values = pairs.filter_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+            values.next().unwrap_or_default().to_owned()
+        };
+        let runtime = self.args.config().runtime_config.as_ref();
+        let limits = runtime.and_then(|runtime| runtime.custom.get("bandwidth")?.as_object());
+        // Runtimes differ in the case of these keys.
+        let bandwidth_limited = limits.into_iter().flatten().any(|(key, value)| {
+            key.to_lowercase().ends_with("rate") && value.as_u64().is_some_and(|rate| rate > 0)
+        });
+        Ok(Lease {
+            attachment: self.attachment()?,
+            pod_namespace: argument("K8S_POD_NAMESPACE"),
+            pod_name: argument("K8S_POD_NAME"),
+            bandwidth_limited,
+        })
+    }
+
+    pub fn sandbox(&self) -> Result<Sandbox> {
+        let Some(path) = self.args.netns() else {
+            bail!(Error::missing_env(&["CNI_NETNS"]));
+        };
+        let open = || {
+            let namespace = File::open(path)?;
+            // A default route through a veth would take the host off the network.
+            let (theirs, own) = (namespace.metadata()?, fs::metadata("/proc/self/ns/net")?);
+            if (theirs.dev(), theirs.ino()) == (own.dev(), own.ino()) {
+                bail!("it is the host's own namespace");
+            }
+            let netlink = Netlink::open_in(&namespace)?;
+            Ok(Sandbox { namespace, netlink })
+        };
+        open().map_err(|error| {
+            let shown = path.display();
+            let why = format!("CNI_NETNS is {shown}: {error:#}; give the pod's network namespace");
+            Error::InvalidEnvValue(why).into()
+        })
+    }
+}

@@ -1,0 +1,84 @@
+//! Picks the device and address that tunnel packets use.
+
+use std::net::IpAddr;
+
+use super::member;
+use crate::model::config::NicChoice;
+use crate::model::host::{Device, Host};
+use crate::model::node::Node;
+use crate::model::plan::Nic;
+use crate::model::problem::Problem;
+use crate::model::subnet::{Subnet, listed};
+
+type Candidate<'a> = (&'a Device, IpAddr);
+
+pub fn choose(choice: &NicChoice, node: &Node, host: &Host) -> Result<Nic, Problem> {
+    let internal_ips = member::internal_ips(node);
+    let own = internal_ips.as_deref().unwrap_or_default();
+    let mut candidates: Vec<Candidate> = (host.devices.iter())
+        .filter(|device| !device.belongs_to_a_pod_network())
+        .flat_map(|device| device.addresses.iter().map(move |a| (device, a.ip())))
+        .filter(|(_, address)| address.is_ipv4() && !address.is_loopback())
+        .collect();
+    // The Node's own address goes first, so a floating one is never taken in its place.
+    let rank = |address: &IpAddr| own.iter().position(|ip| ip == address);
+    candidates.sort_by_key(|(_, address)| rank(address).unwrap_or(usize::MAX));
+
+    let mut tried = Vec::new();
+    let mut attempt = |reason: String, matches: &dyn Fn(&Device, IpAddr) -> bool| {
+        let found = candidates.iter().find(|&&(d, address)| matches(d, address));
+        tried.push(reason.clone());
+        found.map(|&(device, address)| Nic {
+            name: device.name.clone(),
+            index: device.index,
+            address,
+            mtu: device.mtu,
+            is_ethernet: device.is_ethernet,
+            reason,
+        })
+    };
+    let mut nic = choice.names.iter().find_map(|name| {
+        attempt(format!("matches --iface {name}"), &|device, address| {
+            device.name == *name
+                || name.parse() == Ok(address)
+                || name
+                    .parse()
+                    .is_ok_and(|cidr: Subnet| cidr.contains(address))
+        })
+    });
+    for pattern in &choice.patterns {
+        // As in flannel, addresses are tried before names.
+        let reason = format!("matches --iface-regex {pattern}");
+        nic = nic
+            .or_else(|| attempt(reason.clone(), &|_, a| pattern.is_match(&a.to_string())))
+            .or_else(|| attempt(reason, &|device, _| pattern.is_match(&device.name)));
+    }
+    if let (None, Some(target)) = (&nic, choice.can_reach) {
+        let reason = format!("has the route to --iface-can-reach {target}");
+        nic = attempt(reason, &|device, address| {
+            host.reach.is_some_and(|(index, source)| {
+                device.index == index && (address == source || own.contains(&address))
+            })
+        });
+    }
+    if choice.names.is_empty() && choice.patterns.is_empty() && choice.can_reach.is_none() {
+        let reason = format!(
+            "holds the Node's InternalIP {}",
+            listed(internal_ips.clone()?)
+        );
+        nic = attempt(reason, &|_, address| own.contains(&address));
+    }
+    nic.ok_or_else(|| {
+        tried.dedup();
+        let present = candidates.iter().map(|(d, a)| format!("{} ({a})", d.name));
+        Problem::error(
+            "NoInterface",
+            format!(
+                "no device with an IPv4 address {}; this host has [{}]",
+                tried.join(" or "),
+                listed(present)
+            ),
+            "name one of those with --iface, or correct the kubelet's --node-ip",
+        )
+    })
+}

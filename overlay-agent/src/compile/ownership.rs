@@ -1,0 +1,125 @@
+//! Judges each node against the host's own networks and the nodes admitted before it.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::rc::Rc;
+
+use super::member::replace_pod_cidr;
+use crate::model::host::Host;
+use crate::model::mac::Mac;
+use crate::model::plan::Peer;
+use crate::model::problem::Problem;
+use crate::model::subnet::Subnet;
+
+pub struct Owners<'a> {
+    /// The networks that this host is attached to, and by which device.
+    underlay: Vec<(Subnet, &'a str)>,
+    /// Disjoint, and keyed by first address.
+    subnets: BTreeMap<IpAddr, (Subnet, Rc<str>)>,
+    endpoints: BTreeMap<IpAddr, Rc<str>>,
+    macs: BTreeMap<Mac, Rc<str>>,
+}
+
+impl<'a> Owners<'a> {
+    pub fn new(host: &'a Host) -> Self {
+        let devices = host.devices.iter();
+        let underlay = devices
+            .filter(|device| !device.belongs_to_a_pod_network())
+            .flat_map(|device| {
+                let addresses = device.addresses.iter();
+                addresses.map(|&address| (address.into(), device.name.as_str()))
+            });
+        Self {
+            underlay: underlay.collect(),
+            subnets: BTreeMap::new(),
+            endpoints: BTreeMap::new(),
+            macs: BTreeMap::new(),
+        }
+    }
+
+    /// Admits the node whole, or not at all.
+    pub fn admit(&mut self, node: Peer, mut warn: impl FnMut(Problem)) -> Result<Peer, Problem> {
+        for &subnet in &node.subnets {
+            self.check_subnet(&node, subnet)?;
+        }
+        self.check_tunnel_end(&node)?;
+        let name: Rc<str> = node.name.as_str().into();
+        // A replaced machine often comes back under a new name while its old Node lingers.
+        if let Some(other) = self.endpoints.insert(node.endpoint, name.clone()) {
+            warn(Problem::warning(
+                "DuplicateNodeAddress",
+                format!("nodes {other} and {name} both have {}", node.endpoint),
+                "delete the Node that no longer exists, or give each its own address with the \
+                 kubelet's --node-ip",
+            ));
+        }
+        for &subnet in &node.subnets {
+            self.subnets.insert(subnet.first(), (subnet, name.clone()));
+        }
+        self.macs.insert(node.vtep_mac, name);
+        Ok(node)
+    }
+
+    fn owner_of(&self, wanted: Subnet) -> Option<&(Subnet, Rc<str>)> {
+        let (_, nearest) = self.subnets.range(..=wanted.last()).next_back()?;
+        nearest.0.overlaps(wanted).then_some(nearest)
+    }
+
+    fn check_subnet(&self, node: &Peer, subnet: Subnet) -> Result<(), Problem> {
+        let name = &node.name;
+        let refuse = |code, clash: String| {
+            let message = format!("node {name}'s subnet {subnet} {clash}");
+            Err(Problem::error(code, message, replace_pod_cidr(name)))
+        };
+        let mut underlay = self.underlay.iter();
+        if let Some((network, device)) = underlay.find(|(network, _)| network.overlaps(subnet)) {
+            let clash =
+                format!("overlaps {network} on {device}; routing it would cut this host off");
+            return refuse("SubnetOverlapsHost", clash);
+        }
+        if let Some((theirs, owner)) = self.owner_of(subnet) {
+            return refuse(
+                "SubnetOverlap",
+                format!("overlaps {theirs} of node {owner}"),
+            );
+        }
+        let mut inside = self.endpoints.range(subnet.first()..=subnet.last());
+        let own = subnet
+            .contains(node.endpoint)
+            .then_some((node.endpoint, name.as_str()));
+        match own.or_else(|| inside.next().map(|(&address, owner)| (address, &**owner))) {
+            Some((address, owner)) => {
+                let clash = format!("holds {address}, the address of node {owner}");
+                refuse("SubnetOverlapsHost", clash)
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn check_tunnel_end(&self, node: &Peer) -> Result<(), Problem> {
+        let Peer {
+            name,
+            endpoint,
+            vtep_mac,
+            ..
+        } = node;
+        if let Some((subnet, owner)) = self.owner_of(Subnet::single(*endpoint)) {
+            return Err(Problem::error(
+                "NodeAddressInPodNetwork",
+                format!("node {name}'s address {endpoint} is inside {subnet} of node {owner}"),
+                format!("give {name} an address outside the pod network"),
+            ));
+        }
+        match self.macs.get(vtep_mac) {
+            Some(owner) => Err(Problem::error(
+                "DuplicateVtepMAC",
+                format!("nodes {owner} and {name} both have the tunnel MAC {vtep_mac}"),
+                format!(
+                    "kubectl annotate node {name} {}-",
+                    crate::model::flannel::BACKEND_DATA
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+}

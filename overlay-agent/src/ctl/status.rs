@@ -1,0 +1,184 @@
+//! `overlayctl status`: this node, its problems, and which way its packets took.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use overlay_common::outcome::Outcome;
+use serde::Serialize;
+
+use super::render::{View, printable, table};
+use crate::agent;
+use crate::ipam::store::Store;
+use crate::kernel::maps::Tables;
+use crate::model::config::{Datapath, Vni};
+use crate::model::paths::{PinDir, StateDir};
+use crate::model::problem::{Problem, Severity};
+use crate::model::subnet::{Subnet, listed};
+
+#[derive(Serialize)]
+pub struct NodeStatus {
+    node: String,
+    pub ready: bool,
+    agent_running: bool,
+    agent_version: String,
+    datapath: Option<Datapath>,
+    subnets: Vec<Subnet>,
+    #[serde(flatten)]
+    tunnel: Option<Tunnel>,
+    peers: usize,
+    pods: usize,
+    problems: Vec<Problem>,
+    counters: BTreeMap<&'static str, Counter>,
+}
+
+#[derive(Serialize)]
+struct Tunnel {
+    interface: String,
+    interface_reason: String,
+    endpoint: IpAddr,
+    vni: Vni,
+    port: u16,
+    mtu: u32,
+}
+
+#[derive(Serialize)]
+struct Counter {
+    action: &'static str,
+    packets: u64,
+    bytes: u64,
+}
+
+impl NodeStatus {
+    pub fn read(state: &StateDir) -> Result<Self> {
+        let status = super::saved_status(state)?;
+        let agent_running = agent::is_running(state);
+        let local = status.local.as_ref();
+        Ok(Self {
+            ready: agent_running && status.is_ready(),
+            agent_running,
+            datapath: status.datapath,
+            subnets: local.map(|local| local.subnets.clone()).unwrap_or_default(),
+            tunnel: local.map(|local| Tunnel {
+                interface: local.nic.name.clone(),
+                interface_reason: local.nic.reason.clone(),
+                endpoint: local.nic.address,
+                vni: local.vni,
+                port: local.port,
+                mtu: local.mtu,
+            }),
+            peers: status.peers.len(),
+            pods: Store::new(state).leases()?.len(),
+            counters: counters(&status.pin_dir).context("cannot read the counters; run as root")?,
+            node: status.node,
+            agent_version: status.agent_version,
+            problems: status.problems,
+        })
+    }
+
+    fn facts(&self) -> Vec<[String; 2]> {
+        let agent = match (self.agent_running, self.ready) {
+            (true, true) => "ready",
+            (true, false) => "not ready",
+            (false, _) => "not running; this is what it last applied",
+        };
+        let capacity: u128 = self.subnets.iter().map(|s| s.pod_capacity()).sum();
+        let mut facts = vec![
+            ("Node", self.node.clone()),
+            ("Agent", format!("{agent} ({})", self.agent_version)),
+            ("Datapath", listed(self.datapath)),
+            ("Subnets", listed(&self.subnets)),
+        ];
+        if let Some(tunnel) = &self.tunnel {
+            let Tunnel {
+                interface,
+                interface_reason,
+                endpoint,
+                vni,
+                port,
+                mtu,
+            } = tunnel;
+            facts.extend([
+                (
+                    "Interface",
+                    format!("{interface}, which {interface_reason}"),
+                ),
+                (
+                    "Tunnel",
+                    format!("{endpoint}:{port}, VNI {vni}, pod MTU {mtu}"),
+                ),
+                ("Pods", format!("{} of {capacity}", self.pods)),
+            ]);
+        }
+        facts.push(("Peers", self.peers.to_string()));
+        facts.retain(|(_, value)| !value.is_empty());
+        facts
+            .into_iter()
+            .map(|(name, value)| [name.to_owned(), value])
+            .collect()
+    }
+}
+
+/// All zero on the kernel path, where there are no maps.
+fn counters(pins: &PinDir) -> Result<BTreeMap<&'static str, Counter>> {
+    let tables = pins
+        .tables()
+        .try_exists()?
+        .then(|| Tables::open(pins))
+        .transpose()?;
+    let read = |&outcome: &Outcome| {
+        let count = tables.as_ref().map(|tables| tables.count(outcome));
+        let count = count.transpose()?.unwrap_or_default();
+        let counter = Counter {
+            action: outcome.action().name(),
+            packets: count.packets,
+            bytes: count.bytes,
+        };
+        Ok((outcome.name(), counter))
+    };
+    Outcome::ALL.iter().map(read).collect()
+}
+
+impl View for NodeStatus {
+    fn text(&self) -> String {
+        let mut sections = vec![table(&[], self.facts())];
+        sections.extend(self.problems.iter().map(|problem| {
+            let severity = match problem.severity {
+                Severity::Error => "Error",
+                Severity::Warning => "Warning",
+            };
+            let (message, fix) = (printable(&problem.message), printable(&problem.fix));
+            format!("{severity}: {message}\n  Fix: {fix}")
+        }));
+        let rows: Vec<_> = (Outcome::ALL.iter())
+            .map(|outcome| (outcome, &self.counters[outcome.name()]))
+            .filter(|(_, counter)| counter.packets > 0)
+            .map(
+                |(
+                    outcome,
+                    Counter {
+                        action,
+                        packets,
+                        bytes,
+                    },
+                )| {
+                    let [packets, bytes] = [packets, bytes].map(u64::to_string);
+                    [
+                        action.to_string(),
+                        outcome.name().into(),
+                        packets,
+                        bytes,
+                        outcome.help().into(),
+                    ]
+                },
+            )
+            .collect();
+        if !rows.is_empty() {
+            sections.push(table(
+                &["PATH", "COUNTER", "PACKETS", "BYTES", "MEANING"],
+                rows,
+            ));
+        }
+        sections.join("\n\n")
+    }
+}

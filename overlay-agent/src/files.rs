@@ -1,0 +1,115 @@
+//! Files that other processes read while we write them.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+/// Whether a write must survive a power cut.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Durability {
+    /// For what describes running pods and programs, which a power cut ends too.
+    ThisBoot,
+    Synced,
+}
+
+/// Replaces `path` in one step, unless it already holds `content`. True if it wrote.
+pub fn replace(path: &Path, content: &[u8], mode: u32, durability: Durability) -> Result<bool> {
+    if fs::read(path).is_ok_and(|held| held == content) {
+        return Ok(false);
+    }
+    // Hidden, and with an extension that no container runtime loads.
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let draft = path.with_file_name(format!(".{name}.draft"));
+    let write = || {
+        fs::create_dir_all(path.parent().unwrap_or(path))?;
+        let mut options = File::options();
+        let options = options.write(true).create(true).truncate(true).mode(mode);
+        let mut file = options.open(&draft)?;
+        file.set_permissions(fs::Permissions::from_mode(mode))?;
+        file.write_all(content)?;
+        if durability == Durability::Synced {
+            file.sync_all()?;
+        }
+        fs::rename(&draft, path)
+    };
+    write().map_err(|error: io::Error| {
+        let _ = fs::remove_file(&draft);
+        let fix = match error.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => "free some space on that disk",
+            _ => "check that root can write to that directory",
+        };
+        anyhow::anyhow!("cannot write {}: {error}; {fix}", path.display())
+    })?;
+    Ok(true)
+}
+
+/// Removing what is not there succeeds.
+pub fn remove(path: &Path) -> Result<()> {
+    let result = match fs::symlink_metadata(path) {
+        Ok(metadata) if metadata.is_dir() => fs::remove_dir_all(path),
+        _ => fs::remove_file(path),
+    };
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        other => other.with_context(|| format!("cannot remove {}", path.display())),
+    }
+}
+
+/// The names and paths in a directory; none if it does not exist.
+pub fn list(directory: &Path) -> Result<Vec<(String, PathBuf)>> {
+    let entries = match fs::read_dir(directory) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        other => other.and_then(Iterator::collect::<io::Result<Vec<_>>>),
+    };
+    let entries = entries.with_context(|| format!("cannot list {}", directory.display()))?;
+    let named = |entry: fs::DirEntry| (entry.file_name().to_string_lossy().into(), entry.path());
+    Ok(entries.into_iter().map(named).collect())
+}
+
+/// A JSON file of ours. Adding an optional field keeps the version.
+pub trait Stored: Serialize + DeserializeOwned {
+    const VERSION: u32;
+    const DURABILITY: Durability = Durability::ThisBoot;
+
+    fn save(&self, path: &Path) -> Result<bool> {
+        #[derive(Serialize)]
+        struct Versioned<'a, T> {
+            version: u32,
+            #[serde(flatten)]
+            content: &'a T,
+        }
+        let (version, content) = (Self::VERSION, self);
+        let mut json = serde_json::to_vec(&Versioned { version, content })?;
+        json.push(b'\n');
+        replace(path, &json, 0o644, Self::DURABILITY)
+    }
+
+    /// `None` if the file does not exist.
+    fn load(path: &Path) -> Result<Option<Self>> {
+        #[derive(Deserialize)]
+        struct Header {
+            version: u32,
+        }
+        let shown = path.display();
+        let json = match fs::read(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            other => other.with_context(|| format!("cannot read {shown}"))?,
+        };
+        let damaged = || format!("{shown} is damaged; a running overlay-agent replaces it");
+        let Header { version } = serde_json::from_slice(&json).with_context(damaged)?;
+        ensure!(
+            version <= Self::VERSION,
+            "{shown} has format version {version}, and this program reads up to {}; \
+             use the release of overlay that wrote it",
+            Self::VERSION
+        );
+        serde_json::from_slice(&json)
+            .with_context(damaged)
+            .map(Some)
+    }
+}

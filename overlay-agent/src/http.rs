@@ -1,0 +1,57 @@
+//! Serves `/healthz` and `/readyz`.
+
+use std::convert::Infallible;
+use std::future::ready;
+use std::time::Duration;
+
+use http_body_util::Full;
+use hyper::body::Bytes;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::model::status::Status;
+
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub async fn serve(listener: TcpListener, status: watch::Receiver<Status>) {
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Out of descriptors, most likely, which closing connections will mend.
+            sleep(Duration::from_millis(100)).await;
+            continue;
+        };
+        let status = status.clone();
+        let service = service_fn(move |request| {
+            let (code, text) = answer(request.uri().path(), &status.borrow());
+            let mut response = Response::new(Full::new(Bytes::from(text)));
+            *response.status_mut() = code;
+            ready(Ok::<_, Infallible>(response))
+        });
+        let mut builder = http1::Builder::new();
+        let connection = builder
+            .keep_alive(false)
+            .serve_connection(TokioIo::new(stream), service);
+        tokio::spawn(timeout(CONNECTION_TIMEOUT, connection));
+    }
+}
+
+fn answer(path: &str, status: &Status) -> (StatusCode, String) {
+    match path {
+        // A restart mends none of the things that make an agent unready.
+        "/healthz" => (StatusCode::OK, "ok\n".into()),
+        "/readyz" if status.is_ready() => (StatusCode::OK, "ok\n".into()),
+        "/readyz" => {
+            let mut reasons: String = status.errors().map(|p| format!("{p}\n")).collect();
+            if reasons.is_empty() {
+                reasons = "waiting for the first list of Nodes\n".into();
+            }
+            (StatusCode::SERVICE_UNAVAILABLE, reasons)
+        }
+        _ => (StatusCode::NOT_FOUND, "try /healthz or /readyz\n".into()),
+    }
+}

@@ -1,0 +1,139 @@
+//! Devices and their addresses.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use futures::TryStreamExt;
+use ipnetwork::IpNetwork;
+use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
+use rtnetlink::packet_route::link::{
+    InfoData, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
+};
+
+use super::netlink::{Netlink, errno, unless_gone};
+use crate::model::host::{Device, VxlanSettings};
+use crate::model::mac::Mac;
+
+impl Netlink {
+    /// Every device, with its addresses.
+    pub async fn devices(&self) -> Result<Vec<Device>> {
+        let links = self.handle.link().get().execute();
+        let mut devices: BTreeMap<u32, Device> = links
+            .map_ok(|link| (link.header.index, device(link)))
+            .try_collect()
+            .await
+            .context("cannot list devices")?;
+        for message in self.address_messages().await? {
+            if let Some(device) = devices.get_mut(&message.header.index) {
+                device.addresses.extend(address(&message));
+            }
+        }
+        Ok(devices.into_values().collect())
+    }
+
+    /// One device, without its addresses.
+    pub async fn device(&self, name: &str) -> Result<Option<Device>> {
+        let request = self.handle.link().get().match_name(name.to_owned());
+        match request.execute().try_next().await {
+            Err(error) if errno(&error) == Some(libc::ENODEV) => Ok(None),
+            found => Ok(found
+                .context(format!("cannot read device {name}"))?
+                .map(device)),
+        }
+    }
+
+    pub async fn add_link(&self, link: LinkMessage) -> Result<(), rtnetlink::Error> {
+        self.handle.link().add(link).execute().await
+    }
+
+    /// Changes the attributes that `link` has, those of its kind too.
+    pub async fn change_link(&self, link: LinkMessage) -> Result<(), rtnetlink::Error> {
+        self.handle.link().change(link).execute().await
+    }
+
+    pub async fn delete_link(&self, device: &Device) -> Result<()> {
+        unless_gone(self.handle.link().del(device.index).execute().await)
+            .with_context(|| format!("cannot delete device {}", device.name))
+    }
+
+    /// Adds `address` as a host address, with no route of its own.
+    pub async fn add_address(&self, index: u32, address: IpAddr) -> Result<()> {
+        let prefix = IpNetwork::from(address).prefix();
+        let mut request = self.handle.address().add(index, address, prefix).replace();
+        let attributes = &mut request.message_mut().attributes;
+        attributes.retain(|attribute| !matches!(attribute, AddressAttribute::Broadcast(_)));
+        let added = request.execute().await;
+        added.with_context(|| format!("cannot add the address {address}"))
+    }
+
+    pub async fn delete_address(&self, index: u32, unwanted: IpNetwork) -> Result<()> {
+        for message in self.address_messages().await? {
+            if message.header.index == index && address(&message) == Some(unwanted) {
+                unless_gone(self.handle.address().del(message).execute().await)
+                    .with_context(|| format!("cannot delete the address {unwanted}"))?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn address_messages(&self) -> Result<Vec<AddressMessage>> {
+        let messages = self.handle.address().get().execute().try_collect().await;
+        messages.context("cannot list addresses")
+    }
+}
+
+fn address(message: &AddressMessage) -> Option<IpNetwork> {
+    let (mut local, mut other) = (None, None);
+    for attribute in &message.attributes {
+        match attribute {
+            AddressAttribute::Local(address) => local = Some(*address),
+            // On a point-to-point link this is the far end; IPv6 has only this one.
+            AddressAttribute::Address(address) => other = Some(*address),
+            _ => {}
+        }
+    }
+    IpNetwork::new(local.or(other)?, message.header.prefix_len).ok()
+}
+
+fn device(link: LinkMessage) -> Device {
+    let mut device = Device {
+        index: link.header.index,
+        is_up: link.header.flags.contains(LinkFlags::Up),
+        is_ethernet: link.header.link_layer_type == LinkLayerType::Ether,
+        ..Device::default()
+    };
+    for attribute in link.attributes {
+        match attribute {
+            LinkAttribute::IfName(name) => device.name = name,
+            LinkAttribute::IfAlias(alias) => device.alias = Some(alias),
+            LinkAttribute::Mtu(mtu) => device.mtu = mtu,
+            LinkAttribute::Address(bytes) => device.mac = Mac::from_slice(&bytes),
+            LinkAttribute::LinkNetNsId(id) => device.peer_netns_id = id.try_into().ok(),
+            LinkAttribute::LinkInfo(infos) => {
+                device.vxlan = infos.iter().find_map(|info| match info {
+                    LinkInfo::Data(InfoData::Vxlan(options)) => Some(vxlan(options)),
+                    _ => None,
+                });
+            }
+            _ => {}
+        }
+    }
+    device
+}
+
+fn vxlan(options: &[InfoVxlan]) -> VxlanSettings {
+    let mut settings = VxlanSettings::default();
+    for option in options {
+        match *option {
+            InfoVxlan::Id(vni) => settings.vni = vni,
+            InfoVxlan::Port(port) => settings.port = port,
+            InfoVxlan::Local(address) => settings.local = Some(address.into()),
+            InfoVxlan::Local6(address) => settings.local = Some(address.into()),
+            InfoVxlan::Link(index) => settings.lower = Some(index),
+            InfoVxlan::Learning(learning) => settings.learning = learning,
+            _ => {}
+        }
+    }
+    settings
+}

@@ -1,0 +1,139 @@
+//! Loads the embedded eBPF object, and pins its maps and programs.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use aya::programs::{ProgramError, SchedClassifier, Xdp};
+use aya::{Ebpf, EbpfLoader, include_bytes_aligned};
+use nix::mount::{MsFlags, mount};
+use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
+use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+
+use super::hooks::Role;
+use super::maps::{FLOW_MAPS, TABLE_MAPS};
+use crate::files;
+use crate::model::paths::PinDir;
+
+static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/overlay.bpf.o"));
+
+/// Programs that the verifier has accepted, bound to the pinned maps.
+pub struct Loaded {
+    pub object: Ebpf,
+}
+
+impl Loaded {
+    /// Loads the TC programs. Maps that are already pinned keep their contents. Running programs
+    /// are not touched, so a failure leaves them forwarding.
+    pub fn new(pins: &PinDir, debug_log: bool) -> Result<Self> {
+        // Only kernels before 5.11 charge maps to this limit, and a host may refuse to raise it.
+        let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
+        ensure_bpffs(pins.root())?;
+        let level = if debug_log { u8::MAX } else { 0 };
+        let mut loader = EbpfLoader::new();
+        loader
+            .btf(None)
+            .override_global("AYA_LOG_LEVEL", &level, true);
+        for (directory, names) in [(pins.tables(), &TABLE_MAPS[..]), (pins.flows(), &FLOW_MAPS)] {
+            fs::create_dir_all(&directory)
+                .with_context(|| format!("cannot create {}", directory.display()))?;
+            for name in names {
+                loader.map_pin_path(name, directory.join(name));
+            }
+        }
+        let object = loader.load(OBJECT).context("cannot create the maps")?;
+        let mut loaded = Self { object };
+        for role in Role::TC {
+            loaded
+                .classifier(role)?
+                .load()
+                .map_err(|e| refused(role, e))?;
+        }
+        Ok(loaded)
+    }
+
+    pub fn load_xdp(&mut self) -> Result<()> {
+        self.xdp()?
+            .load()
+            .map_err(|error| refused(Role::Xdp, error))
+    }
+
+    pub fn classifier(&mut self, role: Role) -> Result<&mut SchedClassifier> {
+        Ok(self.program(role)?.try_into()?)
+    }
+
+    pub fn xdp(&mut self) -> Result<&mut Xdp> {
+        Ok(self.program(Role::Xdp)?.try_into()?)
+    }
+
+    /// Makes a loaded program the one that the agent and the plugin attach from now on.
+    pub fn pin(&mut self, role: Role, pins: &PinDir) -> Result<()> {
+        let path = pins.tables().join(role.program());
+        let draft = pins.tables().join("draft");
+        files::remove(&draft)?;
+        self.program(role)?.pin(&draft)?;
+        fs::rename(&draft, &path).with_context(|| format!("cannot pin {}", path.display()))
+    }
+
+    fn program(&mut self, role: Role) -> Result<&mut aya::programs::Program> {
+        let program = self.object.program_mut(role.program());
+        program.with_context(|| format!("the eBPF object has no {}", role.program()))
+    }
+}
+
+/// The verifier's log runs to thousands of lines, of which the last few give the cause.
+fn refused(role: Role, error: ProgramError) -> anyhow::Error {
+    let cause = match error {
+        ProgramError::LoadError {
+            io_error,
+            verifier_log,
+        } => {
+            let log = verifier_log.to_string();
+            tracing::debug!("the verifier's log for {}:\n{log}", role.program());
+            let lines: Vec<&str> = log.lines().collect();
+            let last = &lines[lines.len().saturating_sub(5)..];
+            format!("{io_error} {}", last.join("; "))
+        }
+        other => other.to_string(),
+    };
+    anyhow!("the kernel refused {}: {}", role.program(), cause.trim())
+}
+
+/// Mounts the BPF file system on its usual place, if the host has not.
+fn ensure_bpffs(pin_root: &Path) -> Result<()> {
+    const USUAL_MOUNT: &str = "/sys/fs/bpf";
+    let is_bpffs = || {
+        let nearest = pin_root.ancestors().find_map(|path| statfs(path).ok());
+        nearest.is_some_and(|found| found.filesystem_type() == BPF_FS_MAGIC)
+    };
+    if !is_bpffs() && pin_root.starts_with(USUAL_MOUNT) {
+        let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
+        mount(
+            Some("bpf"),
+            USUAL_MOUNT,
+            Some("bpf"),
+            flags,
+            Some("mode=0700"),
+        )
+        .with_context(|| format!("cannot run `mount -t bpf bpf {USUAL_MOUNT}`"))?;
+        tracing::info!("mounted the BPF file system on {USUAL_MOUNT}");
+    }
+    let shown = pin_root.display();
+    ensure!(
+        is_bpffs(),
+        "{shown} is not on a BPF file system; mount one there, or change --pin-dir"
+    );
+    Ok(())
+}
+
+/// `BPF_F_ADJ_ROOM_DECAP_L4_UDP`, if the kernel has it. Without it a stripped packet keeps its
+/// tunnel GSO state, which matters only to a pod that forwards the packet.
+pub fn shrink_flags() -> u32 {
+    const DECAP_L4_UDP: u32 = 1 << 10;
+    const NAME: &[u8] = b"\0BPF_F_ADJ_ROOM_DECAP_L4_UDP\0";
+    let types = fs::read("/sys/kernel/btf/vmlinux").unwrap_or_default();
+    match types.windows(NAME.len()).any(|window| window == NAME) {
+        true => DECAP_L4_UDP,
+        false => 0,
+    }
+}

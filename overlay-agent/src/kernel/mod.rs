@@ -1,0 +1,12 @@
+//! Thin, typed handles on the kernel. They make no decisions.
+
+pub mod conntrack;
+pub mod hooks;
+pub mod links;
+pub mod loader;
+pub mod maps;
+pub mod netlink;
+pub mod nft;
+pub mod program_log;
+pub mod routes;
+pub mod system;

@@ -1,0 +1,18 @@
+//! Facts about the running kernel.
+
+use std::fs;
+
+use anyhow::{Context, Result};
+use nix::time::{ClockId, clock_gettime};
+
+pub fn boot_id() -> Result<String> {
+    const PATH: &str = "/proc/sys/kernel/random/boot_id";
+    let text = fs::read_to_string(PATH).with_context(|| format!("cannot read {PATH}; mount /proc"));
+    Ok(text?.trim().to_owned())
+}
+
+/// The clock that the programs stamp flows with, in nanoseconds.
+pub fn coarse_now() -> Result<u64> {
+    let now = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).context("cannot read the clock")?;
+    Ok(std::time::Duration::from(now).as_nanos() as u64)
+}

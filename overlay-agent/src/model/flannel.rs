@@ -1,0 +1,61 @@
+//! flannel's Node annotations, which is how nodes tell each other their tunnel ends.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use serde_json::Value;
+
+use super::config::Vni;
+use super::mac::Mac;
+
+pub const PREFIX: &str = "flannel.alpha.coreos.com/";
+pub const MANAGED: &str = "flannel.alpha.coreos.com/kube-subnet-manager";
+pub const BACKEND_TYPE: &str = "flannel.alpha.coreos.com/backend-type";
+pub const BACKEND_DATA: &str = "flannel.alpha.coreos.com/backend-data";
+pub const PUBLIC_IP: &str = "flannel.alpha.coreos.com/public-ip";
+
+pub const VXLAN: &str = "vxlan";
+
+/// The value of [`BACKEND_DATA`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BackendData {
+    pub vni: Option<u64>,
+    /// Windows publishes an empty one until its network is up.
+    pub vtep_mac: Option<Mac>,
+}
+
+impl BackendData {
+    /// Keys match in any case, as they do in Go.
+    pub fn parse(json: &str) -> Result<Self, String> {
+        let fields: BTreeMap<String, Value> =
+            serde_json::from_str(json).map_err(|_| format!("{json:?} is not a JSON object"))?;
+        let field = |name: &str| {
+            let mut fields = fields.iter();
+            fields.find_map(|(key, value)| key.eq_ignore_ascii_case(name).then_some(value))
+        };
+        let vtep_mac = match field("VtepMAC").and_then(Value::as_str) {
+            None => return Err(format!("{json:?} has no VtepMAC")),
+            Some("") => None,
+            Some(text) => Some(text.parse::<Mac>()?),
+        };
+        if let Some(mac) = vtep_mac.filter(|mac| !mac.is_unicast()) {
+            return Err(format!("VtepMAC {mac} is not a unicast address"));
+        }
+        let vni = field("VNI").and_then(Value::as_u64);
+        Ok(Self { vni, vtep_mac })
+    }
+}
+
+/// What a node publishes about itself.
+pub fn annotations(endpoint: IpAddr, vni: Vni, vtep_mac: Mac) -> BTreeMap<String, String> {
+    // flannel finds its MAC again by splitting this text: no spaces, and VtepMAC last.
+    let data = format!(r#"{{"VNI":{vni},"VtepMAC":"{vtep_mac}"}}"#);
+    [
+        (MANAGED, "true".to_owned()),
+        (BACKEND_TYPE, VXLAN.to_owned()),
+        (BACKEND_DATA, data),
+        (PUBLIC_IP, endpoint.to_string()),
+    ]
+    .map(|(key, value)| (key.to_owned(), value))
+    .into()
+}

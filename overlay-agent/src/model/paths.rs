@@ -1,0 +1,84 @@
+//! Where overlay keeps things on a host.
+
+use std::path::{Path, PathBuf};
+
+use overlay_common::abi::{FLOWS_VERSION, TABLES_VERSION};
+use serde::{Deserialize, Serialize};
+
+pub const DEFAULT_CNI_CONF_DIR: &str = "/etc/cni/net.d";
+pub const DEFAULT_CNI_BIN_DIR: &str = "/opt/cni/bin";
+pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/overlay";
+pub const DEFAULT_STATE_DIR: &str = "/var/lib/overlay";
+
+pub const PLUGIN_NAME: &str = "overlay-cni";
+
+#[derive(Clone, Debug)]
+pub struct Paths {
+    pub cni_conf_dir: PathBuf,
+    pub cni_bin_dir: PathBuf,
+    pub pins: PinDir,
+    pub state: StateDir,
+}
+
+impl Paths {
+    /// Runtimes use the first file by name, and this sorts before flannel's and Calico's.
+    pub fn cni_conf(&self) -> PathBuf {
+        self.cni_conf_dir.join("05-overlay.conflist")
+    }
+
+    pub fn plugin(&self) -> PathBuf {
+        self.cni_bin_dir.join(PLUGIN_NAME)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StateDir(pub PathBuf);
+
+impl StateDir {
+    pub fn leases(&self) -> PathBuf {
+        self.0.join("leases")
+    }
+
+    /// What the plugin needs to serve pods.
+    pub fn pod_setup(&self) -> PathBuf {
+        self.0.join("pod-setup.json")
+    }
+
+    pub fn status(&self) -> PathBuf {
+        self.0.join("status.json")
+    }
+
+    /// Locked for as long as an agent runs.
+    pub fn agent_lock(&self) -> PathBuf {
+        self.0.join("agent.lock")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PinDir(pub PathBuf);
+
+impl PinDir {
+    pub fn root(&self) -> &Path {
+        &self.0
+    }
+
+    /// The programs, and the maps that user space fills.
+    pub fn tables(&self) -> PathBuf {
+        self.0.join(format!("tables-v{TABLES_VERSION}"))
+    }
+
+    /// The maps that the programs fill.
+    pub fn flows(&self) -> PathBuf {
+        self.0.join(format!("flows-v{FLOWS_VERSION}"))
+    }
+
+    /// Whether `name` is the tables or flows directory of any release.
+    pub fn is_versioned(name: &str) -> bool {
+        name.starts_with("tables-v") || name.starts_with("flows-v")
+    }
+
+    /// Attachments. They have no version: an upgrade swaps the program inside each.
+    pub fn links(&self) -> PathBuf {
+        self.0.join("links")
+    }
+}

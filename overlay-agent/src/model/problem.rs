@@ -1,0 +1,61 @@
+//! Something an operator should know, with its fix.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    /// This node cannot serve pods.
+    Error,
+    /// This node works, but a peer or a feature does not.
+    Warning,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Problem {
+    pub severity: Severity,
+    /// Stable, in CamelCase; also the reason of the Node event.
+    pub code: String,
+    /// The other node that it is about. `None` means this one.
+    pub peer: Option<String>,
+    pub message: String,
+    pub fix: String,
+}
+
+impl Problem {
+    pub fn error(code: &str, message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self {
+            severity: Severity::Error,
+            code: code.to_owned(),
+            peer: None,
+            message: message.into(),
+            fix: fix.into(),
+        }
+    }
+
+    pub fn warning(code: &str, message: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self {
+            severity: Severity::Warning,
+            ..Self::error(code, message, fix)
+        }
+    }
+
+    /// The same problem as other nodes see it: it never stops them.
+    pub fn of_peer(self, name: &str) -> Self {
+        Self {
+            severity: Severity::Warning,
+            peer: Some(name.to_owned()),
+            ..self
+        }
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}. Fix: {}", self.message, self.fix)
+    }
+}
+
+impl std::error::Error for Problem {}

@@ -1,0 +1,218 @@
+//! Address ranges.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::str::FromStr;
+
+use ipnetwork::IpNetwork;
+use serde::{Deserialize, Serialize};
+
+/// A CIDR with no host bits. Ranges sort by their first address, wider ones first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Subnet {
+    first: IpAddr,
+    prefix: u8,
+}
+
+impl Subnet {
+    pub const EVERYTHING_V4: Self = Self {
+        first: IpAddr::V4(Ipv4Addr::UNSPECIFIED),
+        prefix: 0,
+    };
+
+    /// The range of that size around `address`; `None` if the prefix is too long for the family.
+    pub fn around(address: IpAddr, prefix: u8) -> Option<Self> {
+        IpNetwork::new(address, prefix).ok().map(Self::from)
+    }
+
+    pub fn single(address: IpAddr) -> Self {
+        IpNetwork::from(address).into()
+    }
+
+    /// In a node's subnet, the address of its tunnel device.
+    pub fn first(self) -> IpAddr {
+        self.first
+    }
+
+    pub fn last(self) -> IpAddr {
+        self.nth(self.last_index())
+    }
+
+    /// In a node's subnet, the pods' gateway.
+    pub fn gateway(self) -> IpAddr {
+        self.nth(1)
+    }
+
+    pub fn prefix(self) -> u8 {
+        self.prefix
+    }
+
+    pub fn is_ipv4(self) -> bool {
+        self.first.is_ipv4()
+    }
+
+    pub fn host_bits(self) -> u8 {
+        (if self.is_ipv4() { 32 } else { 128 }) - self.prefix
+    }
+
+    /// How many pods fit: all addresses but the first, the gateway and the last.
+    pub fn pod_capacity(self) -> u128 {
+        self.last_index().saturating_sub(2)
+    }
+
+    /// The address at `index`, which wraps around inside the range.
+    pub fn nth(self, index: u128) -> IpAddr {
+        let bits = number(self.first) | index & self.last_index();
+        match self.first {
+            IpAddr::V4(_) => Ipv4Addr::from_bits(bits as u32).into(),
+            IpAddr::V6(_) => Ipv6Addr::from_bits(bits).into(),
+        }
+    }
+
+    pub fn index_of(self, address: IpAddr) -> Option<u128> {
+        self.contains(address)
+            .then(|| number(address) & self.last_index())
+    }
+
+    pub fn contains(self, address: IpAddr) -> bool {
+        (self.first..=self.last()).contains(&address)
+    }
+
+    pub fn covers(self, other: Self) -> bool {
+        self.prefix <= other.prefix && self.contains(other.first)
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.covers(other) || other.covers(self)
+    }
+
+    /// The fewest ranges that hold exactly the addresses of `subnets`.
+    pub fn union(subnets: impl IntoIterator<Item = Self>) -> Vec<Self> {
+        let mut sorted: Vec<Self> = subnets.into_iter().collect();
+        sorted.sort_unstable();
+        let mut merged: Vec<Self> = Vec::new();
+        for mut subnet in sorted {
+            if merged.last().is_some_and(|last| last.covers(subnet)) {
+                continue;
+            }
+            while let Some(parent) = subnet.parent()
+                && merged
+                    .pop_if(|last| last.parent() == Some(parent))
+                    .is_some()
+            {
+                subnet = parent;
+            }
+            merged.push(subnet);
+        }
+        merged
+    }
+
+    fn parent(self) -> Option<Self> {
+        Self::around(self.first, self.prefix.checked_sub(1)?)
+    }
+
+    fn last_index(self) -> u128 {
+        let shift = 128 - u32::from(self.host_bits());
+        u128::MAX.checked_shr(shift).unwrap_or(0)
+    }
+}
+
+fn number(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(address) => address.to_bits().into(),
+        IpAddr::V6(address) => address.to_bits(),
+    }
+}
+
+impl From<IpNetwork> for Subnet {
+    fn from(network: IpNetwork) -> Self {
+        Self {
+            first: network.network(),
+            prefix: network.prefix(),
+        }
+    }
+}
+
+impl FromStr for Subnet {
+    type Err = String;
+
+    /// Spaces and host bits are forgiven, as Kubernetes forgives host bits.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parse = || {
+            let (address, prefix) = text.split_once('/')?;
+            Self::around(address.trim().parse().ok()?, prefix.trim().parse().ok()?)
+        };
+        parse().ok_or_else(|| format!("{text:?} is not a CIDR like 10.244.1.0/24"))
+    }
+}
+
+impl fmt::Display for Subnet {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}/{}", self.first, self.prefix)
+    }
+}
+
+impl From<Subnet> for String {
+    fn from(subnet: Subnet) -> Self {
+        subnet.to_string()
+    }
+}
+
+impl TryFrom<String> for Subnet {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+/// Items separated by commas, for messages.
+pub fn listed<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
+    let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    items.join(", ")
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::seeded;
+
+    #[test]
+    fn host_bits_and_spaces_are_forgiven() {
+        let subnet: Subnet = " 10.71.1.7 / 24\t".parse().unwrap();
+        assert_eq!(subnet.to_string(), "10.71.1.0/24");
+        assert_eq!(subnet.gateway().to_string(), "10.71.1.1");
+        assert_eq!(subnet.last().to_string(), "10.71.1.255");
+        assert_eq!(subnet.pod_capacity(), 253);
+        for bad in ["10.71.1.0", "10.71.1.0/33", "10.71.1/24", "/", "::/129"] {
+            assert!(bad.parse::<Subnet>().unwrap_err().contains(bad));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn what_parses_prints_back_to_itself(text in "[0-9a-f.:/ ]{0,20}|([0-9]{1,2}\\.){3}[0-9]/[0-9]{1,2}") {
+            if let Ok(subnet) = text.parse::<Subnet>() {
+                prop_assert_eq!(subnet.to_string().parse(), Ok(subnet));
+                prop_assert!(subnet.contains(subnet.last()));
+            }
+        }
+
+        #[test]
+        fn a_union_holds_the_same_addresses(ranges in prop::collection::vec((any::<u8>(), 25..=32u8), 0..40)) {
+            let address = |host| IpAddr::from([10, 0, 0, host]);
+            let subnets: Vec<_> = ranges.iter().filter_map(|&(host, prefix)| Subnet::around(address(host), prefix)).collect();
+            let union = Subnet::union(subnets.clone());
+            for host in 0..=255 {
+                let holders = |list: &[Subnet]| list.iter().filter(|s| s.contains(address(host))).count();
+                prop_assert_eq!(holders(&union), holders(&subnets).min(1));
+            }
+            prop_assert!(union.windows(2).all(|pair| pair[0].parent() != pair[1].parent()));
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! The parts of a Node object that overlay reads. The rest, such as a long list of images, is
+//! skipped without being held in memory.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use k8s_openapi::ClusterResourceScope;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::{Deserialize, Deserializer};
+
+use crate::model::flannel;
+use crate::model::node::Node;
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "Object")]
+pub struct NodeObject {
+    /// Only the name and resource version, for the watcher.
+    meta: ObjectMeta,
+    pub node: Node,
+}
+
+#[derive(Deserialize)]
+struct Object {
+    metadata: Metadata,
+    spec: Option<Spec>,
+    status: Option<Status>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Metadata {
+    name: Text,
+    uid: Option<Text>,
+    resource_version: Option<Text>,
+    creation_timestamp: Option<Text>,
+    annotations: Option<BTreeMap<String, Text>>,
+}
+
+#[derive(Default, Deserialize)]
+struct Spec {
+    #[serde(rename = "podCIDR")]
+    pod_cidr: Option<Text>,
+    #[serde(rename = "podCIDRs")]
+    pod_cidrs: Option<Vec<Text>>,
+}
+
+#[derive(Default, Deserialize)]
+struct Status {
+    addresses: Option<Vec<Address>>,
+    conditions: Option<Vec<Condition>>,
+}
+
+#[derive(Deserialize)]
+struct Address {
+    r#type: Option<Text>,
+    address: Option<Text>,
+}
+
+#[derive(Deserialize)]
+struct Condition {
+    r#type: Option<Text>,
+    status: Option<Text>,
+}
+
+/// A string, or in hand-written YAML a number or boolean that was meant as one.
+#[derive(Default)]
+struct Text(String);
+
+impl<'de> Deserialize<'de> for Text {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Ok(Self(match serde_json::Value::deserialize(deserializer)? {
+            serde_json::Value::String(text) => text,
+            serde_json::Value::Null => String::new(),
+            other => other.to_string(),
+        }))
+    }
+}
+
+fn text(field: Option<Text>) -> String {
+    field.unwrap_or_default().0
+}
+
+fn is(field: &Option<Text>, expected: &str) -> bool {
+    field
+        .as_ref()
+        .is_some_and(|Text(text)| text.trim().eq_ignore_ascii_case(expected))
+}
+
+impl From<Object> for NodeObject {
+    fn from(
+        Object {
+            metadata,
+            spec,
+            status,
+        }: Object,
+    ) -> Self {
+        let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+        let mut pod_cidrs = spec.pod_cidrs.unwrap_or_default();
+        if pod_cidrs.is_empty() {
+            pod_cidrs.extend(spec.pod_cidr);
+        }
+        let pod_cidrs = pod_cidrs.into_iter().map(|Text(cidr)| cidr);
+        let addresses = status.addresses.into_iter().flatten();
+        let annotations = metadata.annotations.into_iter().flatten();
+        let node = Node {
+            name: metadata.name.0.trim().to_owned(),
+            uid: text(metadata.uid),
+            created: text(metadata.creation_timestamp),
+            pod_cidrs: pod_cidrs.filter(|cidr| !cidr.trim().is_empty()).collect(),
+            internal_ips: addresses
+                .filter(|entry| is(&entry.r#type, "InternalIP"))
+                .map(|entry| text(entry.address))
+                .collect(),
+            annotations: annotations
+                .filter(|(key, _)| key.starts_with(flannel::PREFIX))
+                .map(|(key, Text(value))| (key, value))
+                .collect(),
+            network_is_available: (status.conditions.iter().flatten())
+                .any(|entry| is(&entry.r#type, "NetworkUnavailable") && is(&entry.status, "False")),
+        };
+        let meta = ObjectMeta {
+            name: Some(node.name.clone()),
+            resource_version: metadata.resource_version.map(|Text(version)| version),
+            ..ObjectMeta::default()
+        };
+        Self { meta, node }
+    }
+}
+
+impl kube::Resource for NodeObject {
+    type DynamicType = ();
+    type Scope = ClusterResourceScope;
+
+    fn kind((): &()) -> Cow<'_, str> {
+        "Node".into()
+    }
+
+    fn group((): &()) -> Cow<'_, str> {
+        "".into()
+    }
+
+    fn version((): &()) -> Cow<'_, str> {
+        "v1".into()
+    }
+
+    fn plural((): &()) -> Cow<'_, str> {
+        "nodes".into()
+    }
+
+    fn meta(&self) -> &ObjectMeta {
+        &self.meta
+    }
+
+    fn meta_mut(&mut self) -> &mut ObjectMeta {
+        &mut self.meta
+    }
+}

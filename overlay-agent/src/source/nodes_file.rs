@@ -1,0 +1,63 @@
+//! Follows `--nodes-file`.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::thread::sleep;
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use super::node_list;
+use crate::model::node::Cluster;
+use crate::model::problem::Problem;
+
+/// Polling follows renames, symlink swaps and network file systems alike.
+const POLL: Duration = Duration::from_millis(100);
+
+/// Publishes the file's nodes now and after every change. Blocks for as long as anyone listens.
+pub fn follow(path: &Path, cluster: &watch::Sender<Cluster>) {
+    let mut published = fingerprint(path);
+    publish(path, cluster);
+    let mut previous = published;
+    while !cluster.is_closed() {
+        sleep(POLL);
+        let current = fingerprint(path);
+        // Half of a YAML list is a shorter list, so wait until the writer is done.
+        if current != published && current == previous {
+            publish(path, cluster);
+            published = current;
+        }
+        previous = current;
+    }
+}
+
+fn fingerprint(path: &Path) -> Option<[i64; 4]> {
+    let file = fs::metadata(path).ok()?;
+    Some([
+        file.ino() as i64,
+        file.size() as i64,
+        file.ctime(),
+        file.ctime_nsec(),
+    ])
+}
+
+fn publish(path: &Path, cluster: &watch::Sender<Cluster>) {
+    let list = node_list::read(path);
+    cluster.send_modify(|cluster| match list {
+        Ok(list) => {
+            cluster.nodes = Some(list.nodes);
+            cluster.problems = list.problems;
+        }
+        Err(error) => {
+            let message = format!("cannot use the nodes file {}: {error:#}", path.display());
+            let fix = "save it again with `kubectl get nodes -o yaml`";
+            cluster.problems = vec![match cluster.nodes {
+                None => Problem::error("BadNodesFile", message, fix),
+                Some(_) => {
+                    Problem::warning("BadNodesFile", message + "; the last good one stays", fix)
+                }
+            }];
+        }
+    });
+}
