@@ -74,7 +74,7 @@ outcomes! {
     WrongVtepMac, "wrong_vtep_mac", Kernel, "a tunnel packet for another MAC than this node's; the sender's table is out of date";
 
     SpoofedSource, "spoofed_source", Drop, "a pod sent from an address that is not its own";
-    NotIpv4, "not_ipv4", Drop, "a pod sent something other than IPv4 or ARP";
+    NotIp, "not_ip", Drop, "a pod sent a frame that is neither IP nor ARP";
     UnknownNode, "unknown_node", Drop, "a tunnel packet from an address that is no node's; see `overlayctl peers`";
     WrongNode, "wrong_node", Drop, "a node sent a pod source that belongs to another node";
     Congested, "congested", Drop, "the underlay marked congestion on a packet that does not support ECN";

@@ -13,6 +13,18 @@ pub struct Settings {
     pub vtep_mac: Mac,
     /// Further `bpf_skb_adjust_room` flags for decapsulation, where the kernel has them.
     pub shrink_flags: u32,
+    /// The source MAC by which TC knows a frame that XDP has stripped; zero without XDP. XDP drops
+    /// any frame that arrives with it, and it is a secret for the moments when XDP is not attached.
+    /// XDP metadata would serve too, but not every driver and kernel offers it.
+    pub xdp_signature: Mac,
+    pub unused: u16,
+}
+
+impl Settings {
+    #[inline(always)]
+    pub const fn uses_xdp(&self) -> bool {
+        self.xdp_signature.octets[0] != 0
+    }
 }
 
 /// The owner of a subnet.
@@ -74,4 +86,4 @@ pub struct Count {
     pub bytes: u64,
 }
 
-crate::map_types!(Settings = 20, Peer = 16, Pod = 24, Route = 48, Count = 16);
+crate::map_types!(Settings = 28, Peer = 16, Pod = 24, Route = 48, Count = 16);

@@ -5,6 +5,7 @@ use crate::address::{Ipv4, Mac};
 use crate::checksum;
 
 pub const ETHERTYPE_IPV4: u16 = 0x0800_u16.to_be();
+pub const ETHERTYPE_IPV6: u16 = 0x86dd_u16.to_be();
 pub const ETHERTYPE_ARP: u16 = 0x0806_u16.to_be();
 
 pub const PROTOCOL_ICMP: u8 = 1;

@@ -25,21 +25,8 @@ struct Accepted {
     tos: u8,
 }
 
-/// XDP's note to TC. It lies in front of the frame, where nothing from the wire can reach.
-#[repr(C)]
-struct Handover {
-    tag: u32,
-    ifindex: u32,
-}
-
-const HANDOVER_TAG: u32 = u32::from_be_bytes(*b"ovly");
-
 #[inline(always)]
-pub fn by_tc(skb: &Skb) -> Option<Result<Verdict, Outcome>> {
-    if skb.ethertype() != ETHERTYPE_IPV4 || !skb.is_for_this_device() {
-        return None;
-    }
-    let settings = maps::node_settings()?;
+pub fn by_tc(skb: &Skb, settings: &Settings) -> Option<Result<Verdict, Outcome>> {
     recognise(skb.headers(INNER_ETHERNET), settings)?;
     Some(strip_skb(skb, settings).inspect_err(|&outcome| stack_flows::note_hand_off(skb, outcome)))
 }
@@ -51,7 +38,8 @@ fn strip_skb(skb: &Skb, settings: &Settings) -> Result<Verdict, Outcome> {
     if !skb.strip_vxlan(settings.shrink_flags) {
         return Err(Outcome::CannotResize);
     }
-    readdress(skb.bytes(), &accepted)?;
+    let ethernet = Ethernet::ipv4(accepted.pod.host_mac, accepted.pod.mac);
+    forward(skb.bytes(), &accepted, ethernet)?;
     Ok(Verdict {
         outcome: Outcome::Decap,
         code: kernel::deliver(accepted.pod.ifindex),
@@ -59,47 +47,47 @@ fn strip_skb(skb: &Skb, settings: &Settings) -> Result<Verdict, Outcome> {
 }
 
 /// XDP cannot deliver into a veth that has no NAPI, and would lose GRO if it did. So it strips the
-/// headers and leaves the last step to [`deliver_from_xdp`].
+/// headers, signs the frame with a source MAC, and leaves the last step to [`deliver_from_xdp`].
 #[inline(always)]
 pub fn by_xdp(buffer: &XdpBuffer) -> Option<Result<(), Outcome>> {
-    let settings = maps::node_settings()?;
+    let settings = maps::node_settings().filter(|settings| settings.uses_xdp())?;
     let ethernet: &Ethernet = buffer.bytes().at(0)?;
+    if ethernet.source.matches(&settings.xdp_signature) {
+        return Some(Err(Outcome::UnknownNode));
+    }
     if ethernet.ethertype != ETHERTYPE_IPV4 {
         return None;
     }
     recognise(buffer.bytes(), settings)?;
-    Some(strip_buffer(buffer, settings))
+    let signed = Ethernet::ipv4(settings.xdp_signature, ethernet.destination);
+    Some(strip_buffer(buffer, settings, signed))
 }
 
 #[inline(always)]
-fn strip_buffer(buffer: &XdpBuffer, settings: &Settings) -> Result<(), Outcome> {
+fn strip_buffer(buffer: &XdpBuffer, settings: &Settings, signed: Ethernet) -> Result<(), Outcome> {
     let accepted = inspect(buffer.bytes(), buffer.length(), settings)?;
-    if !buffer.reserve_metadata::<Handover>() {
+    if !buffer.strip_vxlan() {
         return Err(Outcome::CannotResize);
     }
-    if !buffer.strip_vxlan() {
-        return Err(Outcome::RewriteFailed);
-    }
-    readdress(buffer.bytes(), &accepted)?;
-    *buffer.metadata().at(0).ok_or(Outcome::RewriteFailed)? = Handover {
-        tag: HANDOVER_TAG,
-        ifindex: accepted.pod.ifindex,
-    };
-    Ok(())
+    forward(buffer.bytes(), &accepted, signed)
 }
 
 #[inline(always)]
-pub fn deliver_from_xdp(skb: &Skb) -> Option<i32> {
-    let handover: &mut Handover = skb.metadata().at(0)?;
-    if handover.tag != HANDOVER_TAG {
+pub fn deliver_from_xdp(skb: &Skb, settings: &Settings) -> Option<i32> {
+    if !settings.uses_xdp() {
         return None;
     }
-    // The note stays with the packet, which the pod may forward.
-    handover.tag = 0;
-    let ifindex = handover.ifindex;
-    // The NIC judged the outer checksum, and the driver saw XDP change the frame.
+    let bytes = skb.headers(OUTER_UDP);
+    let ip: &Ipv4Header = bytes.at(OUTER_IP)?;
+    let ethernet: &mut Ethernet = bytes.at(0)?;
+    if !ethernet.source.matches(&settings.xdp_signature) {
+        return None;
+    }
+    let pod = maps::pod(ip.destination)?;
+    *ethernet = Ethernet::ipv4(pod.host_mac, pod.mac);
+    // The NIC judged the outer checksum, not the inner one.
     skb.distrust_checksum();
-    Some(kernel::deliver(ifindex))
+    Some(kernel::deliver(pod.ifindex))
 }
 
 /// Whether an IPv4 frame is VXLAN for this node's address, port and VNI.
@@ -206,11 +194,10 @@ fn check_framing(bytes: Bytes, length: u32, settings: &Settings) -> Result<(), O
 
 /// Makes the stripped packet look as if the host had routed it.
 #[inline(always)]
-fn readdress(bytes: Bytes, accepted: &Accepted) -> Result<(), Outcome> {
+fn forward(bytes: Bytes, accepted: &Accepted, ethernet: Ethernet) -> Result<(), Outcome> {
     let ip: &mut Ipv4Header = bytes.at(Ethernet::LEN).ok_or(Outcome::RewriteFailed)?;
     ip.decrement_ttl();
     ip.set_tos(accepted.tos);
-    let ethernet = bytes.at(0).ok_or(Outcome::RewriteFailed)?;
-    *ethernet = Ethernet::ipv4(accepted.pod.host_mac, accepted.pod.mac);
+    *bytes.at(0).ok_or(Outcome::RewriteFailed)? = ethernet;
     Ok(())
 }

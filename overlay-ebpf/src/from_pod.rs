@@ -3,7 +3,9 @@
 use overlay_common::abi::MARK_REMAP_PORT;
 use overlay_common::outcome::Outcome;
 use overlay_common::tables::{Peer, Pod};
-use overlay_common::wire::{ETHERTYPE_ARP, ETHERTYPE_IPV4, Ethernet, Ipv4Header, Tcp};
+use overlay_common::wire::{
+    ETHERTYPE_ARP, ETHERTYPE_IPV4, ETHERTYPE_IPV6, Ethernet, Ipv4Header, Tcp,
+};
 
 use crate::packet::{Bytes, Skb};
 use crate::transport::Flow;
@@ -22,12 +24,13 @@ struct Sent<'a> {
 pub fn handle(skb: &Skb) -> Result<Verdict, Outcome> {
     match skb.ethertype() {
         ETHERTYPE_IPV4 => {}
-        ETHERTYPE_ARP => return Err(Outcome::OtherProtocol),
+        // Every pod solicits IPv6 routers as it starts, which is no fault. The host ignores it.
+        ETHERTYPE_ARP | ETHERTYPE_IPV6 => return Err(Outcome::OtherProtocol),
         // Handing these on would let stacked VLAN tags carry a forged source past the check.
-        _ => return Err(Outcome::NotIpv4),
+        _ => return Err(Outcome::NotIp),
     }
     let bytes = skb.headers(Ethernet::LEN + Ipv4Header::LEN + Tcp::LEN);
-    let ip: &mut Ipv4Header = bytes.at(Ethernet::LEN).ok_or(Outcome::NotIpv4)?;
+    let ip: &mut Ipv4Header = bytes.at(Ethernet::LEN).ok_or(Outcome::NotIp)?;
     let pod = maps::pod(ip.source)
         .filter(|pod| pod.ifindex == skb.ifindex())
         .ok_or(Outcome::SpoofedSource)?;

@@ -20,6 +20,7 @@ use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use overlay_common::outcome::{Action, Outcome};
+use overlay_common::wire::ETHERTYPE_IPV4;
 
 use crate::packet::{Skb, XdpBuffer};
 
@@ -59,11 +60,15 @@ pub fn overlay_pod(context: TcContext) -> i32 {
 #[classifier]
 pub fn overlay_wire(context: TcContext) -> i32 {
     let skb = Skb::new(&context);
-    if let Some(code) = decap::deliver_from_xdp(&skb) {
+    let may_be_ours = skb.ethertype() == ETHERTYPE_IPV4 && skb.is_for_this_device();
+    let Some(settings) = maps::node_settings().filter(|_| may_be_ours) else {
+        return NEXT;
+    };
+    if let Some(code) = decap::deliver_from_xdp(&skb, settings) {
         return code;
     }
     let length = skb.length();
-    let Some(result) = decap::by_tc(&skb) else {
+    let Some(result) = decap::by_tc(&skb, settings) else {
         return NEXT;
     };
     let verdict = result.unwrap_or_else(Verdict::from);

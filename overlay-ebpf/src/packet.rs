@@ -8,7 +8,7 @@ use aya_ebpf::bindings::{
 };
 use aya_ebpf::helpers::{
     bpf_csum_level, bpf_skb_adjust_room, bpf_skb_pull_data, bpf_xdp_adjust_head,
-    bpf_xdp_adjust_meta, bpf_xdp_get_buff_len,
+    bpf_xdp_get_buff_len,
 };
 use aya_ebpf::programs::{TcContext, XdpContext};
 use overlay_common::wire::{Ethernet, OVERHEAD_V4};
@@ -106,12 +106,6 @@ impl Skb {
         Bytes::new(field!(self.0, data), field!(self.0, data_end))
     }
 
-    /// What an XDP program put in front of the packet.
-    #[inline(always)]
-    pub fn metadata(&self) -> Bytes {
-        Bytes::new(field!(self.0, data_meta), field!(self.0, data))
-    }
-
     /// The packet, with its first `wanted` bytes readable even if the driver left them in pages.
     #[inline(always)]
     pub fn headers(&self, wanted: usize) -> Bytes {
@@ -179,18 +173,6 @@ impl XdpBuffer {
     #[inline(always)]
     pub fn bytes(&self) -> Bytes {
         Bytes::new(field!(self.0, data), field!(self.0, data_end))
-    }
-
-    #[inline(always)]
-    pub fn metadata(&self) -> Bytes {
-        Bytes::new(field!(self.0, data_meta), field!(self.0, data))
-    }
-
-    /// Makes room for a `T` in front of the packet. Not every driver can.
-    #[inline(always)]
-    pub fn reserve_metadata<T>(&self) -> bool {
-        // SAFETY: the context is valid.
-        unsafe { bpf_xdp_adjust_meta(self.0, -(size_of::<T>() as i32)) == 0 }
     }
 
     /// Removes the outer headers, which leaves the inner Ethernet header first.

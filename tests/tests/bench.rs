@@ -7,7 +7,12 @@ use serde_json::Value;
 #[test]
 fn every_workload_is_measured_against_the_flannel_shape() {
     let output = Command::new(env!("CARGO_BIN_EXE_overlay-bench"))
-        .args(["--rows=host", "--rounds=2", "--millis=20", "--json"])
+        .args([
+            "--rows=tc,xdp,kernel,host",
+            "--rounds=2",
+            "--millis=20",
+            "--json",
+        ])
         .output()
         .unwrap();
     assert!(
@@ -17,7 +22,7 @@ fn every_workload_is_measured_against_the_flannel_shape() {
     );
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
     let results = report["results"].as_array().unwrap();
-    assert_eq!(results.len(), 2 * 5);
+    assert_eq!(results.len(), 5 * 5);
     for cell in results {
         assert_eq!(cell["samples"].as_array().unwrap().len(), 2);
         assert!(cell["per_cpu_second"]["median"].as_f64().unwrap() > 0.0);

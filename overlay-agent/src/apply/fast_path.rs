@@ -1,23 +1,22 @@
 //! The eBPF side: loads the programs, fills the maps, and only then attaches.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tracing::Level;
 
-use super::flow_sweep;
-use super::pod::map_entry;
 use super::pods::RunningPods;
-use crate::compile::diff::Diff;
-use crate::compile::tables::{MapTables, ipv4, settings};
+use super::{flow_sweep, map_rows};
+use crate::compile::tables::{MapTables, settings};
 use crate::files;
 use crate::kernel::hooks::{Hook, Role};
 use crate::kernel::loader::{self, Loaded};
-use crate::kernel::maps::{FLOW_MAPS, Flows, SweptAt, TABLE_MAPS, Tables, rows, unless_absent};
-use crate::kernel::system::coarse_now;
+use crate::kernel::maps::{FLOW_MAPS, Flows, SweptAt, TABLE_MAPS, Tables};
+use crate::kernel::system::boot_id;
 use crate::model::config::Datapath;
 use crate::model::host::Device;
+use crate::model::mac::Mac;
 use crate::model::paths::PinDir;
 use crate::model::plan::{Local, Peer};
 use crate::model::problem::Problem;
@@ -93,8 +92,8 @@ impl FastPath {
         };
 
         let (mut tables, mut flows) = (Tables::open(&self.pins)?, Flows::open(&self.pins)?);
-        let mut changes = fill_peers(&mut tables, wanted.local, wanted.peers)?;
-        changes += fill_pods(&mut tables, &mut flows, wanted.pods)?;
+        let mut changes = self.fill_peers(&mut tables, wanted.local, wanted.peers)?;
+        changes += map_rows::fill_pods(&mut tables, &mut flows, wanted.pods)?;
         if is_first {
             self.stop_other_versions()?;
         }
@@ -128,9 +127,18 @@ impl FastPath {
     /// The part that a change of Nodes needs. It takes no lock, since no plugin writes these maps.
     pub fn apply_peers(&self, local: &Local, peers: &[Peer]) -> Result<usize> {
         match (&self.state, Tables::open(&self.pins)) {
-            (State::Loaded(_), Ok(mut tables)) => fill_peers(&mut tables, local, peers),
+            (State::Loaded(_), Ok(mut tables)) => self.fill_peers(&mut tables, local, peers),
             _ => Ok(0),
         }
+    }
+
+    fn fill_peers(&self, tables: &mut Tables, local: &Local, peers: &[Peer]) -> Result<usize> {
+        let signature = match self.requested {
+            Some(Datapath::Xdp) => Some(Mac::xdp_signature(&boot_id()?)),
+            _ => None,
+        };
+        let settings = settings(local, *SHRINK_FLAGS, signature);
+        map_rows::fill_peers(tables, settings, &MapTables::of(local, peers))
     }
 
     fn load(&mut self) -> Result<()> {
@@ -282,52 +290,4 @@ fn tc_hooks<'a>(wanted: &Wanted<'a>) -> Vec<(Hook, &'a str)> {
         .chain(pods.map(|device| on(device.index, Role::Pod, &device.name)))
         .chain([on(nic.index, Role::Wire, &nic.name)])
         .collect()
-}
-
-fn fill_peers(tables: &mut Tables, local: &Local, peers: &[Peer]) -> Result<usize> {
-    let wanted = MapTables::of(local, peers);
-    let nodes = Diff::between(&rows(&tables.nodes)?, &wanted.nodes);
-    let subnets = Diff::between(&tables.peers.rows()?, &wanted.peers);
-    let settings = settings(local, *SHRINK_FLAGS);
-    let settings_differ = tables.settings.get(&0, 0)? != settings;
-    if settings_differ {
-        tables.settings.set(0, settings, 0)?;
-    }
-    for &(address, value) in &nodes.write {
-        let inserted = tables.nodes.insert(address, value, 0);
-        inserted.with_context(|| format!("cannot add node {:?} to its map", address.octets))?;
-    }
-    for &(subnet, peer) in &subnets.write {
-        let inserted = tables.peers.insert(subnet, peer);
-        inserted.with_context(|| format!("cannot add {subnet} to the map of peers"))?;
-    }
-    for &(subnet, _) in &subnets.remove {
-        tables.peers.remove(subnet)?;
-    }
-    for (address, _) in &nodes.remove {
-        unless_absent(tables.nodes.remove(address))?;
-    }
-    Ok(nodes.changes() + subnets.changes() + usize::from(settings_differ))
-}
-
-fn fill_pods(tables: &mut Tables, flows: &mut Flows, pods: &RunningPods) -> Result<usize> {
-    let held = rows(&tables.pods)?;
-    let wanted: BTreeMap<_, _> = (pods.iter())
-        .map(|(&address, pod)| (ipv4(address.0), map_entry(address, &pod.device, &pod.lease)))
-        .collect();
-    let diff = Diff::between(&held, &wanted);
-    for &(address, entry) in &diff.write {
-        // This pod has been running with nobody recording its flows.
-        if !held.contains_key(&address) {
-            flows.spill(address, coarse_now()?)?;
-        }
-        tables
-            .pods
-            .insert(address, entry, 0)
-            .context("cannot add a pod to its map")?;
-    }
-    for (address, _) in &diff.remove {
-        unless_absent(tables.pods.remove(address))?;
-    }
-    Ok(diff.changes())
 }

@@ -5,6 +5,7 @@ pub mod cni_files;
 pub mod fast_path;
 pub mod firewall;
 pub mod flow_sweep;
+pub mod map_rows;
 pub mod node_status;
 pub mod pod;
 pub mod pods;

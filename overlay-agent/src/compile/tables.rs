@@ -67,13 +67,15 @@ impl MapTables {
     }
 }
 
-pub fn settings(local: &Local, shrink_flags: u32) -> tables::Settings {
+pub fn settings(local: &Local, shrink_flags: u32, xdp_signature: Option<Mac>) -> tables::Settings {
     tables::Settings {
         endpoint: ipv4(local.nic.address),
         vni: local.vni.get(),
         port: local.port,
         vtep_mac: local.vtep_mac.into(),
         shrink_flags,
+        xdp_signature: xdp_signature.map(Into::into).unwrap_or_default(),
+        unused: 0,
     }
 }
 

@@ -15,8 +15,19 @@ impl Mac {
     /// nodes file needs no annotations and the MAC survives a reboot. This must never change.
     pub fn for_node(name: &str) -> Self {
         const LOCALLY_ADMINISTERED: u8 = 0x0e;
-        let mut octets = [LOCALLY_ADMINISTERED; 6];
-        octets[1..].copy_from_slice(&Sha256::digest(name)[..5]);
+        Self::hashed(LOCALLY_ADMINISTERED, name)
+    }
+
+    /// A group address, which no real sender has as its source. It lasts for one boot, so that it
+    /// is the same for the programs before and after an upgrade.
+    pub fn xdp_signature(boot_id: &str) -> Self {
+        const LOCAL_GROUP: u8 = 0x0f;
+        Self::hashed(LOCAL_GROUP, boot_id)
+    }
+
+    fn hashed(first_octet: u8, text: &str) -> Self {
+        let mut octets = [first_octet; 6];
+        octets[1..].copy_from_slice(&Sha256::digest(text)[..5]);
         Self(octets)
     }
 
