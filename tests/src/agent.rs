@@ -66,6 +66,13 @@ impl Status {
     pub fn packets(&self, counter: &str) -> u64 {
         self.counters.get(counter).map_or(0, |count| count.packets)
     }
+
+    /// The packets that the fast path has carried, in any direction.
+    pub fn fast_packets(&self) -> u64 {
+        let counters = self.counters.values();
+        let fast = counters.filter(|count| count.action == "fast");
+        fast.map(|count| count.packets).sum()
+    }
 }
 
 impl Node {
@@ -164,6 +171,14 @@ impl Agent {
     pub fn restart_with(&mut self, flags: &[&str]) {
         self.kill();
         *self = Self::start(&self.node, flags);
+    }
+
+    /// As [`Self::restart`], with another value for the `--datapath` that it was started with.
+    pub fn switch_to(&mut self, datapath: Datapath) {
+        let flag = self.flags.iter().position(|flag| flag == "--datapath");
+        self.flags[flag.expect("the agent has a --datapath") + 1] = datapath.to_string();
+        self.restart();
+        assert_eq!(self.node.status().datapath, Some(datapath));
     }
 }
 

@@ -51,6 +51,17 @@ impl Namespace {
         namespace
     }
 
+    /// This machine's files with another network stack, such as that of a container.
+    pub fn with_network(&self, name: &str, net: File) -> Self {
+        let share = |handle: &File| handle.try_clone().expect("a second handle on a namespace");
+        Self(Arc::new(Handles {
+            name: name.to_owned(),
+            net,
+            mount: share(&self.0.mount),
+            uts: share(&self.0.uts),
+        }))
+    }
+
     pub fn name(&self) -> &str {
         &self.0.name
     }

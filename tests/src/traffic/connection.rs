@@ -2,8 +2,8 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
-use std::thread;
 use std::time::Duration;
+use std::{fmt, thread};
 
 use socket2::{Domain, Socket, Type};
 
@@ -69,6 +69,10 @@ impl Connection {
         Ok(Self { socket, protocol })
     }
 
+    pub fn protocol(&self) -> Protocol {
+        self.protocol
+    }
+
     pub fn local_address(&self) -> SocketAddr {
         let address = self.socket.local_addr().ok().and_then(|at| at.as_socket());
         address.expect("a connected socket has an address")
@@ -114,6 +118,16 @@ impl Connection {
         match (&self.socket).read(&mut [0])? {
             0 => Ok(()),
             _ => Err(io::Error::new(ErrorKind::InvalidData, "data after the end")),
+        }
+    }
+}
+
+impl fmt::Display for Connection {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let (protocol, from) = (self.protocol.name(), self.local_address());
+        match self.socket.peer_addr().ok().and_then(|at| at.as_socket()) {
+            Some(to) => write!(formatter, "{protocol} from {from} to {to}"),
+            None => write!(formatter, "{protocol} from {from}, now closed"),
         }
     }
 }

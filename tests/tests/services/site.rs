@@ -1,0 +1,239 @@
+//! Two nodes with kube-proxy. Each test has its own, and all share one control plane.
+
+use std::io::{self, Read};
+use std::net::UdpSocket;
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
+
+use overlay_tests::{
+    Agent, Connection, ControlPlane, Datapath, EchoServer, Fabric, Flannel, Host, KubeProxy, Node,
+    NodeSpec, Pod, PodSpec, Protocol, ProxyMode, Service,
+};
+
+pub const ECHO_PORT: u16 = 8080;
+/// Nothing listens here unless a test does.
+pub const QUIET_PORT: u16 = 9000;
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Shared {
+    pub plane: ControlPlane,
+    pub visitor: Host,
+    fabric: Fabric,
+}
+
+/// Never dropped: its daemons and namespaces end with the process.
+pub static SHARED: LazyLock<Shared> = LazyLock::new(|| {
+    let fabric = Fabric::new();
+    Shared {
+        plane: ControlPlane::start(&fabric),
+        visitor: fabric.add_visitor(),
+        fabric,
+    }
+});
+
+fn serial() -> u8 {
+    static NEXT: AtomicU8 = AtomicU8::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+/// A pod with an echo server, which a hostPort also leads to.
+pub struct Backend {
+    pub pod: Pod,
+    pub host_port: u16,
+    _server: EchoServer,
+}
+
+impl Backend {
+    fn start(node: &Node, name: &str, host_port: u16) -> Self {
+        let spec = PodSpec::new(name)
+            .host_port(Protocol::Tcp, host_port, ECHO_PORT)
+            .host_port(Protocol::Udp, host_port, ECHO_PORT);
+        let pod = node.try_add_pod(spec).unwrap();
+        // Otherwise only the first few closed ports would be reported.
+        pod.set_net_sysctl("ipv4/icmp_ratelimit", "0");
+        Self {
+            _server: EchoServer::start(&pod, ECHO_PORT),
+            pod,
+            host_port,
+        }
+    }
+}
+
+/// `client` and `neighbour` run on `near`, and `remote` on `far`.
+pub struct Site {
+    pub client: Pod,
+    pub neighbour: Backend,
+    pub remote: Backend,
+    pub near: Node,
+    pub far: Node,
+    pub agents: Vec<Agent>,
+    proxies: [KubeProxy; 2],
+}
+
+impl Site {
+    pub fn start(datapath: Datapath, mode: ProxyMode) -> Self {
+        Self::with_network(mode, |nodes| {
+            let specs = nodes.map(|node| node.spec.clone());
+            let start = |node| Agent::start_on_nodes_file(node, &specs, datapath);
+            nodes.map(start).into()
+        })
+    }
+
+    pub fn on_flannel(mode: ProxyMode) -> Self {
+        Self::with_network(mode, |nodes| {
+            Flannel::install_mesh(&nodes);
+            Vec::new()
+        })
+    }
+
+    fn with_network(mode: ProxyMode, install: impl FnOnce([&Node; 2]) -> Vec<Agent>) -> Self {
+        let [near, far] = ["near", "far"].map(|role| {
+            let number = serial();
+            let spec = NodeSpec::new(
+                &format!("{role}-{number}"),
+                &format!("192.0.2.{}", 100 + number),
+                &format!("10.71.{number}.0/24"),
+            );
+            SHARED.plane.create(&spec.to_json());
+            SHARED.fabric.add_node(&spec)
+        });
+        let proxies = [&near, &far].map(|node| KubeProxy::spawn(&SHARED.plane, node, mode));
+        Self {
+            agents: install([&near, &far]),
+            client: near.add_pod("client"),
+            neighbour: Backend::start(&near, "neighbour", 7001),
+            remote: Backend::start(&far, "remote", 7002),
+            near,
+            far,
+            proxies,
+        }
+    }
+
+    pub fn backends(&self) -> [&Pod; 2] {
+        [&self.remote.pod, &self.neighbour.pod]
+    }
+
+    /// A Service for each of [`Self::backends`], in the same order.
+    pub fn expose_backends(&mut self, port: u16) -> [Service; 2] {
+        let pods = [&self.remote.pod, &self.neighbour.pod];
+        let services = pods.map(|pod| {
+            let name = format!("{}-{}-{port}", pod.sandbox.node.name(), pod.name());
+            SHARED.plane.create_service(&name, port, &[pod])
+        });
+        for proxy in &mut self.proxies {
+            for (service, pod) in services.iter().zip(pods) {
+                proxy.wait_for_service(service, &[pod]);
+            }
+        }
+        services
+    }
+
+    /// A Service for `remote` with `externalTrafficPolicy: Local`.
+    pub fn expose_remote_locally(&mut self) -> Service {
+        let name = format!("{}-local", self.far.name());
+        let backends = [&self.remote.pod];
+        let service = SHARED.plane.create_service(&name, ECHO_PORT, &[]);
+        let policy = serde_json::json!({ "spec": { "externalTrafficPolicy": "Local" } });
+        SHARED.plane.patch(&format!("service/{name}"), &policy);
+        // The backend comes last, so that rules which lead to it also have the policy.
+        SHARED.plane.set_backends(&service, &backends);
+        for proxy in &mut self.proxies {
+            proxy.wait_for_service(&service, &backends);
+        }
+        service
+    }
+
+    pub fn switch_to(&mut self, datapaths: [Datapath; 2]) {
+        for (agent, datapath) in self.agents.iter_mut().zip(datapaths) {
+            agent.switch_to(datapath);
+        }
+    }
+
+    /// Used TCP and UDP connections from `client` straight to each backend.
+    pub fn dial_backends(&self) -> Vec<Connection> {
+        self.dial(self.backends().map(|pod| pod.at(ECHO_PORT)))
+    }
+
+    /// Used TCP and UDP connections from `client` to each Service.
+    pub fn dial_services(&self, services: &[Service; 2]) -> Vec<Connection> {
+        self.dial(services.each_ref().map(|service| service.cluster_address))
+    }
+
+    fn dial(&self, targets: [std::net::SocketAddr; 2]) -> Vec<Connection> {
+        let open = |to| Protocol::BOTH.map(|how| Connection::open(how, &self.client, to).unwrap());
+        let connections: Vec<_> = targets.into_iter().flat_map(open).collect();
+        assert_work(&connections);
+        connections
+    }
+
+    /// Whether both directions of a connection of `client` skip its node's stack.
+    pub fn is_fast(&self, connection: &Connection) -> bool {
+        const ROUND_TRIPS: u64 = 20;
+        let before = self.near.status().fast_packets();
+        for _ in 0..ROUND_TRIPS {
+            connection.echo(100).unwrap();
+        }
+        self.near.status().fast_packets() - before >= 2 * ROUND_TRIPS
+    }
+}
+
+#[track_caller]
+pub fn assert_work(connections: &[Connection]) {
+    for connection in connections {
+        if let Err(error) = connection.echo(1000) {
+            panic!("{connection} is broken: {error}");
+        }
+    }
+}
+
+/// Closes those that are TCP, with no data first.
+#[track_caller]
+pub fn assert_close_cleanly(connections: Vec<Connection>) {
+    for connection in connections {
+        let name = connection.to_string();
+        if connection.protocol() == Protocol::Tcp
+            && let Err(error) = connection.close()
+        {
+            panic!("{name} does not close: {error}");
+        }
+    }
+}
+
+/// A UDP request to a Service that the backend has read and not yet answered.
+pub struct PendingReply {
+    client: Connection,
+    server: UdpSocket,
+    asker: std::net::SocketAddr,
+}
+
+impl PendingReply {
+    /// One for each Service, which must lead to [`QUIET_PORT`].
+    pub fn ask_each(site: &Site, services: &[Service; 2]) -> Vec<Self> {
+        let ask = |(service, pod): (&Service, &Pod)| -> io::Result<Self> {
+            let server = pod.run(|| UdpSocket::bind(pod.at(QUIET_PORT)))?;
+            server.set_read_timeout(Some(PATIENCE))?;
+            let client = Connection::open(Protocol::Udp, &site.client, service.cluster_address)?;
+            client.socket.send(b"question")?;
+            let (_, asker) = server.recv_from(&mut [0; 16])?;
+            Ok(Self {
+                client,
+                server,
+                asker,
+            })
+        };
+        let pairs = services.iter().zip(site.backends());
+        pairs.map(|pair| ask(pair).unwrap()).collect()
+    }
+
+    /// The client's socket is connected, so it takes a reply only from the Service's address.
+    #[track_caller]
+    pub fn assert_arrives(&self) {
+        self.server.send_to(b"answer", self.asker).unwrap();
+        let mut answer = [0; 6];
+        if let Err(error) = (&self.client.socket).read_exact(&mut answer) {
+            panic!("{} gets no late reply: {error}", self.client);
+        }
+        assert_eq!(&answer, b"answer");
+    }
+}
