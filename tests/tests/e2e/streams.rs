@@ -1,0 +1,38 @@
+//! Numbered traffic that runs while a test disturbs something.
+
+use overlay_tests::{Host, NumberedStream, wait_until};
+
+use crate::cluster::PATIENCE;
+
+pub struct Streams(Vec<(String, NumberedStream)>);
+
+impl Streams {
+    /// One each way between the hosts of each pair. Returns once packets flow.
+    pub fn between(pairs: &[(&Host, &Host)]) -> Self {
+        let directions = pairs
+            .iter()
+            .flat_map(|&(one, other)| [(one, other), (other, one)]);
+        let start = |(from, to): (&Host, &Host)| {
+            let before = datagrams_received(to);
+            let stream = NumberedStream::start(from, to);
+            let name = format!("the stream from {} to {}", from.name(), to.name());
+            wait_until(&name, PATIENCE, || datagrams_received(to) > before);
+            (name, stream)
+        };
+        Self(directions.map(start).collect())
+    }
+
+    #[track_caller]
+    pub fn assert_lossless(self) {
+        for (name, stream) in self.0 {
+            let report = stream.finish();
+            println!("{name} sent {} packets", report.sent);
+            report.assert_lossless();
+        }
+    }
+}
+
+fn datagrams_received(host: &Host) -> u64 {
+    let count = host.sh("awk '/^Udp: [0-9]/ { print $2 }' /proc/net/snmp");
+    count.trim().parse().unwrap()
+}
