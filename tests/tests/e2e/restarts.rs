@@ -5,8 +5,7 @@ use std::time::Duration;
 
 use overlay_tests::Datapath::{Kernel, Tc, Xdp};
 use overlay_tests::{
-    Agent, Connection, EchoServer, NODES_FILE, Network, Offloads, Protocol, VXLAN_DEVICE,
-    assert_mesh,
+    Agent, Connection, EchoServer, NODES_FILE, Network, Protocol, VXLAN_DEVICE, assert_mesh,
 };
 
 use crate::cluster::Cluster;
@@ -55,8 +54,6 @@ fn killing_an_agent_at_any_point_of_its_start_loses_no_packet() {
 fn switching_the_datapath_of_a_live_node_loses_no_packet() {
     let mut network = Network::start([Tc, Tc]);
     let [alder, birch] = &mut network.members;
-    // Attaching XDP to a veth without GRO sets up its queues anew, which is the driver's loss.
-    alder.node.set_offloads(Offloads::WireSized);
     let neighbour = alder.node.add_pod("neighbour");
     let server = EchoServer::start(&birch.pod, 0);
     let connection = Connection::open(Protocol::Tcp, &alder.pod, server.address).unwrap();
@@ -74,7 +71,12 @@ fn switching_the_datapath_of_a_live_node_loses_no_packet() {
         connection.echo(100_000).unwrap();
         let after = read();
         let used = [0, 1, 2].map(|path| after[path] > before[path]);
-        assert_eq!(used, [Tc, Xdp, Kernel].map(|path| path == datapath));
+        let expected = [Tc, Xdp, Kernel].map(|path| path == datapath);
+        assert!(
+            used == expected,
+            "{used:?}\n{}",
+            alder.node.overlayctl(&["status"])
+        );
         streams.assert_lossless();
     }
     connection.close().unwrap();

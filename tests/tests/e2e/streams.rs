@@ -1,5 +1,7 @@
 //! Numbered traffic that runs while a test disturbs something.
 
+use std::thread;
+
 use overlay_tests::{Host, NumberedStream, wait_until};
 
 use crate::cluster::PATIENCE;
@@ -24,8 +26,11 @@ impl Streams {
 
     #[track_caller]
     pub fn assert_lossless(self) {
-        for (name, stream) in self.0 {
-            let report = stream.finish();
+        // Each takes a while to drain, so they all do at once.
+        let finish =
+            |(name, stream): (_, NumberedStream)| (name, thread::spawn(|| stream.finish()));
+        for (name, finishing) in self.0.into_iter().map(finish).collect::<Vec<_>>() {
+            let report = finishing.join().unwrap();
             println!("{name} sent {} packets", report.sent);
             report.assert_lossless();
         }
