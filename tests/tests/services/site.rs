@@ -1,7 +1,7 @@
 //! Two nodes with kube-proxy. Each test has its own, and all share one control plane.
 
 use std::io::{self, Read};
-use std::net::UdpSocket;
+use std::net::{SocketAddr, UdpSocket};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::time::Duration;
@@ -96,7 +96,10 @@ impl Site {
                 &format!("10.71.{number}.0/24"),
             );
             SHARED.plane.create(&spec.to_json());
-            SHARED.fabric.add_node(&spec)
+            let node = SHARED.fabric.add_node(&spec);
+            // On a loaded machine an idle flow could otherwise end before its test does.
+            node.set_net_sysctl("netfilter/nf_conntrack_udp_timeout", "120");
+            node
         });
         let proxies = [&near, &far].map(|node| KubeProxy::spawn(&SHARED.plane, node, mode));
         Self {
@@ -160,7 +163,7 @@ impl Site {
         self.dial(services.each_ref().map(|service| service.cluster_address))
     }
 
-    fn dial(&self, targets: [std::net::SocketAddr; 2]) -> Vec<Connection> {
+    fn dial(&self, targets: [SocketAddr; 2]) -> Vec<Connection> {
         let open = |to| Protocol::BOTH.map(|how| Connection::open(how, &self.client, to).unwrap());
         let connections: Vec<_> = targets.into_iter().flat_map(open).collect();
         assert_work(&connections);
@@ -204,7 +207,7 @@ pub fn assert_close_cleanly(connections: Vec<Connection>) {
 pub struct PendingReply {
     client: Connection,
     server: UdpSocket,
-    asker: std::net::SocketAddr,
+    asker: SocketAddr,
 }
 
 impl PendingReply {
