@@ -1,0 +1,108 @@
+//! What an operator sees of the programs, in `bpftool` and in the agent's log.
+
+use std::path::Path;
+use std::time::Duration;
+
+use overlay_common::outcome::Outcome;
+
+use crate::flows::stack_to_tunnel;
+use crate::maps::{flows_directory, tables_directory};
+use crate::program::Hook;
+use crate::rig::{BIRCH, Rig, SERVICE};
+use crate::{decap, encap, table};
+
+const TC_PROGRAMS: [&str; 3] = ["overlay_pod", "overlay_wire", "overlay_stack"];
+
+/// Some fields of each map that holds structures. The others hold plain numbers.
+const FIELDS: &[(&str, &[&str])] = &[
+    ("settings", &["endpoint", "vni", "port", "vtep_mac"]),
+    ("peers_v4", &["endpoint", "vtep_mac", "mtu"]),
+    ("nodes_v4", &["octets"]),
+    ("pods_v4", &["ifindex", "mac", "host_mac"]),
+    ("routes_v4", &["remote_pod", "next_hop_mac"]),
+    ("counters", &["packets", "bytes"]),
+    ("stack_flows_v4", &["one_port", "other_port", "protocol"]),
+    ("dials_v4", &["pod_port", "remote_port"]),
+];
+
+#[test]
+fn bpftool_shows_the_fields_of_every_pinned_map() {
+    Rig::shared(|rig| {
+        rig.run(&stack_to_tunnel(rig, &rig.pa.to(BIRCH.pod(2)).udp()));
+        let mut unseen: Vec<_> = FIELDS.iter().map(|(name, _)| *name).collect();
+        for directory in [tables_directory(), flows_directory()] {
+            let pins = rig.node.list(&directory).expect("the pins");
+            for name in pins.iter().filter(|name| !name.starts_with("overlay_")) {
+                let dump = start_of_dump(rig, &directory.join(name));
+                let fields = FIELDS.iter().filter(|(map, _)| map == name);
+                // Without BTF, bpftool prints `key:` and bytes, and no quoted name.
+                for field in fields
+                    .flat_map(|(_, fields)| *fields)
+                    .chain(&["key", "value"])
+                {
+                    assert!(
+                        dump.contains(&format!("\"{field}\":")),
+                        "no {field} in {name}: {dump}"
+                    );
+                }
+                unseen.retain(|map| map != name);
+            }
+        }
+        assert!(unseen.is_empty(), "not pinned: {unseen:?}");
+    });
+}
+
+fn start_of_dump(rig: &Rig, map: &Path) -> String {
+    rig.node.sh(&format!(
+        "bpftool map dump pinned {} | head -n 150",
+        map.display()
+    ))
+}
+
+fn calls_a_ring_buffer(rig: &Rig, program: &str) -> bool {
+    let pin = tables_directory().join(program);
+    let listing = rig.node.sh(&format!(
+        "bpftool prog dump xlated pinned {}",
+        pin.display()
+    ));
+    assert!(
+        listing.contains("exit"),
+        "no listing of {program}: {listing}"
+    );
+    listing.contains("call bpf_ringbuf")
+}
+
+#[test]
+fn logging_is_compiled_out_at_the_default_level() {
+    Rig::shared(|rig| {
+        for program in TC_PROGRAMS.into_iter().chain(["overlay_xdp"]) {
+            assert!(!calls_a_ring_buffer(rig, program), "{program} can log");
+        }
+    });
+}
+
+/// One agent serves both purposes, since each start is slow on an emulated kernel.
+#[test]
+fn at_debug_level_and_without_xdp_the_programs_log_and_forward_the_same() {
+    let (rig, mut agent) = Rig::start(&["--datapath", "tc", "--log-level", "debug"]);
+    for program in TC_PROGRAMS {
+        assert!(calls_a_ring_buffer(&rig, program), "{program} cannot log");
+    }
+    let input = rig.pa.sends(&rig.pa.to(SERVICE).udp_of(1234));
+    rig.node.run(|| rig.run(&input));
+    let line = format!(
+        "outcome {} for {} bytes",
+        Outcome::NotToPod as u32,
+        input.frame.len()
+    );
+    agent.process.wait_for_log(&line, Duration::from_secs(30));
+
+    agent.kill();
+    rig.node.run(|| {
+        table::check(&rig, encap::to_other_nodes);
+        table::check(&rig, decap::without_xdp);
+        for rows in [decap::deliveries, decap::senders, decap::foreign] {
+            table::check(&rig, |rig| rows(rig, Hook::Wire));
+        }
+    });
+}
