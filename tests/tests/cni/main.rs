@@ -1,0 +1,9 @@
+//! The CNI plugin, called as a container runtime calls it.
+
+mod chaining;
+mod check;
+mod crashes;
+mod errors;
+mod lifecycle;
+mod removal;
+mod site;
