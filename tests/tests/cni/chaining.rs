@@ -53,7 +53,7 @@ fn a_host_port_leads_to_the_pod_until_del() {
     let _server = EchoServer::start(&pod, 80);
     for protocol in Protocol::BOTH {
         let seen = seen_as(protocol, &visitor, node.at(HOST_PORT));
-        assert_eq!(seen.expect(protocol.name()), visitor.address);
+        assert_eq!(seen.expect("an echo"), visitor.address, "{protocol:?}");
     }
     pod.delete().expect("DEL");
     let error = seen_as(Protocol::Tcp, &visitor, node.at(HOST_PORT)).expect_err("the port is shut");

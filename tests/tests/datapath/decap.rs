@@ -113,7 +113,7 @@ pub fn congestion(rig: &Rig, hook: Hook) -> Vec<Row> {
             let row = row(format!("{inner:?} in {outer:?}"), hook.gets(frame));
             rows.push(match result.map(|ecn| flow.tcp().with_ecn(ecn).routed()) {
                 Some(packet) => stripped(rig, hook, row, &rig.pa, &packet.bytes()),
-                None => row.is_dropped(Congested),
+                None => row.gets_dropped(Congested),
             });
         }
     }
@@ -155,18 +155,18 @@ pub fn senders(rig: &Rig, hook: Hook) -> Vec<Row> {
                 stranger.packet_of(EtherType::IPV4, &[]),
             ),
         ]
-        .map(|(description, outer)| arrives(description, outer).is_dropped(UnknownNode)),
+        .map(|(description, outer)| arrives(description, outer).gets_dropped(UnknownNode)),
     );
     for (kind, packet, _) in not_carried(flow) {
         let description = format!("a stranger, {kind}");
-        rows.push(arrives(&description, stranger.packet(&packet)).is_dropped(UnknownNode));
+        rows.push(arrives(&description, stranger.packet(&packet)).gets_dropped(UnknownNode));
     }
     for source in [CEDAR.pod(2), rig.pb.address, VACANT] {
         let description = format!("birch claims {source}");
-        rows.push(arrives(&description, birch.packet(&claiming(source))).is_dropped(WrongNode));
+        rows.push(arrives(&description, birch.packet(&claiming(source))).gets_dropped(WrongNode));
     }
     let outsider = birch.packet(&claiming(STRANGER));
-    rows.push(arrives("birch forwards for an outsider", outsider).is_handed_on(NotFromPod));
+    rows.push(arrives("birch forwards for an outsider", outsider).gets_handed_on(NotFromPod));
     rows
 }
 
@@ -236,7 +236,7 @@ pub fn hand_offs(rig: &Rig, hook: Hook) -> Vec<Row> {
         ),
     ];
     (inner_kinds.chain(others))
-        .map(|(kind, frame, reason)| row(kind, hook.gets(frame)).is_handed_on(reason))
+        .map(|(kind, frame, reason)| row(kind, hook.gets(frame)).gets_handed_on(reason))
         .collect()
 }
 
@@ -308,8 +308,8 @@ pub fn signatures(rig: &Rig) -> Vec<Row> {
             Hook::Wire.gets(signed.frame(&packet)),
         )
         .becomes(Verdict::Redirect, rig.pa.downlink().frame(&packet), None),
-        row("a forged signature", Hook::Xdp.gets(signed.frame(&packet))).is_dropped(UnknownNode),
-        row("one on a tunnel packet", Hook::Xdp.gets(in_tunnel)).is_dropped(UnknownNode),
+        row("a forged signature", Hook::Xdp.gets(signed.frame(&packet))).gets_dropped(UnknownNode),
+        row("one on a tunnel packet", Hook::Xdp.gets(in_tunnel)).gets_dropped(UnknownNode),
     ];
     let outsider = Flow::new(STRANGER, rig.pa.address).udp();
     for octet in 0..6 {

@@ -20,7 +20,7 @@ const NARROWEST: usize = NARROW_MTU - 50;
 
 /// `pa` sends a packet, which leaves for `peer` one hop older.
 pub fn tunnelled(rig: &Rig, description: &str, packet: Packet, peer: Peer) -> Row {
-    row(description, rig.pa.sends(&packet)).is_tunnelled(rig.tunnel_to(peer), packet.routed())
+    row(description, rig.pa.sends(&packet)).gets_tunnelled(rig.tunnel_to(peer), packet.routed())
 }
 
 /// `pa` sends a packet, which `pb` gets as if the host had routed it.
@@ -105,7 +105,7 @@ pub fn to_other_nodes(rig: &Rig) -> Vec<Row> {
         let packet = flow.tcp().with_ecn(inner);
         let tunnel = rig.tunnel_to(BIRCH).with(|tunnel| tunnel.ecn = outer);
         let row = row(format!("{inner:?} inside"), rig.pa.sends(&packet));
-        rows.push(row.is_tunnelled(tunnel, packet.routed()));
+        rows.push(row.gets_tunnelled(tunnel, packet.routed()));
     }
     rows
 }
@@ -115,7 +115,7 @@ pub fn longest_prefix(rig: &Rig) -> Vec<Row> {
         tunnelled(rig, description, rig.pa.to(address.into()).udp(), peer)
     };
     let not_a_pod = |description, address: [u8; 4]| {
-        row(description, rig.pa.sends(&rig.pa.to(address.into()).udp())).is_handed_on(NotToPod)
+        row(description, rig.pa.sends(&rig.pa.to(address.into()).udp())).gets_handed_on(NotToPod)
     };
     vec![
         to("the last address of a subnet", [10, 71, 2, 255], BIRCH),
@@ -167,19 +167,19 @@ pub fn sizes(rig: &Rig) -> Vec<Row> {
     let gso = |description, packet, size, outcome| {
         sent(description, packet)
             .with_gso_size(size)
-            .is_handed_on(outcome)
+            .gets_handed_on(outcome)
     };
     let (bulk, tcp_headers, udp_headers) = ([7; 3000], 40, 28);
     vec![
         tunnelled(rig, "the pod's MTU", wide.udp_of(POD_MTU), BIRCH),
-        sent("a byte more", wide.udp_of(POD_MTU + 1)).is_handed_on(TooBig),
+        sent("a byte more", wide.udp_of(POD_MTU + 1)).gets_handed_on(TooBig),
         tunnelled(
             rig,
             "all that a narrow route takes",
             narrow.udp_of(NARROWEST),
             NARROW,
         ),
-        sent("a byte more than it takes", narrow.udp_of(NARROWEST + 1)).is_handed_on(TooBig),
+        sent("a byte more than it takes", narrow.udp_of(NARROWEST + 1)).gets_handed_on(TooBig),
         gso(
             "TCP segments that fit",
             wide.tcp_with(&bulk),
@@ -228,7 +228,7 @@ pub fn unlocked_route_mtu(rig: &Rig) -> Vec<Row> {
             flow.udp_of(NARROWEST),
             NARROW_UNLOCKED,
         ),
-        row("a byte more", rig.pa.sends(&flow.udp_of(NARROWEST + 1))).is_handed_on(TooBig),
+        row("a byte more", rig.pa.sends(&flow.udp_of(NARROWEST + 1))).gets_handed_on(TooBig),
     ]
 }
 
@@ -245,12 +245,14 @@ pub fn senders(rig: &Rig) -> Vec<Row> {
     for source in sources {
         for destination in [BIRCH.pod(2), rig.pb.address, SERVICE] {
             let input = rig.pa.sends(&Flow::new(source, destination).udp());
-            rows.push(row(format!("{source} to {destination}"), input).is_dropped(SpoofedSource));
+            rows.push(row(format!("{source} to {destination}"), input).gets_dropped(SpoofedSource));
         }
     }
     let forged = rig.pb.to(BIRCH.pod(2));
     for (kind, packet, _) in not_carried(forged) {
-        rows.push(row(format!("forged, {kind}"), rig.pa.sends(&packet)).is_dropped(SpoofedSource));
+        rows.push(
+            row(format!("forged, {kind}"), rig.pa.sends(&packet)).gets_dropped(SpoofedSource),
+        );
     }
     let tagged = [&[0, 0, 0x08, 0][..], &forged.udp().bytes()].concat();
     for kind in [
@@ -259,7 +261,7 @@ pub fn senders(rig: &Rig) -> Vec<Row> {
         EtherType(0x88b5),
     ] {
         let input = rig.pa.hook().gets(rig.pa.uplink.frame_of(kind, &tagged));
-        rows.push(row(format!("{kind:?}"), input).is_dropped(NotIp));
+        rows.push(row(format!("{kind:?}"), input).gets_dropped(NotIp));
     }
     rows
 }
@@ -270,12 +272,12 @@ pub fn hand_offs(rig: &Rig) -> Vec<Row> {
     for destination in [BIRCH.pod(2), rig.pb.address] {
         for (kind, packet, reason) in not_carried(pa.to(destination)) {
             rows.push(
-                row(format!("{kind} to {destination}"), pa.sends(&packet)).is_handed_on(reason),
+                row(format!("{kind} to {destination}"), pa.sends(&packet)).gets_handed_on(reason),
             );
         }
         let input = limited.sends(&limited.to(destination).udp());
         rows.push(
-            row(format!("a limited pod to {destination}"), input).is_handed_on(KernelPathPod),
+            row(format!("a limited pod to {destination}"), input).gets_handed_on(KernelPathPod),
         );
     }
     let to = |address| row(format!("to {address}"), pa.sends(&pa.to(address).udp()));
@@ -288,15 +290,15 @@ pub fn hand_offs(rig: &Rig) -> Vec<Row> {
         STRANGER,
         Ipv4Addr::BROADCAST,
     ] {
-        rows.push(to(address).is_handed_on(NotToPod));
+        rows.push(to(address).gets_handed_on(NotToPod));
     }
     let framed = |kind, bytes: Vec<u8>| pa.hook().gets(pa.uplink.frame_of(kind, &bytes));
     let arp = arp_request(pa.uplink.from, pa.address, GATEWAY);
     rows.extend([
-        to(limited.address).is_handed_on(KernelPathPod),
-        to(CUT_OFF.pod(2)).is_handed_on(NoUnderlayRoute),
-        row("ARP", framed(EtherType::ARP, arp)).is_handed_on(OtherProtocol),
-        row("IPv6", framed(EtherType::IPV6, ipv6_datagram())).is_handed_on(OtherProtocol),
+        to(limited.address).gets_handed_on(KernelPathPod),
+        to(CUT_OFF.pod(2)).gets_handed_on(NoUnderlayRoute),
+        row("ARP", framed(EtherType::ARP, arp)).gets_handed_on(OtherProtocol),
+        row("IPv6", framed(EtherType::IPV6, ipv6_datagram())).gets_handed_on(OtherProtocol),
     ]);
     rows
 }

@@ -64,9 +64,9 @@ pub fn recorded(rig: &Rig) -> Vec<Row> {
             ),
             step("the reply at XDP", from_birch(rig, Hook::Xdp, &reply)),
             step("the reply at TC", from_birch(rig, Hook::Wire, &reply))
-                .is_handed_on(Translated)
+                .gets_handed_on(Translated)
                 .leaves_mark(0),
-            step("the pod uses the same ports", pa.sends(&request)).is_handed_on(Translated),
+            step("the pod uses the same ports", pa.sends(&request)).gets_handed_on(Translated),
         ]);
     }
     let [options, fragment, other] = [1, 2, 3].map(|port| out.with_client_port(port));
@@ -78,22 +78,22 @@ pub fn recorded(rig: &Rig) -> Vec<Row> {
             "a request with options",
             stack_to_tunnel(rig, &options.udp().with_options()),
         ),
-        row("its plain reply", reply_to(options)).is_handed_on(Translated),
+        row("its plain reply", reply_to(options)).gets_handed_on(Translated),
         row(
             "a request in fragments",
             stack_to_tunnel(rig, &fragment.udp().first_fragment()),
         ),
-        row("its whole reply", reply_to(fragment)).is_handed_on(Translated),
+        row("its whole reply", reply_to(fragment)).gets_handed_on(Translated),
         row(
             "a request to a backend on this node",
             stack_to_pod(pb, &local.udp()),
         ),
-        row("the backend's reply", pb.sends(&local.reversed().udp())).is_handed_on(Translated),
+        row("the backend's reply", pb.sends(&local.reversed().udp())).gets_handed_on(Translated),
         row(
             "a remote pod's request to a hostPort",
             stack_to_pod(pb, &inbound.udp()),
         ),
-        row("the reply to it", pb.sends(&inbound.reversed().udp())).is_handed_on(Translated),
+        row("the reply to it", pb.sends(&inbound.reversed().udp())).gets_handed_on(Translated),
     ]);
     rows
 }
@@ -111,7 +111,7 @@ pub fn not_recorded(rig: &Rig) -> Vec<Row> {
             pa.sends(&fragment),
         )
         .with_mark(FOREIGN_MARK)
-        .is_handed_on(Fragment)
+        .gets_handed_on(Fragment)
         .leaves_mark(marked),
         row(
             "and loses our marks as it leaves the stack",
@@ -144,7 +144,7 @@ pub fn dials(rig: &Rig) -> Vec<Row> {
     let to_service = |port| pa.to(SERVICE).with_client_port(port);
     let service_from = |description, packet: Packet, mark| {
         row(description, pa.sends(&packet))
-            .is_handed_on(NotToPod)
+            .gets_handed_on(NotToPod)
             .leaves_mark(mark)
     };
     // No other test sends from these.
@@ -154,7 +154,7 @@ pub fn dials(rig: &Rig) -> Vec<Row> {
             "a SYN that no socket sent",
             pa.sends(&pa.to(BIRCH.pod(2)).syn()),
         )
-        .is_handed_on(UntrackedDial)
+        .gets_handed_on(UntrackedDial)
         .leaves_mark(0),
         delivered(rig, "a socket's SYN", connection.syn()),
         service_from(
@@ -167,7 +167,7 @@ pub fn dials(rig: &Rig) -> Vec<Row> {
             "a SYN is translated into its ports",
             stack_to_pod(pb, &connection.syn()),
         )
-        .is_dropped(PortClash),
+        .gets_dropped(PortClash),
         delivered(rig, "the connection goes on", connection.tcp()),
         delivered(
             rig,
@@ -191,12 +191,12 @@ pub fn overflow(rig: &Rig) -> Vec<Row> {
     vec![
         row("the host's flows need no room", from(GATEWAY)).after(|_| maps::fill_flows()),
         row("nor do an outsider's", from(STRANGER)),
-        row("a pod's finds none", stack_to_tunnel(rig, &out.udp())).is_handed_on(FlowMapFull),
+        row("a pod's finds none", stack_to_tunnel(rig, &out.udp())).gets_handed_on(FlowMapFull),
         row("its reply at XDP", from_birch(rig, Hook::Xdp, &reply)),
-        row("its reply at TC", from_birch(rig, Hook::Wire, &reply)).is_handed_on(FlowsUnknown),
-        row("all that the pod sends", pa.sends(&out.tcp())).is_handed_on(FlowsUnknown),
+        row("its reply at TC", from_birch(rig, Hook::Wire, &reply)).gets_handed_on(FlowsUnknown),
+        row("all that the pod sends", pa.sends(&out.tcp())).gets_handed_on(FlowsUnknown),
         row("all that is sent to it", pb.sends(&pb.to(pa.address).udp()))
-            .is_handed_on(FlowsUnknown),
+            .gets_handed_on(FlowsUnknown),
         arrives_fast(rig, "another pod stays fast", pb, bystander.udp()),
         tunnelled(rig, "after a sweep", out.tcp(), BIRCH).after(Rig::forget_flows),
     ]

@@ -60,19 +60,19 @@ impl Row {
     }
 
     /// The frame goes on untouched. XDP leaves the counting to TC, which sees it next.
-    pub fn is_handed_on(mut self, reason: Outcome) -> Self {
+    pub fn gets_handed_on(mut self, reason: Outcome) -> Self {
         assert!(matches!(reason.action(), Action::Kernel | Action::Note));
         self.counter = Some(reason).filter(|_| self.input.hook != Hook::Xdp);
         self
     }
 
-    pub fn is_dropped(mut self, reason: Outcome) -> Self {
+    pub fn gets_dropped(mut self, reason: Outcome) -> Self {
         assert_eq!(reason.action(), Action::Drop);
         (self.verdict, self.counter) = (Verdict::Drop, Some(reason));
         self
     }
 
-    pub fn is_tunnelled(mut self, tunnel: Tunnel, inner: Packet) -> Self {
+    pub fn gets_tunnelled(mut self, tunnel: Tunnel, inner: Packet) -> Self {
         (self.verdict, self.counter) = (Verdict::Redirect, Some(Outcome::Encap));
         self.frame = Frame::Tunnelled(tunnel, inner);
         self
