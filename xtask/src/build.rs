@@ -5,7 +5,7 @@ use anyhow::Result;
 use crate::setup::{self, Need};
 use crate::{process, workspace};
 
-const PRODUCT: [&str; 3] = ["overlay-agent", "overlay-cni", "overlayctl"];
+pub const PRODUCT: [&str; 3] = ["overlay-agent", "overlay-cni", "overlayctl"];
 
 pub fn run() -> Result<()> {
     setup::ensure(&[Need::EbpfToolchain])?;
@@ -24,10 +24,23 @@ pub fn and_run_in_lab(needs: &[Need], program: &str, options: &[String]) -> Resu
     process::run(process::prefixed(&prefix, workspace::release_dir().join(program)).args(options))
 }
 
-fn product_and(others: &[&str]) -> Result<()> {
+pub fn product_and(others: &[&str]) -> Result<()> {
     let binaries = PRODUCT
         .iter()
         .chain(others)
         .flat_map(|name| ["--bin", name]);
-    process::run(workspace::cargo_on_host_crates("build").args(binaries))
+    process::run(workspace::cargo_on_host_crates("build").args(binaries))?;
+    link_plugin_statically()
+}
+
+/// The plugin runs on hosts with any C library, or none. The flag reaches only its own crate, so
+/// nothing else is compiled again.
+pub fn link_plugin_statically() -> Result<()> {
+    let mut rustc = workspace::cargo("rustc");
+    rustc
+        .args(["--release", "--package=overlay-agent", "--bin=overlay-cni"])
+        .arg("--target-dir")
+        .arg(workspace::target_dir())
+        .args(["--", "-Ctarget-feature=+crt-static"]);
+    process::run(&mut rustc)
 }

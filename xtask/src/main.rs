@@ -4,6 +4,9 @@ mod bench;
 mod build;
 mod build_ebpf;
 mod demo;
+mod dist;
+mod fixtures;
+mod manifests;
 mod process;
 #[path = "../../overlay-ebpf/recipe.rs"]
 mod recipe;
@@ -27,6 +30,14 @@ enum Task {
     BuildEbpf,
     /// Build overlay-agent, overlay-cni and overlayctl into target/release
     Build,
+    /// Build the container image and a tarball of the binaries into target/dist
+    ///
+    /// With OVERLAY_BIN_DIR set, it packages the binaries in that directory and builds none.
+    Dist,
+    /// Render deploy/overlay.yaml and deploy/uninstall.yaml from the chart
+    Manifests,
+    /// Build the images that the tests of installation need; `test` does this itself
+    Fixtures,
     /// Run the lints and every test
     Test {
         /// Passed to `cargo test`, such as a name or `--test lab`; any of them skips the lints
@@ -62,6 +73,9 @@ fn run(task: Task) -> anyhow::Result<()> {
         Task::Setup => setup::ensure(setup::EVERYTHING),
         Task::BuildEbpf => build_ebpf::run(),
         Task::Build => build::run(),
+        Task::Dist => dist::run(),
+        Task::Fixtures => fixtures::run(),
+        Task::Manifests => manifests::run(),
         Task::Test { filters } => test::run(&filters),
         Task::Demo { options } => demo::run(&options),
         Task::Bench { options } => bench::run(&options),

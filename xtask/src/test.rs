@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 
-use crate::{process, recipe, setup, workspace};
+use crate::{build, fixtures, process, recipe, setup, workspace};
 
 pub fn run(filters: &[String]) -> Result<()> {
     let prefix = workspace::lab_prefix()?;
@@ -12,6 +12,10 @@ pub fn run(filters: &[String]) -> Result<()> {
     }
     // `cargo test` alone would not build the binaries that the lab starts.
     process::run(workspace::cargo_on_host_crates("build").args(["--bins", "--tests"]))?;
+    if may_select_install_tests(filters) {
+        build::link_plugin_statically()?;
+        fixtures::prepare(&workspace::release_dir())?;
+    }
     // Cargo stays the user's; only the test programs run as root.
     let runner = format!("target.'cfg(all())'.runner = {prefix:?}");
     let mut tests = workspace::cargo_on_host_crates("test");
@@ -19,6 +23,14 @@ pub fn run(filters: &[String]) -> Result<()> {
         .args(["--no-fail-fast", "--config", &runner])
         .args(filters);
     process::run(&mut tests).context("tests failed")
+}
+
+/// Their fixtures take a while to build, which a run of other tests need not wait for.
+fn may_select_install_tests(filters: &[String]) -> bool {
+    let names_a_target = |filter: &String| {
+        ["--test", "--lib", "--bin", "--doc"].contains(&filter.split('=').next().unwrap_or(filter))
+    };
+    !filters.iter().any(names_a_target) || filters.iter().any(|filter| filter.ends_with("install"))
 }
 
 fn lint() -> Result<()> {

@@ -6,14 +6,14 @@ use std::process::Command;
 
 use anyhow::Result;
 
-use crate::{process, tools};
+use crate::{process, setup, tools};
 
 pub fn root() -> &'static Path {
     let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
     xtask.parent().expect("xtask is inside the workspace")
 }
 
-fn target_dir() -> PathBuf {
+pub fn target_dir() -> PathBuf {
     env::var_os("CARGO_TARGET_DIR")
         .and_then(|directory| std::path::absolute(directory).ok())
         .unwrap_or_else(|| root().join("target"))
@@ -21,6 +21,14 @@ fn target_dir() -> PathBuf {
 
 pub fn release_dir() -> PathBuf {
     target_dir().join("release")
+}
+
+pub fn dist_dir() -> PathBuf {
+    target_dir().join("dist")
+}
+
+pub fn fixtures_dir() -> PathBuf {
+    target_dir().join("fixtures")
 }
 
 pub fn ebpf_target_dir() -> PathBuf {
@@ -57,11 +65,16 @@ pub fn cargo_on_host_crates(verb: &str) -> Command {
 
 /// The words that run a program of the lab as root, with our tools and binaries in reach.
 pub fn lab_prefix() -> Result<Vec<String>> {
-    let (path, cache, binaries) = (tools::search_path(), tools::cache_dir(), release_dir());
+    let (mut path, cache, binaries) = (tools::search_path(), tools::cache_dir(), release_dir());
+    path.push(":");
+    path.push(setup::unpacked_programs());
+    let (dist, fixtures) = (dist_dir(), fixtures_dir());
     let mut variables = vec![
         ("PATH", path.as_os_str()),
         ("OVERLAY_CACHE_DIR", cache.as_os_str()),
         ("OVERLAY_BIN_DIR", binaries.as_os_str()),
+        ("OVERLAY_DIST_DIR", dist.as_os_str()),
+        ("OVERLAY_FIXTURES_DIR", fixtures.as_os_str()),
     ];
     let inherited = ["RUST_LOG", "RUST_BACKTRACE"].map(|name| (name, env::var_os(name)));
     for (name, value) in &inherited {

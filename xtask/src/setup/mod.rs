@@ -3,6 +3,8 @@
 mod packages;
 mod rust;
 
+use std::path::{Path, PathBuf};
+
 use anyhow::{Result, bail, ensure};
 
 use crate::tools;
@@ -16,6 +18,9 @@ pub enum Need {
     Bpftool,
     Inspection,
     Kubernetes,
+    Kubelets,
+    Helm,
+    Packaging,
 }
 
 pub const EVERYTHING: &[Need] = &[
@@ -25,6 +30,9 @@ pub const EVERYTHING: &[Need] = &[
     Need::Bpftool,
     Need::Inspection,
     Need::Kubernetes,
+    Need::Kubelets,
+    Need::Helm,
+    Need::Packaging,
 ];
 
 struct Tool {
@@ -36,10 +44,17 @@ struct Tool {
 
 enum File {
     Program(&'static str),
+    /// Its Debian package would start a service or rebuild the initramfs, so it is only unpacked.
+    UnpackedProgram(&'static str),
     CniPlugin(&'static str),
+    /// Debian's are linked dynamically.
+    StaticCniPlugin(&'static str),
+    Data(&'static str),
 }
 
 const KUBERNETES_SERVER: &str = "kubernetes-server=1.34.3";
+
+const KUBERNETES_NODE: &str = "kubernetes-node=1.34.3";
 
 const TOOLS: &[Tool] = &[
     Tool::apt(Need::Lab, "ip", "iproute2"),
@@ -65,8 +80,30 @@ const TOOLS: &[Tool] = &[
         "kube-controller-manager",
         KUBERNETES_SERVER,
     ),
-    Tool::conda(Need::Kubernetes, "kube-proxy", "kubernetes-node=1.34.3"),
+    Tool::conda(Need::Kubernetes, "kube-proxy", KUBERNETES_NODE),
     Tool::conda(Need::Kubernetes, "kubectl", "kubernetes-client=1.34.3"),
+    Tool::conda(Need::Kubelets, "kube-scheduler", KUBERNETES_SERVER),
+    Tool::conda(Need::Kubelets, "kubelet", KUBERNETES_NODE),
+    Tool::apt(Need::Kubelets, "runc", "runc"),
+    Tool::apt(Need::Kubelets, "git", "git"),
+    Tool::unpacked(Need::Kubelets, "containerd", "containerd"),
+    Tool::unpacked(Need::Kubelets, "busybox", "busybox-static"),
+    Tool::conda(Need::Helm, "helm", "kubernetes-helm"),
+    Tool::apt(Need::Packaging, "strip", "binutils"),
+    Tool::apt(Need::Packaging, "nft", "nftables"),
+    Tool::apt(Need::Packaging, "xtables-nft-multi", "iptables"),
+    Tool {
+        need: Need::Packaging,
+        file: File::Data("/etc/protocols"),
+        apt: Some("netbase"),
+        conda: None,
+    },
+    Tool {
+        need: Need::Packaging,
+        file: File::StaticCniPlugin("portmap"),
+        apt: None,
+        conda: Some("cni-plugins"),
+    },
 ];
 
 impl Tool {
@@ -76,6 +113,13 @@ impl Tool {
             file: File::Program(program),
             apt: Some(package),
             conda: None,
+        }
+    }
+
+    const fn unpacked(need: Need, program: &'static str, package: &'static str) -> Self {
+        Self {
+            file: File::UnpackedProgram(program),
+            ..Self::apt(need, program, package)
         }
     }
 
@@ -89,7 +133,11 @@ impl Tool {
     }
 
     fn name(&self) -> &'static str {
-        let (File::Program(name) | File::CniPlugin(name)) = self.file;
+        let (File::Program(name)
+        | File::UnpackedProgram(name)
+        | File::CniPlugin(name)
+        | File::StaticCniPlugin(name)
+        | File::Data(name)) = self.file;
         name
     }
 
@@ -97,8 +145,26 @@ impl Tool {
         match self.file {
             File::Program(name) => tools::find_program(name).is_none(),
             File::CniPlugin(name) => tools::find_cni_plugin(name).is_none(),
+            File::UnpackedProgram(name) => find_program(name).is_none(),
+            File::StaticCniPlugin(name) => !static_cni_plugin(name).exists(),
+            File::Data(path) => !Path::new(path).exists(),
         }
     }
+}
+
+/// Holds the programs of the Debian packages that were unpacked and not installed.
+pub fn unpacked_programs() -> PathBuf {
+    tools::cache_dir().join("debian/bin")
+}
+
+/// As [`tools::find_program`], and among the unpacked programs too.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    let unpacked = unpacked_programs().join(name);
+    tools::find_program(name).or_else(|| unpacked.is_file().then_some(unpacked))
+}
+
+pub fn static_cni_plugin(name: &str) -> PathBuf {
+    tools::conda_prefix().join("lib/cni").join(name)
 }
 
 /// Installs whatever of `needs` is missing. It prints nothing if nothing is.
@@ -109,8 +175,12 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
             .filter(|tool| needs.contains(&tool.need) && tool.is_missing())
     };
     let (mut from_apt, mut from_conda, mut by_hand) = (Vec::new(), Vec::new(), Vec::new());
+    let mut to_unpack = Vec::new();
     for tool in missing() {
         match (tool.apt.filter(|_| packages::has_apt()), tool.conda) {
+            (Some(package), _) if matches!(tool.file, File::UnpackedProgram(_)) => {
+                to_unpack.push(package);
+            }
             (Some(package), _) => from_apt.push(package),
             (None, Some(package)) => from_conda.push(package),
             (None, None) => by_hand.push(tool.name()),
@@ -121,8 +191,10 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
         "this machine has no apt. Install these with its package manager, then try again: {}",
         by_hand.join(", ")
     );
+    from_conda.sort_unstable();
     from_conda.dedup();
     packages::apt_install(&from_apt)?;
+    packages::apt_unpack(&unpacked_programs(), &to_unpack)?;
     packages::conda_install(&tools::conda_prefix(), &from_conda, &[])?;
     if let Some(tool) = missing().next() {
         bail!(

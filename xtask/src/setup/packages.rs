@@ -1,9 +1,9 @@
 //! Installs from the system's packages and from conda-forge.
 
-use std::io;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Once;
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 
@@ -14,34 +14,74 @@ pub fn has_apt() -> bool {
 }
 
 pub fn apt_install(packages: &[&str]) -> Result<()> {
-    static UPDATE: Once = Once::new();
     if packages.is_empty() {
         return Ok(());
     }
     let list = packages.join(" ");
-    let prefix = process::root_prefix(
-        &format!("`apt-get install {list}`"),
-        &[("DEBIAN_FRONTEND", "noninteractive".as_ref())],
-    )?;
-    let apt_get = |verb| {
-        let mut command = process::prefixed(&prefix, "apt-get");
-        // Standard output is kept for results, such as the benchmark's JSON.
-        command.args([verb, "-qq", "--yes"]).stdout(io::stderr());
-        command
-    };
+    let mut install = apt_get_as_root("install", &format!("`apt-get install {list}`"))?;
     eprintln!("setup: installing with apt: {list}");
+    update_package_lists();
+    process::run(install.arg("--no-install-recommends").args(packages))
+        .with_context(|| format!("cannot install {list}"))
+}
+
+/// Puts the packages' programs in `directory`, and runs none of their scripts.
+pub fn apt_unpack(directory: &Path, packages: &[&str]) -> Result<()> {
+    if packages.is_empty() {
+        return Ok(());
+    }
+    let list = packages.join(" ");
+    eprintln!("setup: unpacking into {}: {list}", directory.display());
+    update_package_lists();
+    let scratch = directory.with_extension("partial");
+    // An interrupted run may have left one.
+    let _ = fs::remove_dir_all(&scratch);
+    fs::create_dir_all(&scratch)?;
+    fs::create_dir_all(directory)?;
+    let mut download = Command::new("apt-get");
+    download
+        .args(["download", "-qq"])
+        .args(packages)
+        .current_dir(&scratch)
+        .stdout(io::stderr());
+    process::run(&mut download).with_context(|| format!("cannot download {list}"))?;
+    for archive in fs::read_dir(&scratch)?.collect::<io::Result<Vec<_>>>()? {
+        process::run(
+            Command::new("dpkg")
+                .arg("--extract")
+                .arg(archive.path())
+                .arg(&scratch),
+        )?;
+    }
+    for programs in ["bin", "usr/bin"]
+        .iter()
+        .flat_map(|bin| fs::read_dir(scratch.join(bin)))
+    {
+        for program in programs {
+            let program = program?;
+            fs::rename(program.path(), directory.join(program.file_name()))?;
+        }
+    }
+    Ok(fs::remove_dir_all(scratch)?)
+}
+
+fn update_package_lists() {
+    static UPDATE: Once = Once::new();
     UPDATE.call_once(|| {
+        let update = apt_get_as_root("update", "`apt-get update`");
         // One broken source fails the update, though the others may have all that we need.
-        if let Err(error) = process::run(&mut apt_get("update")) {
+        if let Err(error) = update.and_then(|mut command| process::run(&mut command)) {
             eprintln!("setup: going on with the package lists at hand: {error}");
         }
     });
-    process::run(
-        apt_get("install")
-            .arg("--no-install-recommends")
-            .args(packages),
-    )
-    .with_context(|| format!("cannot install {list}"))
+}
+
+fn apt_get_as_root(verb: &str, purpose: &str) -> Result<Command> {
+    let prefix = process::root_prefix(purpose, &[("DEBIAN_FRONTEND", "noninteractive".as_ref())])?;
+    let mut command = process::prefixed(&prefix, "apt-get");
+    // Standard output is kept for results, such as the benchmark's JSON.
+    command.args([verb, "-qq", "--yes"]).stdout(io::stderr());
+    Ok(command)
 }
 
 pub fn conda_install(prefix: &Path, packages: &[&str], options: &[&str]) -> Result<()> {

@@ -1,0 +1,146 @@
+{{- define "overlay.image" -}}
+image: {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "overlay.placement" -}}
+hostNetwork: true
+priorityClassName: {{ .Values.priorityClassName }}
+nodeSelector:
+  {{- toYaml .Values.nodeSelector | nindent 2 }}
+tolerations:
+  {{- toYaml .Values.tolerations | nindent 2 }}
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{- define "overlay.securityContext" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+    add:
+      - NET_ADMIN # devices, routes, nftables and attaching programs
+      - NET_RAW # iptables-legacy
+      - BPF # maps and programs
+      - PERFMON # the verifier allows pointer arithmetic only with it
+      - DAC_OVERRIDE # some installers give the CNI directories to another user
+  # The runtime's default profiles forbid writing under /sys/fs/bpf and to the host's directories.
+  appArmorProfile:
+    type: Unconfined
+  seLinuxOptions:
+    type: spc_t
+{{- end }}
+
+{{/* Variables rather than flags, so that `kubectl exec ... overlayctl` finds the directories too. */}}
+{{- define "overlay.directories" -}}
+- name: OVERLAY_CNI_CONF_DIR
+  value: /host/cni/conf
+- name: OVERLAY_CNI_BIN_DIR
+  value: /host/cni/bin
+- name: OVERLAY_SYSCTL_DIR
+  value: /host/sysctl
+- name: OVERLAY_STATE_DIR
+  value: {{ clean .Values.stateDir }}
+{{- end }}
+
+{{/* The plugin reads the state and the pins on the host, so they keep their paths. */}}
+{{- define "overlay.mounts" -}}
+volumeMounts:
+  - name: cni-conf
+    mountPath: /host/cni/conf
+  - name: cni-bin
+    mountPath: /host/cni/bin
+  - name: sysctl
+    mountPath: /host/sysctl
+  - name: state
+    mountPath: {{ include "overlay.stateMount" . }}
+  - name: bpffs
+    mountPath: /sys/fs/bpf
+    mountPropagation: HostToContainer
+  - name: xtables-lock
+    mountPath: /run/xtables.lock
+{{- end }}
+
+{{/* A mount point cannot be removed, so the uninstaller mounts the directory above. */}}
+{{- define "overlay.stateMount" -}}
+{{ ternary (dir (clean .Values.stateDir)) (clean .Values.stateDir) .Values.uninstall }}
+{{- end }}
+
+{{- define "overlay.volumes" -}}
+volumes:
+  - name: cni-conf
+    hostPath:
+      path: {{ .Values.cniConfDir }}
+      type: DirectoryOrCreate
+  - name: cni-bin
+    hostPath:
+      path: {{ .Values.cniBinDir }}
+      type: DirectoryOrCreate
+  - name: sysctl
+    hostPath:
+      path: /proc/sys/net
+      type: Directory
+  - name: state
+    hostPath:
+      path: {{ include "overlay.stateMount" . }}
+      type: DirectoryOrCreate
+  - name: bpffs
+    hostPath:
+      path: /sys/fs/bpf
+      type: Directory
+  - name: xtables-lock
+    hostPath:
+      path: /run/xtables.lock
+      type: FileOrCreate
+{{- end }}
+
+{{- define "overlay.subjects" -}}
+subjects:
+  - kind: ServiceAccount
+    name: overlay
+    namespace: overlay-system
+{{- end }}
+
+{{/* Takes the namespace of the Role. */}}
+{{- define "overlay.roleBinding" -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: overlay
+  namespace: {{ . }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: overlay
+{{ include "overlay.subjects" . }}
+{{- end }}
+
+{{/* The agent and the uninstaller are one DaemonSet, so that they never run side by side. */}}
+{{- define "overlay.daemonSet" -}}
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: overlay
+  namespace: overlay-system
+  labels:
+    app.kubernetes.io/name: overlay
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: overlay
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: {{ ternary "100%" .Values.maxUnavailable .Values.uninstall }}
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: overlay
+    spec:
+      {{- include "overlay.placement" . | nindent 6 }}
+      {{- include "overlay.volumes" . | nindent 6 }}
+{{- end }}

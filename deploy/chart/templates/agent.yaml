@@ -1,0 +1,65 @@
+{{- if not .Values.uninstall }}
+{{ include "overlay.daemonSet" . }}
+      serviceAccountName: overlay
+      terminationGracePeriodSeconds: 10
+      initContainers:
+        - name: mount-bpffs
+          {{- include "overlay.image" . | nindent 10 }}
+          command: [overlayctl, mount-bpffs]
+          # Kubernetes lets only a privileged container's mounts reach the host.
+          securityContext:
+            privileged: true
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - name: bpffs
+              mountPath: /sys/fs/bpf
+              mountPropagation: Bidirectional
+      containers:
+        - name: agent
+          {{- include "overlay.image" . | nindent 10 }}
+          command: [overlay-agent]
+          {{- with .Values.extraArgs }}
+          args:
+            {{- toYaml . | nindent 12 }}
+          {{- end }}
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            - name: OVERLAY_DATAPATH
+              value: {{ .Values.datapath }}
+            - name: OVERLAY_HTTP_ADDRESS
+              value: {{ printf (ternary "[%s]:%v" "%s:%v" (contains ":" .Values.http.host)) .Values.http.host .Values.http.port | quote }}
+            {{- with .Values.apiServer }}
+            - name: OVERLAY_API_SERVER
+              value: {{ quote . }}
+            {{- end }}
+            {{- with .Values.podNetwork }}
+            - name: OVERLAY_POD_NETWORK
+              value: {{ join "," . | quote }}
+            {{- end }}
+            {{- include "overlay.directories" . | nindent 12 }}
+          {{- /* Without a host, the kubelet asks the node's address. */}}
+          {{- $host := ternary "" .Values.http.host (has .Values.http.host (list "0.0.0.0" "::")) }}
+          readinessProbe:
+            httpGet:
+              host: {{ quote $host }}
+              port: {{ .Values.http.port }}
+              path: /readyz
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet:
+              host: {{ quote $host }}
+              port: {{ .Values.http.port }}
+              path: /healthz
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            {{- toYaml .Values.resources | nindent 12 }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          {{- include "overlay.securityContext" . | nindent 10 }}
+          {{- include "overlay.mounts" . | nindent 10 }}
+{{- end }}

@@ -1,0 +1,68 @@
+{{- if not .Values.uninstall }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: overlay
+  namespace: overlay-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: overlay
+rules:
+  # The peers, and the pods that must take the kernel path.
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
+  # The node's tunnel annotations and its NetworkUnavailable condition.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  # To discover the pod network and the Service network.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kubeadm-config, kube-proxy, kube-flannel-cfg]
+    verbs: [get]
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: overlay
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: overlay
+{{ include "overlay.subjects" . }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: overlay
+  namespace: overlay-system
+rules:
+  # The optional ConfigMap `overlay`.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [list, watch]
+---
+{{ include "overlay.roleBinding" "overlay-system" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: overlay
+  namespace: default
+rules:
+  # Events about Nodes live in this namespace.
+  - apiGroups: ["", events.k8s.io]
+    resources: [events]
+    verbs: [create]
+---
+{{ include "overlay.roleBinding" "default" }}
+{{- end }}

@@ -1,0 +1,241 @@
+# Rendered from deploy/chart by `cargo xtask manifests`. See docs/install.md.
+---
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: overlay-system
+  labels:
+    pod-security.kubernetes.io/enforce: privileged
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: overlay
+  namespace: overlay-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: overlay
+rules:
+  # The peers, and the pods that must take the kernel path.
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [list, watch]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [list, watch]
+  # The node's tunnel annotations and its NetworkUnavailable condition.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  # To discover the pod network and the Service network.
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kubeadm-config, kube-proxy, kube-flannel-cfg]
+    verbs: [get]
+  - apiGroups: [networking.k8s.io]
+    resources: [servicecidrs]
+    verbs: [list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: overlay
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: overlay
+subjects:
+  - kind: ServiceAccount
+    name: overlay
+    namespace: overlay-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: overlay
+  namespace: overlay-system
+rules:
+  # The optional ConfigMap `overlay`.
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [list, watch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: overlay
+  namespace: default
+rules:
+  # Events about Nodes live in this namespace.
+  - apiGroups: ["", events.k8s.io]
+    resources: [events]
+    verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: overlay
+  namespace: overlay-system
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: overlay
+subjects:
+  - kind: ServiceAccount
+    name: overlay
+    namespace: overlay-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: overlay
+  namespace: default
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: overlay
+subjects:
+  - kind: ServiceAccount
+    name: overlay
+    namespace: overlay-system
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: overlay
+  namespace: overlay-system
+  labels:
+    app.kubernetes.io/name: overlay
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: overlay
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 1
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: overlay
+    spec:
+      hostNetwork: true
+      priorityClassName: system-node-critical
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      volumes:
+        - name: cni-conf
+          hostPath:
+            path: /etc/cni/net.d
+            type: DirectoryOrCreate
+        - name: cni-bin
+          hostPath:
+            path: /opt/cni/bin
+            type: DirectoryOrCreate
+        - name: sysctl
+          hostPath:
+            path: /proc/sys/net
+            type: Directory
+        - name: state
+          hostPath:
+            path: /var/lib/overlay
+            type: DirectoryOrCreate
+        - name: bpffs
+          hostPath:
+            path: /sys/fs/bpf
+            type: Directory
+        - name: xtables-lock
+          hostPath:
+            path: /run/xtables.lock
+            type: FileOrCreate
+      serviceAccountName: overlay
+      terminationGracePeriodSeconds: 10
+      initContainers:
+        - name: mount-bpffs
+          image: overlay:0.1.0
+          imagePullPolicy: IfNotPresent
+          command: [overlayctl, mount-bpffs]
+          # Kubernetes lets only a privileged container's mounts reach the host.
+          securityContext:
+            privileged: true
+            readOnlyRootFilesystem: true
+          volumeMounts:
+            - name: bpffs
+              mountPath: /sys/fs/bpf
+              mountPropagation: Bidirectional
+      containers:
+        - name: agent
+          image: overlay:0.1.0
+          imagePullPolicy: IfNotPresent
+          command: [overlay-agent]
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            - name: OVERLAY_DATAPATH
+              value: auto
+            - name: OVERLAY_HTTP_ADDRESS
+              value: "127.0.0.1:9473"
+            - name: OVERLAY_CNI_CONF_DIR
+              value: /host/cni/conf
+            - name: OVERLAY_CNI_BIN_DIR
+              value: /host/cni/bin
+            - name: OVERLAY_SYSCTL_DIR
+              value: /host/sysctl
+            - name: OVERLAY_STATE_DIR
+              value: /var/lib/overlay
+          readinessProbe:
+            httpGet:
+              host: "127.0.0.1"
+              port: 9473
+              path: /readyz
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet:
+              host: "127.0.0.1"
+              port: 9473
+              path: /healthz
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            requests:
+              cpu: 50m
+              memory: 64Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add:
+                - NET_ADMIN # devices, routes, nftables and attaching programs
+                - NET_RAW # iptables-legacy
+                - BPF # maps and programs
+                - PERFMON # the verifier allows pointer arithmetic only with it
+                - DAC_OVERRIDE # some installers give the CNI directories to another user
+            # The runtime's default profiles forbid writing under /sys/fs/bpf and to the host's directories.
+            appArmorProfile:
+              type: Unconfined
+            seLinuxOptions:
+              type: spc_t
+          volumeMounts:
+            - name: cni-conf
+              mountPath: /host/cni/conf
+            - name: cni-bin
+              mountPath: /host/cni/bin
+            - name: sysctl
+              mountPath: /host/sysctl
+            - name: state
+              mountPath: /var/lib/overlay
+            - name: bpffs
+              mountPath: /sys/fs/bpf
+              mountPropagation: HostToContainer
+            - name: xtables-lock
+              mountPath: /run/xtables.lock

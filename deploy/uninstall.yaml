@@ -1,0 +1,153 @@
+# Rendered from deploy/chart by `cargo xtask manifests`. See docs/install.md.
+---
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: overlay-system
+  labels:
+    pod-security.kubernetes.io/enforce: privileged
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: overlay
+  namespace: overlay-system
+  labels:
+    app.kubernetes.io/name: overlay
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: overlay
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 100%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: overlay
+    spec:
+      hostNetwork: true
+      priorityClassName: system-node-critical
+      nodeSelector:
+        kubernetes.io/os: linux
+      tolerations:
+        - operator: Exists
+      volumes:
+        - name: cni-conf
+          hostPath:
+            path: /etc/cni/net.d
+            type: DirectoryOrCreate
+        - name: cni-bin
+          hostPath:
+            path: /opt/cni/bin
+            type: DirectoryOrCreate
+        - name: sysctl
+          hostPath:
+            path: /proc/sys/net
+            type: Directory
+        - name: state
+          hostPath:
+            path: /var/lib
+            type: DirectoryOrCreate
+        - name: bpffs
+          hostPath:
+            path: /sys/fs/bpf
+            type: Directory
+        - name: xtables-lock
+          hostPath:
+            path: /run/xtables.lock
+            type: FileOrCreate
+      serviceAccountName: default
+      terminationGracePeriodSeconds: 1
+      # The init container does the work, so a pod that is ready means a host that is clean.
+      initContainers:
+        - name: uninstall
+          command: [overlayctl, uninstall]
+          image: overlay:0.1.0
+          imagePullPolicy: IfNotPresent
+          env:
+            - name: OVERLAY_CNI_CONF_DIR
+              value: /host/cni/conf
+            - name: OVERLAY_CNI_BIN_DIR
+              value: /host/cni/bin
+            - name: OVERLAY_SYSCTL_DIR
+              value: /host/sysctl
+            - name: OVERLAY_STATE_DIR
+              value: /var/lib/overlay
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add:
+                - NET_ADMIN # devices, routes, nftables and attaching programs
+                - NET_RAW # iptables-legacy
+                - BPF # maps and programs
+                - PERFMON # the verifier allows pointer arithmetic only with it
+                - DAC_OVERRIDE # some installers give the CNI directories to another user
+            # The runtime's default profiles forbid writing under /sys/fs/bpf and to the host's directories.
+            appArmorProfile:
+              type: Unconfined
+            seLinuxOptions:
+              type: spc_t
+          volumeMounts:
+            - name: cni-conf
+              mountPath: /host/cni/conf
+            - name: cni-bin
+              mountPath: /host/cni/bin
+            - name: sysctl
+              mountPath: /host/sysctl
+            - name: state
+              mountPath: /var/lib
+            - name: bpffs
+              mountPath: /sys/fs/bpf
+              mountPropagation: HostToContainer
+            - name: xtables-lock
+              mountPath: /run/xtables.lock
+      containers:
+        - name: done
+          command: [overlayctl, uninstall, --stay]
+          image: overlay:0.1.0
+          imagePullPolicy: IfNotPresent
+          env:
+            - name: OVERLAY_CNI_CONF_DIR
+              value: /host/cni/conf
+            - name: OVERLAY_CNI_BIN_DIR
+              value: /host/cni/bin
+            - name: OVERLAY_SYSCTL_DIR
+              value: /host/sysctl
+            - name: OVERLAY_STATE_DIR
+              value: /var/lib/overlay
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+              add:
+                - NET_ADMIN # devices, routes, nftables and attaching programs
+                - NET_RAW # iptables-legacy
+                - BPF # maps and programs
+                - PERFMON # the verifier allows pointer arithmetic only with it
+                - DAC_OVERRIDE # some installers give the CNI directories to another user
+            # The runtime's default profiles forbid writing under /sys/fs/bpf and to the host's directories.
+            appArmorProfile:
+              type: Unconfined
+            seLinuxOptions:
+              type: spc_t
+          volumeMounts:
+            - name: cni-conf
+              mountPath: /host/cni/conf
+            - name: cni-bin
+              mountPath: /host/cni/bin
+            - name: sysctl
+              mountPath: /host/sysctl
+            - name: state
+              mountPath: /var/lib
+            - name: bpffs
+              mountPath: /sys/fs/bpf
+              mountPropagation: HostToContainer
+            - name: xtables-lock
+              mountPath: /run/xtables.lock

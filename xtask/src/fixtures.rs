@@ -1,0 +1,176 @@
+//! `cargo xtask fixtures`: what the tests of installation start from. It is built here, as the user,
+//! since tests run as root.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::dist::rootfs::RootFs;
+use crate::dist::{self, image};
+use crate::setup::{self, Need};
+use crate::{process, workspace};
+
+/// A later release, as far as its maps go: each layout has a higher version, and a map of each kind
+/// has wider values. An edit names a file of overlay-common and the text that it follows.
+const NEXT_RELEASE: [(&str, &str, Edit); 6] = [
+    ("abi.rs", "TABLES_VERSION: u32 = ", Edit::Raise(1)),
+    ("abi.rs", "FLOWS_VERSION: u32 = ", Edit::Raise(1)),
+    ("tables.rs", "pub struct Route {", Edit::Insert(NEW_FIELD)),
+    ("tables.rs", "Route = ", Edit::Raise(16)),
+    ("flows.rs", "pub struct Dials {", Edit::Insert(NEW_FIELD)),
+    ("flows.rs", "Dials = ", Edit::Raise(16)),
+];
+const NEW_FIELD: &str = "pub added: [u64; 2],";
+
+enum Edit {
+    Insert(&'static str),
+    Raise(u32),
+}
+
+impl Edit {
+    fn apply(&self, text: &str, place: &str) -> Option<String> {
+        let (before, after) = text.split_once(place)?;
+        let after = match self {
+            Self::Insert(addition) => format!("{addition}{after}"),
+            Self::Raise(step) => {
+                let (number, rest) = after.split_at(after.find(|c: char| !c.is_ascii_digit())?);
+                format!("{}{rest}", number.parse::<u32>().ok()? + step)
+            }
+        };
+        Some(format!("{before}{place}{after}"))
+    }
+}
+
+pub fn run() -> Result<()> {
+    setup::ensure(&[Need::EbpfToolchain, Need::Kubelets])?;
+    prepare(&dist::binaries()?)
+}
+
+pub fn prepare(binaries: &Path) -> Result<()> {
+    dist::package(binaries)?;
+    let directory = workspace::fixtures_dir();
+
+    let workload = RootFs::new(&directory.join("workload"))?;
+    workload.add_tool("busybox", "usr/bin")?;
+    for applet in ["hostname", "httpd", "sh", "sleep", "wget"] {
+        workload.link(&format!("usr/bin/{applet}"), "busybox")?;
+    }
+    workload.add_libraries_and_licences()?;
+    // With this command it is the runtime's pause image too.
+    let archive = directory.join("workload-image.tar");
+    image::write(&workload, "workload:test", &["sleep", "3600"], &archive)?;
+
+    let binaries = install_next_release(&directory)?;
+    let next = dist::product_files(&binaries, &directory.join("next-rootfs"))?;
+    let archive = directory.join("next-image.tar");
+    image::write(&next, "overlay:next", &["overlay-agent"], &archive)
+}
+
+/// Builds by `cargo install --git`, so that one build serves to test both that and upgrades.
+fn install_next_release(directory: &Path) -> Result<PathBuf> {
+    let source = directory.join("overlay-next");
+    let commit = commit_next_release(&source)?;
+    let root = directory.join("next");
+    if fs::read_to_string(root.join(".crates.toml")).is_ok_and(|record| record.contains(&commit)) {
+        return Ok(root.join("bin"));
+    }
+    let target = directory.join("target");
+    copy_built_dependencies(&target)?;
+    let mut install = workspace::cargo("install");
+    install
+        .args(["overlay-agent", "--locked", "--git"])
+        .arg(format!("file://{}", source.display()))
+        .arg("--config=profile.release.package.overlay-agent.opt-level=0")
+        .arg("--root")
+        .arg(&root)
+        .env("CARGO_TARGET_DIR", &target)
+        .env("OVERLAY_EBPF_TARGET_DIR", target.join("ebpf"));
+    process::run(&mut install).context("cannot install the next release")?;
+    fs::remove_dir_all(target)?;
+    Ok(root.join("bin"))
+}
+
+/// Sharing the checkout's target directory would be quicker still, but there cargo takes the
+/// changed crates and the checkout's own for each other.
+fn copy_built_dependencies(target: &Path) -> Result<()> {
+    let copy = RootFs::new(target)?;
+    let mut pack = Command::new("tar")
+        // This format keeps the exact times that cargo compares.
+        .args(["--create", "--format=posix", "--ignore-failed-read"])
+        .args([
+            "--exclude=*overlay[-_]*",
+            "--exclude=incremental",
+            "release",
+            "ebpf",
+        ])
+        .current_dir(workspace::target_dir())
+        .stdout(Stdio::piped())
+        .spawn()
+        .context("cannot run tar")?;
+    let archive = pack.stdout.take().context("tar has no output")?;
+    let mut unpack = Command::new("tar");
+    process::run(
+        unpack
+            .arg("--extract")
+            .current_dir(copy.path())
+            .stdin(archive),
+    )?;
+    ensure!(pack.wait()?.success(), "cannot copy the built dependencies");
+    Ok(())
+}
+
+/// The same source gives the same commit, whose id this returns.
+fn commit_next_release(directory: &Path) -> Result<String> {
+    let copy = RootFs::new(directory)?;
+    for product in ["overlay-agent", "overlay-common", "overlay-ebpf"] {
+        copy.add_tree(&workspace::root().join(product), product)?;
+    }
+    // The lock file needs the other members, but a change to their code should cause no build.
+    for member in ["tests", "xtask"] {
+        fs::create_dir_all(directory.join(member).join("src"))?;
+        fs::write(directory.join(member).join("src/lib.rs"), "")?;
+    }
+    for file in [
+        "Cargo.toml",
+        "Cargo.lock",
+        "tests/Cargo.toml",
+        "xtask/Cargo.toml",
+    ] {
+        fs::copy(workspace::root().join(file), directory.join(file))?;
+    }
+    for (file, place, edit) in NEXT_RELEASE {
+        let path = directory.join("overlay-common/src").join(file);
+        let edited = edit
+            .apply(&fs::read_to_string(&path)?, place)
+            .with_context(|| {
+                format!(
+                    "overlay-common/src/{file} no longer has `{place}`; update {}",
+                    file!()
+                )
+            })?;
+        fs::write(path, edited)?;
+    }
+    process::run(git(directory).args(["init", "--quiet"]))?;
+    process::run(git(directory).args(["add", "--all"]))?;
+    process::run(git(directory).args(["commit", "--quiet", "--message=The next release"]))?;
+    let commit = process::output(git(directory).args(["rev-parse", "HEAD"]));
+    Ok(commit.context("git names no commit")?.trim().to_owned())
+}
+
+fn git(directory: &Path) -> Command {
+    let mut git = Command::new("git");
+    git.current_dir(directory)
+        .env("GIT_CONFIG_GLOBAL", "/dev/null")
+        // A hook that runs the tests has these set to the checkout's own.
+        .env_remove("GIT_DIR")
+        .env_remove("GIT_WORK_TREE")
+        .env_remove("GIT_INDEX_FILE");
+    for role in ["AUTHOR", "COMMITTER"] {
+        git.env(format!("GIT_{role}_NAME"), "xtask")
+            .env(format!("GIT_{role}_EMAIL"), "xtask@localhost")
+            .env(format!("GIT_{role}_DATE"), "2000-01-01T00:00:00Z");
+    }
+    git
+}
