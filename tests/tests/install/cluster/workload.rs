@@ -1,0 +1,94 @@
+//! Real pods. Each serves its name over HTTP, and the lab's echo server runs in its network stack.
+
+use std::ops::Deref;
+
+use overlay_tests::{EchoServer, Host, Protocol};
+use serde_json::{Value, json};
+
+use super::{Cluster, RealNode};
+
+pub const ECHO_PORT: u16 = 7000;
+pub const HOST_PORT: u16 = 17000;
+const HTTP_PORT: u16 = 8080;
+
+pub struct Workload<'a>(Value, &'a RealNode);
+
+impl<'a> Workload<'a> {
+    /// It becomes ready only once the kubelet's probe has reached it.
+    pub fn new(name: &str, node: &'a RealNode) -> Self {
+        let serve = format!("hostname > /index.html; exec httpd -f -p {HTTP_PORT} -h /");
+        let pod = json!({
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": { "name": name, "labels": { "name": name } },
+            "spec": {
+                "nodeSelector": { "kubernetes.io/hostname": node.name() },
+                "dnsPolicy": "Default",
+                "automountServiceAccountToken": false,
+                "terminationGracePeriodSeconds": 1,
+                "containers": [{
+                    "name": "main",
+                    "image": "workload:test",
+                    "command": ["sh", "-c", serve],
+                    "readinessProbe": { "httpGet": { "port": HTTP_PORT }, "periodSeconds": 1 },
+                }],
+            },
+        });
+        Self(pod, node)
+    }
+
+    pub fn host_port(mut self) -> Self {
+        self.0["spec"]["containers"][0]["ports"] = json!(Protocol::BOTH.map(|protocol| {
+            json!({ "protocol": protocol.name(), "hostPort": HOST_PORT, "containerPort": ECHO_PORT })
+        }));
+        self
+    }
+
+    pub fn annotation(mut self, key: &str, value: &str) -> Self {
+        self.0["metadata"]["annotations"][key] = value.into();
+        self
+    }
+}
+
+pub struct RealPod {
+    _echo: EchoServer,
+    host: Host,
+}
+
+impl RealPod {
+    /// What the container's own `wget` gets from `other`, by way of `kubectl exec`.
+    pub fn fetch_name(&self, cluster: &Cluster, other: &Self) -> String {
+        let url = format!("http://{}/", other.at(HTTP_PORT));
+        let answer = cluster
+            .plane
+            .kubectl(&["exec", self.name(), "--", "wget", "-qO-", &url]);
+        answer.trim().to_owned()
+    }
+}
+
+impl Deref for RealPod {
+    type Target = Host;
+
+    fn deref(&self) -> &Host {
+        &self.host
+    }
+}
+
+impl Cluster {
+    /// Returns once all are ready.
+    pub fn run_pods<const N: usize>(&self, workloads: [Workload; N]) -> [RealPod; N] {
+        let items: Vec<_> = workloads.iter().map(|workload| &workload.0).collect();
+        self.plane
+            .create(&json!({ "apiVersion": "v1", "kind": "List", "items": items }));
+        self.wait(&["--for=condition=Ready", "pods", "--all"]);
+        workloads.map(|Workload(pod, node)| {
+            let name = pod["metadata"]["name"].as_str().expect("a pod has a name");
+            let address = self.plane.get(&format!("pod/{name}"))["status"]["podIP"].take();
+            let host = node.pod_network(name, serde_json::from_value(address).expect("a pod IP"));
+            RealPod {
+                _echo: EchoServer::start(&host, ECHO_PORT),
+                host,
+            }
+        })
+    }
+}

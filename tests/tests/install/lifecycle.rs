@@ -1,0 +1,211 @@
+//! From NotReady nodes to a working cluster and back, as docs/install.md tells it. A cluster is
+//! slow to start, so each test takes one through all of its life.
+
+use overlay_tests::{Connection, NumberedStream, POD_NETWORK, Protocol, ProxyMode, VXLAN_DEVICE};
+
+use crate::artifacts::{NAMESPACE, deploy, fixture};
+use crate::cluster::{Cluster, ECHO_PORT, RealNode};
+use crate::discovery::kubeadm_config;
+use crate::footprint::Footprint;
+use crate::kernel_path;
+use crate::releases::layouts;
+use crate::traffic::{Pods, assert_fast_path};
+
+#[test]
+fn the_manifest_installs_upgrades_and_uninstalls_under_iptables_kube_proxy() {
+    let mut cluster = Cluster::start();
+    cluster.start_kube_proxy(ProxyMode::Iptables);
+    cluster.import_image(&fixture("next-image.tar"));
+    cluster.plane.create(&kubeadm_config(POD_NETWORK));
+    let before = footprints(&cluster);
+    cluster.passed("the nodes are NotReady");
+
+    cluster
+        .plane
+        .kubectl(&["apply", "-f", &deploy("overlay.yaml")]);
+    cluster.wait_until_installed();
+    assert_hosts_are_furnished(&cluster);
+    let log = cluster.kubectl(&["logs", &cluster.agent_pod(&cluster.nodes[0])]);
+    assert!(
+        log.contains(&format!("the pod network is {POD_NETWORK}, from")),
+        "{log}"
+    );
+    assert!(
+        !log.contains("forbidden") && !log.contains("ERROR"),
+        "{log}"
+    );
+    cluster.passed("installed");
+
+    let pods = Pods::start(&cluster);
+    pods.assert_all_traffic(&cluster);
+    cluster.passed("all traffic passes");
+
+    let first = layouts(&cluster.nodes[0]);
+    roll_without_loss(&cluster, &pods, "rollout restart daemonset/overlay");
+    roll_without_loss(
+        &cluster,
+        &pods,
+        "set image daemonset/overlay *=overlay:next",
+    );
+    for node in &cluster.nodes {
+        let next = layouts(node);
+        assert!(
+            next.len() == 2 && next.iter().all(|name| !first.contains(name)),
+            "{next:?}"
+        );
+    }
+    roll_without_loss(&cluster, &pods, "rollout undo daemonset/overlay");
+    for node in &cluster.nodes {
+        assert_eq!(layouts(node), first);
+    }
+
+    delete_pods(&cluster, pods);
+    cluster
+        .plane
+        .kubectl(&["apply", "-f", &deploy("uninstall.yaml")]);
+    cluster.wait_for_rollout();
+    assert_restored(&cluster, &before);
+    cluster
+        .plane
+        .kubectl(&["delete", "--wait=false", "-f", &deploy("overlay.yaml")]);
+    cluster.passed("uninstalled");
+}
+
+#[test]
+fn the_chart_installs_yields_to_policy_and_uninstalls_under_nftables_kube_proxy() {
+    let mut cluster = Cluster::start();
+    let before = footprints(&cluster);
+    cluster.passed("the nodes are NotReady");
+
+    // No kube-proxy runs yet, so only the direct address leads to the API.
+    let chart = deploy("chart");
+    cluster.helm(&format!(
+        "install overlay '{chart}' --set apiServer=https://192.0.2.1:6443"
+    ));
+    cluster.wait_until_installed();
+    assert_hosts_are_furnished(&cluster);
+    cluster.passed("installed");
+
+    cluster.start_kube_proxy(ProxyMode::Nftables);
+    let pods = Pods::start(&cluster);
+    pods.assert_all_traffic(&cluster);
+    cluster.passed("all traffic passes");
+
+    kernel_path::assert_policy_reaches_netfilter(&cluster, &pods);
+    kernel_path::assert_annotations_opt_out(&cluster, &pods);
+    kernel_path::assert_bandwidth_is_limited(&cluster, &pods);
+    cluster.passed("the fast path yields");
+
+    delete_pods(&cluster, pods);
+    cluster.helm(&format!(
+        "upgrade overlay '{chart}' --reuse-values --set uninstall=true"
+    ));
+    cluster.wait_for_rollout();
+    assert_restored(&cluster, &before);
+    cluster.helm("uninstall overlay");
+    cluster.passed("uninstalled");
+}
+
+fn footprints(cluster: &Cluster) -> [Footprint; 2] {
+    cluster.nodes.each_ref().map(|node| Footprint::of(node))
+}
+
+/// birch got all that it lacked, and alder kept what it had.
+fn assert_hosts_are_furnished(cluster: &Cluster) {
+    let [alder, birch] = &cluster.nodes;
+    for node in [alder, birch] {
+        let plugins = node.list("/opt/cni/bin").expect("the directory exists");
+        assert_eq!(plugins, ["bandwidth", "loopback", "overlay-cni", "portmap"]);
+        assert_eq!(
+            node.sh("grep -c ' /sys/fs/bpf bpf ' /proc/self/mounts")
+                .trim(),
+            "1"
+        );
+        let installed = Footprint::of(node);
+        for part in [
+            VXLAN_DEVICE,
+            "/sys/fs/bpf/overlay",
+            "/etc/cni/net.d/",
+            "table ",
+        ] {
+            assert!(installed.mentions(part), "the survey misses {part}");
+        }
+    }
+    let portmap = |node: &RealNode| node.sh("sha256sum /opt/cni/bin/portmap");
+    assert_ne!(
+        portmap(alder),
+        portmap(birch),
+        "alder's own portmap was replaced"
+    );
+
+    let agent = cluster.agent_pod(birch);
+    let run = |command: &[&str]| cluster.kubectl(&[&["exec", &agent, "--"], command].concat());
+    assert!(run(&["overlayctl", "peers"]).contains("alder"));
+    // A match proves that the extensions are there.
+    for program in [
+        "iptables-nft",
+        "iptables-legacy",
+        "ip6tables-nft",
+        "ip6tables-legacy",
+    ] {
+        assert!(run(&[program, "-m", "comment", "--help"]).contains("--comment"));
+    }
+}
+
+/// Replaces every agent under numbered packets and an open connection.
+fn roll_without_loss(cluster: &Cluster, pods: &Pods, kubectl_command: &str) {
+    let Pods {
+        client,
+        neighbour,
+        server,
+    } = pods;
+    let agents = || cluster.nodes.each_ref().map(|node| cluster.agent_pod(node));
+    let old_agents = agents();
+    let connection = Connection::open(Protocol::Tcp, client, server.at(ECHO_PORT));
+    let connection = connection.expect("pods connect");
+    let streams = [(client, server), (server, client), (client, neighbour)]
+        .map(|(from, to)| NumberedStream::start(from, to));
+
+    cluster.kubectl(&kubectl_command.split(' ').collect::<Vec<_>>());
+    cluster.wait_for_rollout();
+
+    let reports = streams.map(NumberedStream::finish);
+    for report in &reports {
+        report.assert_lossless();
+    }
+    assert!(agents().iter().all(|agent| !old_agents.contains(agent)));
+    connection
+        .echo(100_000)
+        .expect("the connection outlives the agents");
+    assert_fast_path(&cluster.nodes[0], client, server);
+    let sent: u32 = reports.iter().map(|report| report.sent).sum();
+    cluster.passed(&format!("`{kubectl_command}` lost none of {sent} packets"));
+}
+
+fn delete_pods(cluster: &Cluster, pods: Pods) {
+    drop(pods);
+    cluster
+        .plane
+        .kubectl(&["delete", "pods", "--all", "--timeout=120s"]);
+}
+
+/// The uninstaller's second container runs the command again, and must survive that.
+fn assert_restored(cluster: &Cluster, before: &[Footprint; 2]) {
+    for (node, before) in cluster.nodes.iter().zip(before) {
+        let pod = cluster.agent_pod(node);
+        cluster.kubectl(&[
+            "exec",
+            &pod,
+            "--container=done",
+            "--",
+            "overlayctl",
+            "uninstall",
+        ]);
+        Footprint::of(node).assert_same_as(before);
+    }
+    let restarts = "--output=jsonpath={..restartCount}";
+    let counts = cluster
+        .plane
+        .kubectl(&["get", "pods", "--namespace", NAMESPACE, restarts]);
+    assert_eq!(counts, "0 0 0 0");
+}

@@ -1,0 +1,80 @@
+//! The chart, the manifests and the image agree.
+
+use std::fs;
+
+use overlay_tests::Namespace;
+
+use crate::artifacts::{deploy, dist};
+
+fn render(options: &str) -> String {
+    Namespace::new("helm").sh(&format!(
+        "helm template overlay '{}' {options}",
+        deploy("chart")
+    ))
+}
+
+fn content(yaml: &str) -> Vec<&str> {
+    (yaml.lines())
+        .filter(|line| !line.trim().is_empty() && !line.starts_with('#'))
+        .collect()
+}
+
+#[test]
+fn the_manifests_are_what_the_chart_renders() {
+    for (file, options) in [
+        ("overlay.yaml", ""),
+        ("uninstall.yaml", "--set uninstall=true"),
+    ] {
+        let manifest = fs::read_to_string(deploy(file)).expect("the manifest is readable");
+        assert!(
+            content(&manifest) == content(&render(options)),
+            "deploy/{file} differs from the chart; change the chart and run `cargo xtask manifests`"
+        );
+    }
+}
+
+#[test]
+fn the_image_is_small_and_has_the_name_that_the_manifests_use() {
+    let image = dist("overlay-image.tar");
+    let size = fs::metadata(&image).expect("the image exists").len();
+    eprintln!("the image is {size} bytes");
+    assert!(size <= 30_000_000);
+    let index = Namespace::new("tar").json(&format!("tar -xOf '{image}' manifest.json"));
+    let tag = index[0]["RepoTags"][0]
+        .as_str()
+        .expect("the image has a tag");
+    for file in ["overlay.yaml", "uninstall.yaml"] {
+        let manifest = fs::read_to_string(deploy(file)).expect("the manifest is readable");
+        let named: Vec<_> = (manifest.lines())
+            .filter_map(|line| line.trim().strip_prefix("image: "))
+            .collect();
+        assert_eq!(named, [tag, tag], "in {file}");
+    }
+}
+
+#[test]
+fn the_charts_values_reach_the_daemonset() {
+    let rendered = render(
+        "--namespace overlay-system --set image.repository=mine/overlay,image.tag=7 \
+         --set 'podNetwork={10.1.0.0/16,10.2.0.0/16},extraArgs={--iface=bond0}' \
+         --set cniBinDir=/data/cni,stateDir=/data/overlay/,http.host=::,http.port=9000",
+    );
+    for line in [
+        "image: mine/overlay:7",
+        r#"value: "10.1.0.0/16,10.2.0.0/16""#,
+        "- --iface=bond0",
+        "path: /data/cni",
+        "mountPath: /data/overlay",
+        r#"value: "[::]:9000""#,
+        r#"host: """#,
+    ] {
+        assert!(
+            rendered.lines().any(|found| found.trim() == line),
+            "no {line} in {rendered}"
+        );
+    }
+    assert!(
+        !rendered.contains("kind: Namespace"),
+        "Helm made the namespace itself"
+    );
+}
