@@ -11,17 +11,21 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 
-use crate::apply::{flow_sweep, node_status};
+use crate::apply::flow_sweep;
 use crate::files::Stored;
+use crate::metrics::Metrics;
+use crate::model::cluster::Cluster;
 use crate::model::config::Config;
-use crate::model::node::Cluster;
+use crate::model::health::Health;
 use crate::model::paths::StateDir;
 use crate::model::status::Status;
-use crate::reconcile::Reconciler;
-use crate::source::{api, nodes_file};
+use crate::reconcile::{self, Inputs};
+use crate::source::api::Access;
+use crate::source::nodes_file;
+use crate::{probe, session};
 
 pub enum NodeSource {
-    Api { kubeconfig: Option<PathBuf> },
+    Api(Access),
     File(PathBuf),
 }
 
@@ -45,26 +49,34 @@ pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -
 
     match source {
         NodeSource::File(path) => {
+            cluster_sender.send_replace(Cluster::offline());
             thread::spawn(move || nodes_file::follow(&path, &cluster_sender));
         }
-        NodeSource::Api { kubeconfig } => {
-            let client = api::connect(kubeconfig.as_deref()).await?;
-            tokio::spawn(node_status::publish(
-                client.clone(),
-                status.clone(),
-                cluster.clone(),
-            ));
-            tokio::spawn(api::follow(client, cluster_sender));
-        }
+        NodeSource::Api(access) => session::start(access, &config, cluster_sender, &status).await?,
     }
-    tokio::spawn(crate::http::serve(listener, status));
+    let (health_sender, health) = watch::channel(Health::default());
+    let (path_mtus_sender, path_mtus) = watch::channel(Default::default());
+    // A result from before this start would be out of date.
+    let _ = crate::files::remove(&config.paths.state.health());
+    if config.peer_probes {
+        let outputs = probe::Outputs {
+            health: health_sender,
+            path_mtus: path_mtus_sender.clone(),
+            file: config.paths.state.health(),
+        };
+        tokio::spawn(probe::run(status.clone(), outputs));
+    }
+    let metrics = Metrics::new(status.clone(), health, config.paths.state.clone());
+    let passes = metrics.passes.clone();
+    tokio::spawn(crate::http::serve(listener, status, metrics));
     let pins = config.paths.pins.clone();
     thread::spawn(move || flow_sweep::run(&pins));
 
     // Applying blocks on locks, the verifier and nft. On its own thread it delays no probe.
     let (stopped_sender, stopped) = oneshot::channel();
     thread::spawn(move || {
-        let reconcile = async { Reconciler::new(config)?.run(cluster, status_sender).await };
+        let reconcile =
+            reconcile::run(config, Inputs { cluster, path_mtus }, status_sender, passes);
         stopped_sender.send(block_on(reconcile).flatten())
     });
     tokio::select! {

@@ -1,11 +1,13 @@
-//! Serves `/healthz` and `/readyz`.
+//! Serves `/healthz`, `/readyz` and `/metrics`, and nothing else.
 
 use std::convert::Infallible;
 use std::future::ready;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http_body_util::Full;
 use hyper::body::Bytes;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Response, StatusCode};
@@ -14,22 +16,30 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
+use crate::metrics::{self, Metrics};
 use crate::model::status::Status;
 
 const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub async fn serve(listener: TcpListener, status: watch::Receiver<Status>) {
+pub async fn serve(listener: TcpListener, status: watch::Receiver<Status>, metrics: Metrics) {
+    let metrics = Arc::new(metrics);
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             // Out of descriptors, most likely, which closing connections will mend.
             sleep(Duration::from_millis(100)).await;
             continue;
         };
-        let status = status.clone();
+        let (status, metrics) = (status.clone(), metrics.clone());
         let service = service_fn(move |request| {
-            let (code, text) = answer(request.uri().path(), &status.borrow());
+            let (content_type, (code, text)) = match request.uri().path() {
+                "/metrics" => (metrics::CONTENT_TYPE, (StatusCode::OK, metrics.encode())),
+                path => ("text/plain; charset=utf-8", answer(path, &status.borrow())),
+            };
             let mut response = Response::new(Full::new(Bytes::from(text)));
             *response.status_mut() = code;
+            response
+                .headers_mut()
+                .insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
             ready(Ok::<_, Infallible>(response))
         });
         let mut builder = http1::Builder::new();
@@ -52,6 +62,9 @@ fn answer(path: &str, status: &Status) -> (StatusCode, String) {
             }
             (StatusCode::SERVICE_UNAVAILABLE, reasons)
         }
-        _ => (StatusCode::NOT_FOUND, "try /healthz or /readyz\n".into()),
+        _ => (
+            StatusCode::NOT_FOUND,
+            "try /healthz, /readyz or /metrics\n".into(),
+        ),
     }
 }

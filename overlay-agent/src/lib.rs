@@ -9,11 +9,15 @@ pub mod cni;
 pub mod compile;
 pub mod ctl;
 pub mod files;
+pub mod flags;
 pub mod http;
 pub mod ipam;
 pub mod kernel;
+pub mod metrics;
 pub mod model;
+pub mod probe;
 pub mod reconcile;
+mod session;
 pub mod source;
 
 /// Property tests run the same cases every time.

@@ -74,7 +74,7 @@ outcomes! {
     WrongVtepMac, "wrong_vtep_mac", Kernel, "a tunnel packet for another MAC than this node's; the sender's table is out of date";
 
     SpoofedSource, "spoofed_source", Drop, "a pod sent from an address that is not its own";
-    NotIp, "not_ip", Drop, "a pod sent a frame that is neither IP nor ARP";
+    NotIp, "not_ip", Drop, "a pod sent a frame that has a VLAN tag, or is neither IP nor ARP";
     UnknownNode, "unknown_node", Drop, "a tunnel packet from an address that is no node's; see `overlayctl peers`";
     WrongNode, "wrong_node", Drop, "a node sent a pod source that belongs to another node";
     Congested, "congested", Drop, "the underlay marked congestion on a packet that does not support ECN";
@@ -82,6 +82,7 @@ outcomes! {
     RewriteFailed, "rewrite_failed", Drop, "the headers could not be written after the packet was resized";
 
     FlowMapFull, "flow_map_full", Note, "a translated flow could not be recorded, so its pod moved to the kernel path";
+    KernelPathPeer, "kernel_path_peer", Kernel, "to a node that is reached through a device without Ethernet headers";
 }
 
 const _: () = assert!(Outcome::ALL.len() <= crate::abi::COUNTER_SLOTS);

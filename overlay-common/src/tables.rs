@@ -44,6 +44,8 @@ impl Peer {
     pub const TUNNEL: u32 = 1;
     /// This node. The entry hides any shorter prefix, and no tunnel packet may claim a source in it.
     pub const LOCAL: u32 = 2;
+    /// Another node, to which only the kernel's VXLAN device can send.
+    pub const KERNEL: u32 = 3;
 }
 
 /// A pod on this node.

@@ -154,7 +154,7 @@ fn check_sender(outer: &Ipv4Header, inner: &Ipv4Header) -> Result<(), Outcome> {
         Some(route) => route.peer.endpoint,
         None => {
             let peer = maps::peer(inner.source).ok_or(Outcome::NotFromPod)?;
-            if peer.kind != Peer::TUNNEL {
+            if peer.kind == Peer::LOCAL {
                 return Err(Outcome::WrongNode);
             }
             route::start(inner.source, peer, now);

@@ -23,6 +23,8 @@ struct Sent<'a> {
 #[inline(always)]
 pub fn handle(skb: &Skb) -> Result<Verdict, Outcome> {
     match skb.ethertype() {
+        // The tag would end up on the outer frame, and let the pod choose the underlay's VLAN.
+        _ if skb.has_vlan_tag() => return Err(Outcome::NotIp),
         ETHERTYPE_IPV4 => {}
         // Every pod solicits IPv6 routers as it starts, which is no fault. The host ignores it.
         ETHERTYPE_ARP | ETHERTYPE_IPV6 => return Err(Outcome::OtherProtocol),
@@ -55,7 +57,7 @@ fn forward(sent: Sent) -> Result<Verdict, Outcome> {
                 return to_same_node(sent, neighbour);
             }
             match maps::peer(destination) {
-                Some(peer) if peer.kind == Peer::TUNNEL => {
+                Some(peer) if peer.kind != Peer::LOCAL => {
                     route::start(destination, peer, sent.now).ok_or(Outcome::NotToPod)?
                 }
                 _ => return Err(to_host_stack(&sent)),
@@ -63,6 +65,9 @@ fn forward(sent: Sent) -> Result<Verdict, Outcome> {
         }
     };
     let flow = admit(&sent)?;
+    if route.peer.kind != Peer::TUNNEL {
+        return Err(Outcome::KernelPathPeer);
+    }
     encap::send(sent.skb, &flow, route)
 }
 

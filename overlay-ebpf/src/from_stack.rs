@@ -57,5 +57,5 @@ fn flow_of(skb: &Skb) -> Option<Flow> {
 #[inline(always)]
 fn is_remote_pod(address: Ipv4, now: u64) -> bool {
     route::cached(address, now).is_some()
-        || maps::peer(address).is_some_and(|peer| peer.kind == Peer::TUNNEL)
+        || maps::peer(address).is_some_and(|peer| peer.kind != Peer::LOCAL)
 }

@@ -77,11 +77,17 @@ impl Skb {
         field!(self.0, protocol) as u16
     }
 
+    /// The kernel moves a VLAN tag out of the frame before TC, and puts it back on transmission.
+    #[inline(always)]
+    pub fn has_vlan_tag(&self) -> bool {
+        field!(self.0, vlan_present) != 0
+    }
+
     /// Whether the frame is untagged and for this device's own MAC.
     #[inline(always)]
     pub fn is_for_this_device(&self) -> bool {
         const PACKET_HOST: u32 = 0;
-        field!(self.0, pkt_type) == PACKET_HOST && field!(self.0, vlan_present) == 0
+        field!(self.0, pkt_type) == PACKET_HOST && !self.has_vlan_tag()
     }
 
     /// The payload of each segment, or zero if this is a single packet.

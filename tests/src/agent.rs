@@ -185,6 +185,7 @@ impl Agent {
 fn launch(node: &Node, flags: &[String]) -> Daemon {
     let mut command = node.command(product_binary("overlay-agent"));
     command.args(["--node-name", node.name()]).args(flags);
-    command.envs(env::var_os("RUST_LOG").map(|filter| ("RUST_LOG", filter)));
+    // Probes would blur the counts of the tunnel device. `--peer-probes=true` turns them on.
+    command.env("OVERLAY_PEER_PROBES", "false");
     Daemon::spawn(&format!("overlay-agent on {}", node.name()), command)
 }

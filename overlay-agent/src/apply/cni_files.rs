@@ -1,6 +1,7 @@
 //! Installs the plugin and its configuration. The configuration comes last: the kubelet takes it as
 //! the sign that the node can run pods.
 
+use std::path::Path;
 use std::{env, fs};
 
 use anyhow::{Context, Result};
@@ -8,37 +9,62 @@ use serde_json::json;
 
 use crate::files::{self, Durability, Stored};
 use crate::kernel::system::boot_id;
-use crate::model::lease::PodSetup;
+use crate::model::config::{Config, SubnetSource};
+use crate::model::footprint::Footprint;
+use crate::model::lease::{NETWORK_NAME, PodSetup};
 use crate::model::paths::{PLUGIN_NAME, Paths};
 use crate::model::plan::Local;
+use crate::source::calico;
 
-/// flannel's name for the network. portmap names its rules after it, so keeping it lets DEL clean
-/// up after pods that flannel started.
-const NETWORK_NAME: &str = "cbr0";
+/// Beside the agent: other projects' plugins, for hosts that lack them.
+const BUNDLED_PLUGINS: &str = "cni-plugins";
 
-/// Copies the plugin that stands beside the agent to where runtimes look for it.
-pub fn install_plugin(paths: &Paths) -> Result<()> {
-    let source = env::current_exe()?.with_file_name(PLUGIN_NAME);
-    if !source.exists() && paths.plugin().exists() {
-        return Ok(());
+/// Copies the plugins that stand beside the agent to where runtimes look for them.
+pub fn install_plugins(paths: &Paths) -> Result<usize> {
+    let directories = [&paths.cni_bin_dir, &paths.cni_conf_dir].map(|path| path.ancestors());
+    for missing in directories
+        .into_iter()
+        .flat_map(|up| up.take_while(|path| !path.exists()))
+    {
+        Footprint::record(&paths.state, |f| {
+            f.created_directories.extend([missing.into()])
+        })?;
     }
-    let binary = fs::read(&source).with_context(|| {
-        let (source, target) = (source.display(), paths.plugin());
-        format!(
-            "cannot read {source}; put the plugin there or at {}",
-            target.display()
-        )
+    let agent = env::current_exe()?;
+    let mut changes = 0;
+    for (name, source) in files::list(&agent.with_file_name(BUNDLED_PLUGINS))? {
+        let target = paths.cni_bin_dir.join(&name);
+        if !target.exists() && source.is_file() {
+            Footprint::record(&paths.state, |f| f.installed_plugins.extend([name]))?;
+            changes += copy(&source, &target)?;
+        }
+    }
+    let source = agent.with_file_name(PLUGIN_NAME);
+    if source.exists() || !paths.plugin().exists() {
+        changes += copy(&source, &paths.plugin())?;
+    }
+    Ok(changes)
+}
+
+fn copy(source: &Path, target: &Path) -> Result<usize> {
+    let binary = fs::read(source).with_context(|| {
+        let (source, target) = (source.display(), target.display());
+        format!("cannot read {source}; put the plugin there or at {target}")
     })?;
-    files::replace(&paths.plugin(), &binary, 0o755, Durability::Synced).map(drop)
+    files::replace(target, &binary, 0o755, Durability::Synced).map(usize::from)
 }
 
 /// Returns the number of files that changed.
-pub fn write_configuration(paths: &Paths, local: &Local) -> Result<usize> {
+pub fn write_configuration(config: &Config, local: &Local) -> Result<usize> {
+    let paths = &config.paths;
     let setup = PodSetup {
         boot_id: boot_id()?,
         subnets: local.subnets.clone(),
         mtu: local.mtu,
         pin_dir: paths.pins.clone(),
+        opt_outs: local.opt_outs.clone(),
+        can_grow: local.subnet_source == SubnetSource::Allocate,
+        delegate: (local.subnet_source == SubnetSource::Calico).then(|| calico::delegate(config)),
     };
     let wrote_setup = setup.save(&paths.state.pod_setup())?;
 
@@ -53,8 +79,12 @@ pub fn write_configuration(paths: &Paths, local: &Local) -> Result<usize> {
             plugins.push(json!({"type": plugin, "capabilities": {capability: true}}));
         }
     }
+    let delegate = setup.delegate.as_ref();
+    let name = delegate
+        .and_then(|d| d.config["name"].as_str())
+        .unwrap_or(NETWORK_NAME);
     // The newest version that every runtime and every release of those two plugins accepts.
-    let list = json!({"cniVersion": "0.4.0", "name": NETWORK_NAME, "plugins": plugins});
+    let list = json!({"cniVersion": "0.4.0", "name": name, "plugins": plugins});
     let text = format!("{list:#}\n");
     let wrote_list = files::replace(
         &paths.cni_conf(),

@@ -1,147 +1,170 @@
 //! The eBPF side: loads the programs, fills the maps, and only then attaches.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use anyhow::Result;
 use tracing::Level;
 
+use super::changes::Changes;
 use super::pods::RunningPods;
-use super::{flow_sweep, map_rows};
+use super::{flow_sweep, map_rows, pod};
 use crate::compile::tables::{MapTables, settings};
 use crate::files;
-use crate::kernel::hooks::{Hook, Role};
+use crate::kernel::hooks::{Hook, Role, has_tcx};
 use crate::kernel::loader::{self, Loaded};
 use crate::kernel::maps::{FLOW_MAPS, Flows, SweptAt, TABLE_MAPS, Tables};
+use crate::kernel::program_log;
 use crate::kernel::system::boot_id;
 use crate::model::config::Datapath;
-use crate::model::host::Device;
 use crate::model::mac::Mac;
 use crate::model::paths::PinDir;
-use crate::model::plan::{Local, Peer};
+use crate::model::plan::Local;
 use crate::model::problem::Problem;
 
 static SHRINK_FLAGS: LazyLock<u32> = LazyLock::new(loader::shrink_flags);
 
+const NEWER_KERNEL: &str = "run the agent as root on Linux 5.13 or later, with eBPF allowed";
+
+/// Each hook, with its device's name.
+pub type Hooks = BTreeMap<Hook, String>;
+
 /// What one pass over the fast path works from.
 pub struct Wanted<'a> {
     pub local: &'a Local,
-    pub peers: &'a [Peer],
-    pub tunnel: &'a Device,
+    pub maps: &'a MapTables,
+    pub tunnel_index: u32,
     pub pods: &'a RunningPods,
 }
 
-pub struct Applied {
+/// The datapath in use, and why if it is not the one that was asked for.
+#[derive(Clone)]
+pub struct InUse {
     pub datapath: Datapath,
-    pub changes: usize,
     pub problem: Option<Problem>,
 }
 
 pub struct FastPath {
     pins: PinDir,
-    requested: Option<Datapath>,
     state: State,
+    /// As last attached.
+    hooks: Hooks,
 }
 
 enum State {
     NotLoaded,
-    /// With the reason, if XDP was asked for and did not load.
-    Loaded(Option<String>),
+    Loaded {
+        /// Why XDP, if it was asked for, did not load.
+        xdp_refusal: Option<String>,
+    },
     /// The kernel's answer will not change while it runs.
     Unavailable(Problem),
 }
 
 impl FastPath {
-    pub fn new(pins: PinDir, requested: Option<Datapath>) -> Self {
+    pub fn new(pins: PinDir) -> Self {
         Self {
             pins,
-            requested,
             state: State::NotLoaded,
+            hooks: Hooks::new(),
         }
     }
 
     /// Call with the lease store locked, so that no plugin attaches programs before their maps are
     /// filled.
-    pub fn apply(&mut self, wanted: &Wanted) -> Result<Applied> {
+    pub fn apply(&mut self, wanted: &Wanted, changes: &mut Changes) -> Result<InUse> {
         let _no_sweep = flow_sweep::EXCLUSION.lock();
-        if self.requested == Some(Datapath::Kernel) {
-            return self.fall_back(None);
+        let local = wanted.local;
+        if local.datapath == Some(Datapath::Kernel) {
+            return self.fall_back(None, changes);
         }
-        if !wanted.local.nic.is_ethernet {
-            let why = format!("{} is not an Ethernet device", wanted.local.nic.name);
-            return self.fall_back(Some(kernel_path(
-                why,
-                "name an Ethernet device with --iface",
-            )));
+        if local.uplinks.is_empty() {
+            let why = format!("{} is not an Ethernet device", local.nic.name);
+            let problem = kernel_path(why, "name an Ethernet device with --iface");
+            return self.fall_back(Some(problem), changes);
         }
-        if matches!(self.state, State::Loaded(_)) && !self.pins_are_whole() {
-            tracing::warn!(
-                "pins under {} are gone; loading again",
-                self.pins.root().display()
-            );
-            self.state = State::NotLoaded;
-        }
-        let is_first = matches!(self.state, State::NotLoaded);
-        if is_first {
-            self.load()?;
-        }
-        let xdp_refusal = match &self.state {
-            State::Unavailable(problem) => return self.fall_back(Some(problem.clone())),
-            State::Loaded(refusal) => refusal.clone(),
-            State::NotLoaded => None,
+        let is_fresh = match self.state {
+            State::NotLoaded => true,
+            State::Loaded { .. } => !self.pins_are_whole(),
+            State::Unavailable(_) => false,
         };
+        if is_fresh {
+            self.state = self.load(local)?;
+        }
+        if let State::Unavailable(problem) = &self.state {
+            return self.fall_back(Some(problem.clone()), changes);
+        }
 
         let (mut tables, mut flows) = (Tables::open(&self.pins)?, Flows::open(&self.pins)?);
-        let mut changes = self.fill_peers(&mut tables, wanted.local, wanted.peers)?;
-        changes += map_rows::fill_pods(&mut tables, &mut flows, wanted.pods)?;
-        if is_first {
-            self.stop_other_versions()?;
+        if is_fresh {
+            changes.note("eBPF programs", 1);
+            changes.note("eBPF maps", self.apply_peers(local, None, wanted.maps)?);
+            stop_fast_paths(&self.pins, |path| path != self.pins.flows())?;
         }
-        let mut hooks = tc_hooks(wanted);
-        let mut attached = 0;
-        for (position, &(hook, name)) in hooks.iter().enumerate() {
-            match hook.attach(name, &self.pins) {
-                Ok(is_new) => attached += usize::from(is_new),
-                // A kernel that takes no first hook takes none.
-                Err(error) if position == 0 && Hook::pinned(&self.pins)?.is_empty() => {
-                    let problem = kernel_path(format!("{error:#}"), NEWER_KERNEL);
-                    self.state = State::Unavailable(problem.clone());
-                    return self.fall_back(Some(problem));
-                }
-                Err(error) => return Err(error),
+        let pods = map_rows::wanted_pods(local, wanted.pods);
+        let mut unseen = map_rows::fill_pods(&mut tables, &mut flows, &pods)?;
+        changes.note("eBPF maps", unseen);
+
+        let is_off = flows.swept_at.get()? == 0;
+        let mut hooks = tc_hooks(local, wanted.tunnel_index, wanted.pods);
+        match self.attach_tc(&hooks, is_off) {
+            Ok(attached) => {
+                changes.note("eBPF attachments", attached);
+                unseen += attached;
             }
+            // A kernel that takes no first hook takes none.
+            Err(error) if is_fresh && is_off => {
+                let problem = kernel_path(format!("{error:#}"), NEWER_KERNEL);
+                self.state = State::Unavailable(problem.clone());
+                return self.fall_back(Some(problem), changes);
+            }
+            Err(error) => return Err(error),
         }
-        let (datapath, problem) = self.attach_xdp(wanted.local, xdp_refusal, &mut hooks);
-        changes += attached + self.remove_all_but(&hooks)?;
-        // Flows may have been translated while a hook was missing.
-        if is_first || attached > 0 || flows.swept_at.get()? == 0 {
+        let in_use = self.attach_xdp(local, &mut hooks, changes);
+        self.remove_all_but(&hooks)?;
+        self.hooks = hooks;
+        // Flows may have been translated while a hook or a pod's entry was missing.
+        if is_fresh || is_off || unseen > 0 {
             flow_sweep::sweep(&tables, &mut flows)?;
         }
-        Ok(Applied {
-            datapath,
-            changes,
-            problem,
-        })
+        Ok(in_use)
     }
 
     /// The part that a change of Nodes needs. It takes no lock, since no plugin writes these maps.
-    pub fn apply_peers(&self, local: &Local, peers: &[Peer]) -> Result<usize> {
-        match (&self.state, Tables::open(&self.pins)) {
-            (State::Loaded(_), Ok(mut tables)) => self.fill_peers(&mut tables, local, peers),
-            _ => Ok(0),
-        }
-    }
-
-    fn fill_peers(&self, tables: &mut Tables, local: &Local, peers: &[Peer]) -> Result<usize> {
-        let signature = match self.requested {
+    /// Without `held`, it reads what the maps hold.
+    pub fn apply_peers(
+        &self,
+        local: &Local,
+        held: Option<&MapTables>,
+        wanted: &MapTables,
+    ) -> Result<usize> {
+        let (State::Loaded { .. }, Ok(mut tables)) = (&self.state, Tables::open(&self.pins)) else {
+            return Ok(0);
+        };
+        let signature = match local.datapath {
             Some(Datapath::Xdp) => Some(Mac::xdp_signature(&boot_id()?)),
             _ => None,
         };
         let settings = settings(local, *SHRINK_FLAGS, signature);
-        map_rows::fill_peers(tables, settings, &MapTables::of(local, peers))
+        let read;
+        let held = match held {
+            Some(held) => held,
+            None => {
+                read = map_rows::read_peers(&tables)?;
+                &read
+            }
+        };
+        map_rows::fill_peers(&mut tables, settings, held, wanted)
     }
 
-    fn load(&mut self) -> Result<()> {
+    /// No event tells of a deleted pin or a detached link, so this looks, cheaply.
+    pub fn is_intact(&self) -> bool {
+        let is_live = |(hook, _): (&Hook, &String)| hook.is_attached(&self.pins);
+        !matches!(self.state, State::Loaded { .. })
+            || self.pins_are_whole() && self.hooks.iter().all(is_live)
+    }
+
+    fn load(&self, local: &Local) -> Result<State> {
         let debug_log = tracing::enabled!(target: "overlay_ebpf", Level::DEBUG);
         let mut loaded = match Loaded::new(&self.pins, debug_log) {
             Ok(loaded) => loaded,
@@ -153,12 +176,14 @@ impl FastPath {
                 ));
             }
             Err(error) => {
-                self.state = State::Unavailable(kernel_path(format!("{error:#}"), NEWER_KERNEL));
-                return Ok(());
+                return Ok(State::Unavailable(kernel_path(
+                    format!("{error:#}"),
+                    NEWER_KERNEL,
+                )));
             }
         };
         let mut xdp_refusal = None;
-        if self.requested == Some(Datapath::Xdp) {
+        if local.datapath == Some(Datapath::Xdp) {
             let pinned = loaded
                 .load_xdp()
                 .and_then(|()| loaded.pin(Role::Xdp, &self.pins));
@@ -168,10 +193,12 @@ impl FastPath {
             loaded.pin(role, &self.pins)?;
         }
         if debug_log {
-            crate::kernel::program_log::forward(&mut loaded.object)?;
+            program_log::forward(&mut loaded.object)?;
         }
-        self.state = State::Loaded(xdp_refusal);
-        Ok(())
+        if !has_tcx() {
+            tracing::info!("attaching with clsact, since this kernel has no tcx");
+        }
+        Ok(State::Loaded { xdp_refusal })
     }
 
     fn pins_are_whole(&self) -> bool {
@@ -181,76 +208,85 @@ impl FastPath {
             && FLOW_MAPS.iter().all(|name| flows.join(name).exists())
     }
 
-    fn attach_xdp<'a>(
-        &self,
-        local: &'a Local,
-        refusal: Option<String>,
-        hooks: &mut Vec<(Hook, &'a str)>,
-    ) -> (Datapath, Option<Problem>) {
-        if self.requested != Some(Datapath::Xdp) {
-            return (Datapath::Tc, None);
-        }
-        let (ifindex, name) = (local.nic.index, local.nic.name.as_str());
-        let hook = Hook {
-            ifindex,
-            role: Role::Xdp,
-        };
-        let attach = || {
-            hook.attach(name, &self.pins)
-                .err()
-                .map(|e| format!("{e:#}"))
-        };
-        let Some(why) = refusal.or_else(attach) else {
-            hooks.push((hook, name));
-            return (Datapath::Xdp, None);
-        };
-        let fix = "use a NIC whose driver has native XDP at this MTU and no other XDP program, or \
-                   pass --datapath tc";
-        let problem = Problem::warning("XdpUnavailable", format!("using TC: {why}"), fix);
-        (Datapath::Tc, Some(problem))
-    }
-
-    /// Programs with another layout of the flow maps would miss what ours record, so their traffic
-    /// takes the kernel path until every hook is swapped.
-    fn stop_other_versions(&self) -> Result<()> {
-        for (_, path) in files::list(self.pins.root())? {
-            if path != self.pins.flows()
-                && let Ok(mut swept_at) = SweptAt::open(&path)
-            {
-                swept_at.stop_fast_path()?;
+    /// Returns how many hooks had no program of ours.
+    fn attach_tc(&self, hooks: &Hooks, fast_path_is_off: bool) -> Result<usize> {
+        // While packets skip the stack, its exits must record first. While none do, the entries go
+        // first: their marks keep the exits from recording direct flows.
+        let mut ordered: Vec<_> = hooks.iter().collect();
+        ordered.sort_by_key(|(hook, _)| (hook.role == Role::Stack) == fast_path_is_off);
+        let mut attached = 0;
+        for (hook, name) in ordered {
+            match hook.attach(name, &self.pins) {
+                Ok(is_new) => attached += usize::from(is_new),
+                // A pod's namespace may go at any moment, and its veth with it.
+                Err(_) if nix::net::if_::if_nametoindex(name.as_str()).is_err() => {}
+                Err(error) => return Err(error),
             }
         }
-        Ok(())
+        Ok(attached)
     }
 
-    fn remove_all_but(&self, wanted: &[(Hook, &str)]) -> Result<usize> {
-        let wanted: BTreeSet<Hook> = wanted.iter().map(|&(hook, _)| hook).collect();
-        let mut unwanted = Hook::pinned(&self.pins)?;
-        unwanted.retain(|hook| !wanted.contains(hook));
-        for hook in &unwanted {
-            hook.detach(&self.pins)?;
-        }
-        for (name, path) in files::list(self.pins.root())? {
-            if PinDir::is_versioned(&name)
-                && path != self.pins.tables()
-                && path != self.pins.flows()
-            {
-                files::remove(&path)?;
+    fn attach_xdp(&self, local: &Local, hooks: &mut Hooks, changes: &mut Changes) -> InUse {
+        let mut in_use = InUse {
+            datapath: Datapath::Tc,
+            problem: None,
+        };
+        let (Some(Datapath::Xdp), State::Loaded { xdp_refusal }) = (local.datapath, &self.state)
+        else {
+            return in_use;
+        };
+        for (&ifindex, name) in &local.uplinks {
+            let hook = Hook {
+                ifindex,
+                role: Role::Xdp,
+            };
+            let attach = || {
+                hook.attach(name, &self.pins)
+                    .map_err(|error| format!("{error:#}"))
+            };
+            match xdp_refusal.clone().map_or_else(attach, Err) {
+                Ok(is_new) => {
+                    changes.note("eBPF attachments", is_new.into());
+                    hooks.insert(hook, name.clone());
+                    in_use.datapath = Datapath::Xdp;
+                }
+                Err(why) => {
+                    let fix = "use a NIC whose driver has native XDP at this MTU and no other XDP \
+                               program, or pass --datapath tc";
+                    let message = format!("using TC on {name}: {why}");
+                    in_use.problem = Some(Problem::warning("XdpUnavailable", message, fix));
+                }
             }
         }
-        Ok(unwanted.len())
+        in_use
     }
 
-    fn fall_back(&self, problem: Option<Problem>) -> Result<Applied> {
-        Ok(Applied {
-            datapath: Datapath::Kernel,
-            changes: remove(&self.pins)?,
-            problem,
+    fn remove_all_but(&self, wanted: &Hooks) -> Result<()> {
+        for hook in Hook::pinned(&self.pins)? {
+            if !wanted.contains_key(&hook) {
+                hook.detach(&self.pins)?;
+            }
+        }
+        let mut directories = versioned_directories(&self.pins).into_iter();
+        let current = [self.pins.tables(), self.pins.flows()];
+        directories.try_for_each(|path| {
+            if current.contains(&path) {
+                Ok(())
+            } else {
+                files::remove(&path)
+            }
         })
     }
-}
 
-const NEWER_KERNEL: &str = "run the agent as root on Linux 6.6 or later, with eBPF allowed";
+    fn fall_back(&mut self, problem: Option<Problem>, changes: &mut Changes) -> Result<InUse> {
+        if matches!(self.state, State::Loaded { .. }) {
+            self.state = State::NotLoaded;
+        }
+        changes.note("eBPF attachments", remove(&self.pins)?);
+        let datapath = Datapath::Kernel;
+        Ok(InUse { datapath, problem })
+    }
+}
 
 fn kernel_path(why: String, fix: &str) -> Problem {
     Problem::warning(
@@ -260,34 +296,60 @@ fn kernel_path(why: String, fix: &str) -> Problem {
     )
 }
 
-/// Takes the fast path away without losing a packet. Returns the number of hooks that it had.
-pub fn remove(pins: &PinDir) -> Result<usize> {
-    let mut directories = files::list(pins.root()).unwrap_or_default();
-    directories.retain(|(name, _)| PinDir::is_versioned(name));
-    // The hooks go one by one, and none may carry a flow that a missing one would have recorded.
-    for (_, path) in &directories {
+/// The directories of maps and programs, of every release.
+fn versioned_directories(pins: &PinDir) -> Vec<std::path::PathBuf> {
+    let entries = files::list(pins.root()).unwrap_or_default().into_iter();
+    entries
+        .filter(|(name, _)| PinDir::is_versioned(name))
+        .map(|(_, path)| path)
+        .collect()
+}
+
+/// Hooks are swapped or removed one by one. Programs that would then miss what the others record
+/// hand all their traffic to the kernel path first.
+fn stop_fast_paths(pins: &PinDir, applies_to: impl Fn(&std::path::Path) -> bool) -> Result<()> {
+    for path in versioned_directories(pins)
+        .iter()
+        .filter(|path| applies_to(path))
+    {
         if let Ok(mut swept_at) = SweptAt::open(path) {
             swept_at.stop_fast_path()?;
         }
     }
-    let hooks = Hook::pinned(pins).map_or(0, |hooks| hooks.len());
-    if hooks > 0 {
-        files::remove(&pins.links())?;
-    }
-    directories
-        .iter()
-        .try_for_each(|(_, path)| files::remove(path))?;
-    Ok(hooks)
+    Ok(())
 }
 
-/// The exits of the stack come first, so that flows are recorded before any can skip it.
-fn tc_hooks<'a>(wanted: &Wanted<'a>) -> Vec<(Hook, &'a str)> {
-    let on = |ifindex, role, name: &'a String| (Hook { ifindex, role }, name.as_str());
-    let pods = wanted.pods.values().map(|pod| &pod.device);
-    let exits = [wanted.tunnel].into_iter().chain(pods.clone());
-    let nic = &wanted.local.nic;
-    (exits.map(|device| on(device.index, Role::Stack, &device.name)))
-        .chain(pods.map(|device| on(device.index, Role::Pod, &device.name)))
-        .chain([on(nic.index, Role::Wire, &nic.name)])
-        .collect()
+/// Takes the fast path away without losing a packet. Returns the number of hooks that it had.
+pub fn remove(pins: &PinDir) -> Result<usize> {
+    stop_fast_paths(pins, |_| true)?;
+    let mut hooks = Hook::pinned(pins).unwrap_or_default();
+    // XDP goes before the TC program that delivers what it strips.
+    hooks.sort_by_key(|hook| hook.role != Role::Xdp);
+    hooks.iter().try_for_each(|hook| hook.detach(pins))?;
+    versioned_directories(pins)
+        .iter()
+        .try_for_each(|path| files::remove(path))?;
+    Ok(hooks.len())
+}
+
+pub fn tc_hooks(local: &Local, tunnel_index: u32, pods: &RunningPods) -> Hooks {
+    let tunnel = Hook {
+        ifindex: tunnel_index,
+        role: Role::Stack,
+    };
+    let mut hooks = Hooks::from([(tunnel, local.tunnel.device.clone())]);
+    for (&ifindex, name) in &local.uplinks {
+        hooks.insert(
+            Hook {
+                ifindex,
+                role: Role::Wire,
+            },
+            name.clone(),
+        );
+    }
+    for pod in pods.values() {
+        let name = &pod.device.name;
+        hooks.extend(pod::hooks(&pod.device, &pod.lease).map(|hook| (hook, name.clone())));
+    }
+    hooks
 }

@@ -1,11 +1,12 @@
 //! Keeps overlay's nftables table as compiled.
 
+use std::collections::BTreeMap;
+
 use anyhow::Result;
 
 use crate::compile::diff::Diff;
-use crate::compile::ruleset::{NODES_SET, Ruleset, TABLE};
+use crate::compile::ruleset::{Element, Ruleset, TABLE};
 use crate::kernel::nft;
-use crate::model::subnet::listed;
 
 #[derive(Default)]
 pub struct Firewall {
@@ -14,37 +15,62 @@ pub struct Firewall {
     applied: Option<(Ruleset, String)>,
 }
 
+pub fn listing() -> Result<String> {
+    nft::run(&format!("list table {TABLE}"))
+}
+
+pub fn remove() -> Result<()> {
+    nft::run(&removal()).map(drop)
+}
+
+/// Adding first makes the delete succeed.
+fn removal() -> String {
+    format!("add table {TABLE}\ndelete table {TABLE}\n")
+}
+
 impl Firewall {
+    /// Reads the table. If it has drifted, the next [`Self::apply`] writes it whole.
+    pub fn is_intact(&mut self) -> bool {
+        self.applied
+            .take_if(|(_, printed)| !listing().is_ok_and(|now| now == *printed));
+        self.applied.is_some()
+    }
+
     /// Returns the number of changes.
     pub fn apply(&mut self, wanted: Ruleset) -> Result<usize> {
-        let list = || nft::run(&format!("list table {TABLE}"));
-        let intact = self.applied.take().filter(|(applied, listing)| {
-            applied.definition == wanted.definition && list().is_ok_and(|now| now == *listing)
-        });
-        let (mut script, held) = match intact {
-            Some((applied, listing)) if applied == wanted => {
-                self.applied = Some((applied, listing));
-                return Ok(0);
-            }
-            Some((applied, _)) => (String::new(), applied.nodes),
-            None => {
-                // Adding first makes the delete succeed. It is all one transaction, so no packet
-                // meets a missing table.
-                let definition = &wanted.definition;
-                let script = format!("add table {TABLE}\ndelete table {TABLE}\n{definition}");
-                (script, Default::default())
-            }
-        };
-        let diff = Diff::between(&held, &wanted.nodes);
-        let changes = diff.changes() + usize::from(!script.is_empty());
-        for (verb, rows) in [("add", diff.write), ("delete", diff.remove)] {
-            if !rows.is_empty() {
-                let addresses = listed(rows.iter().map(|(address, ())| address));
-                script += &format!("{verb} element {TABLE} {NODES_SET} {{ {addresses} }}\n");
-            }
+        if self
+            .applied
+            .as_ref()
+            .is_some_and(|(applied, _)| *applied == wanted)
+        {
+            return Ok(0);
         }
+        // The listing after this change must not make someone else's damage look like ours.
+        self.is_intact();
+        let (mut script, held) = match self.applied.take() {
+            Some((applied, _)) if applied.definition == wanted.definition => {
+                (String::new(), applied.elements)
+            }
+            // It is all one transaction, so no packet meets a missing table.
+            _ => (removal() + &wanted.definition, BTreeMap::new()),
+        };
+        let diff = Diff::between(&held, &wanted.elements);
+        let changes = if script.is_empty() { diff.changes() } else { 1 };
+        script += &element_commands("add", &diff.write);
+        script += &element_commands("delete", &diff.remove);
         nft::run(&script)?;
-        self.applied = Some((wanted, list()?));
+        self.applied = Some((wanted, listing()?));
         Ok(changes)
     }
+}
+
+fn element_commands(verb: &str, elements: &[(Element, ())]) -> String {
+    let mut by_set = BTreeMap::<_, Vec<_>>::new();
+    for (set, text) in elements.iter().map(|(element, ())| element.written()) {
+        by_set.entry(set).or_default().push(text);
+    }
+    let command = |(set, texts): (String, Vec<String>)| {
+        format!("{verb} element {TABLE} {set} {{ {} }}\n", texts.join(", "))
+    };
+    by_set.into_iter().map(command).collect()
 }

@@ -3,12 +3,13 @@
 
 use std::collections::BTreeSet;
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use overlay_common::address::Ipv4;
-use overlay_common::flows::FlowKey;
+use overlay_common::flows::{FlowKey, Socket};
 use overlay_common::wire::{PROTOCOL_ICMP, PROTOCOL_TCP, PROTOCOL_UDP};
 
 use crate::kernel::conntrack::{self, Connection, Direction};
@@ -22,6 +23,13 @@ const HURRIED_PERIOD: Duration = Duration::from_secs(2);
 
 /// Held by a sweep, and by whoever must not have one turn the fast path on meanwhile.
 pub static EXCLUSION: Mutex<()> = Mutex::new(());
+
+static RECORDED_FLOWS: AtomicUsize = AtomicUsize::new(0);
+
+/// The map's size when the last sweep began. Counting takes a system call for each entry.
+pub fn recorded_flows() -> usize {
+    RECORDED_FLOWS.load(Ordering::Relaxed)
+}
 
 /// Sweeps from time to time, for ever.
 pub fn run(pins: &PinDir) {
@@ -52,12 +60,24 @@ pub fn sweep(tables: &Tables, flows: &mut Flows) -> Result<()> {
     let began = next_tick()?;
     let pods: BTreeSet<Ipv4> = rows(&tables.pods)?.into_keys().collect();
     let mut ended: BTreeSet<FlowKey> = flows.stack_flows.keys().collect::<Result<_, _>>()?;
-    let mut missing = BTreeSet::new();
+    RECORDED_FLOWS.store(ended.len(), Ordering::Relaxed);
+    let (mut missing, mut needless) = (BTreeSet::new(), BTreeSet::new());
     conntrack::for_each(|connection| {
         for direction in [connection.original, connection.reply] {
             let key = FlowKey::new(direction.protocol, direction.source, direction.destination);
-            if !ended.remove(&key)
-                && connection.is_translated()
+            let is_recorded = ended.remove(&key);
+            if !connection.is_translated() {
+                // Conntrack goes on guarding a connection that no dial remembers.
+                let opening = connection.original;
+                let is_guarded = || {
+                    opening.protocol == PROTOCOL_TCP
+                        && pods.contains(&opening.source.address)
+                        && !is_dialled(opening.source, opening.destination, flows)
+                };
+                if is_recorded && !is_guarded() {
+                    needless.insert(key);
+                }
+            } else if !is_recorded
                 && could_go_fast(direction, &pods, tables)
                 && !was_refused(&connection, flows)
             {
@@ -65,15 +85,10 @@ pub fn sweep(tables: &Tables, flows: &mut Flows) -> Result<()> {
             }
         }
     })?;
-    for key in ended {
-        // Conntrack may have been read before the flow began again.
-        if flows
-            .stack_flows
-            .get(&key, 0)
-            .is_ok_and(|seen| seen < began)
-        {
-            unless_absent(flows.stack_flows.remove(&key))?;
-        }
+    // Conntrack may have been read before the flow began again.
+    ended.retain(|key| flows.stack_flows.get(key, 0).is_ok_and(|seen| seen < began));
+    for key in ended.union(&needless) {
+        unless_absent(flows.stack_flows.remove(key))?;
     }
     for key in missing {
         if flows.stack_flows.insert(key, began, 0).is_err() {
@@ -110,17 +125,17 @@ fn could_go_fast(direction: Direction, pods: &BTreeSet<Ipv4>, tables: &Tables) -
 /// Whether this is the trace of a SYN that was dropped to spare a direct connection with the same
 /// ports. Recording it would send that connection's replies to the wrong socket.
 fn was_refused(connection: &Connection, flows: &Flows) -> bool {
-    let Direction {
-        protocol,
-        source: remote,
-        destination: pod,
-    } = connection.reply;
-    protocol == PROTOCOL_TCP
+    let reply = connection.reply;
+    reply.protocol == PROTOCOL_TCP
         && !connection.was_answered
-        && flows.dials.get(&pod.port_slot(), 0).is_ok_and(|dials| {
-            dials.ways.iter().any(|dial| {
-                (dial.pod, dial.pod_port) == (pod.address, pod.port)
-                    && (dial.remote, dial.remote_port) == (remote.address, remote.port)
-            })
+        && is_dialled(reply.destination, reply.source, flows)
+}
+
+fn is_dialled(pod: Socket, remote: Socket, flows: &Flows) -> bool {
+    flows.dials.get(&pod.port_slot(), 0).is_ok_and(|dials| {
+        dials.ways.iter().any(|dial| {
+            (dial.pod, dial.pod_port) == (pod.address, pod.port)
+                && (dial.remote, dial.remote_port) == (remote.address, remote.port)
         })
+    })
 }

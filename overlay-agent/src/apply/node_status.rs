@@ -12,10 +12,10 @@ use kube::{Api, Client};
 use serde_json::json;
 use tokio::sync::watch;
 
-use crate::model::flannel;
-use crate::model::node::{Cluster, Node};
+use crate::model::cluster::Cluster;
+use crate::model::node::{Node, OVERLAY_IS_UP};
 use crate::model::problem::Problem;
-use crate::model::status::Status;
+use crate::model::status::{Repair, Status};
 use crate::source::node_json::NodeObject;
 
 const RETRY: Duration = Duration::from_secs(2);
@@ -23,17 +23,17 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
 const COMPONENT: &str = "overlay-agent";
 
 /// Keeps the API up to date. It runs beside the reconciler, so a slow API never delays forwarding.
+/// `announced` holds the problems that already have their event.
 pub async fn publish(
     client: Client,
     mut status: watch::Receiver<Status>,
     mut cluster: watch::Receiver<Cluster>,
+    announced: &mut BTreeSet<Problem>,
 ) {
-    let mut announced = BTreeSet::new();
     let mut last_failure = String::new();
     loop {
         let update = Update::of(&status.borrow_and_update(), &cluster.borrow_and_update());
-        let sent =
-            tokio::time::timeout(REQUEST_TIMEOUT, update.send(&client, &mut announced)).await;
+        let sent = tokio::time::timeout(REQUEST_TIMEOUT, update.send(&client, announced)).await;
         match sent.context("the API server did not answer").flatten() {
             Ok(()) => last_failure.clear(),
             Err(error) => {
@@ -67,9 +67,8 @@ struct Update {
 impl Update {
     fn of(status: &Status, cluster: &Cluster) -> Self {
         let Some(node) = cluster
-            .nodes
-            .as_ref()
-            .and_then(|nodes| nodes.get(&status.node))
+            .node(&status.node)
+            .filter(|_| cluster.nodes.is_current())
         else {
             return Self::default();
         };
@@ -81,12 +80,18 @@ impl Update {
         Self {
             node: node.clone(),
             patch: patch(status, node),
-            problems: own.cloned().collect(),
+            problems: own
+                .cloned()
+                .chain(status.last_repair.as_ref().map(Repair::as_problem))
+                .collect(),
         }
     }
 
     async fn send(self, client: &Client, announced: &mut BTreeSet<Problem>) -> Result<()> {
         let name = &self.node.name;
+        if name.is_empty() {
+            return Ok(());
+        }
         if let Some(patch) = self.patch {
             let nodes = Api::<NodeObject>::all(client.clone());
             let patch = Patch::Strategic(patch);
@@ -114,18 +119,18 @@ impl Update {
 
 fn patch(status: &Status, node: &Node) -> Option<serde_json::Value> {
     let local = status.local.as_ref().filter(|_| status.is_ready())?;
-    let mut annotations = flannel::annotations(local.nic.address, local.vni, local.vtep_mac);
+    let mut annotations = local.annotations.clone();
     annotations.retain(|key, value| node.annotation(key) != Some(value));
-    if annotations.is_empty() && node.network_is_available {
+    if annotations.is_empty() && node.runs_overlay {
         return None;
     }
     let mut patch = json!({"metadata": {"annotations": annotations}});
-    if !node.network_is_available {
+    if !node.runs_overlay {
         let now = Time(Timestamp::now());
         patch["status"] = json!({"conditions": [{
             "type": "NetworkUnavailable",
             "status": "False",
-            "reason": "OverlayIsUp",
+            "reason": OVERLAY_IS_UP,
             "message": "overlay is running on this node",
             "lastHeartbeatTime": now,
             "lastTransitionTime": now,

@@ -9,7 +9,7 @@ use super::pod;
 use crate::ipam::store::{Exclusive, Store};
 use crate::kernel::netlink::Netlink;
 use crate::model::host::Device;
-use crate::model::lease::{Attachment, Lease, PodAddress};
+use crate::model::lease::{Lease, PodAddress};
 use crate::model::paths::PinDir;
 
 pub struct RunningPod {
@@ -31,7 +31,7 @@ pub async fn devices(netlink: &Netlink) -> Result<BTreeMap<PodAddress, Device>> 
 pub async fn settle(
     netlink: &Netlink,
     store: &Store,
-    lock: &Exclusive,
+    _alone: &Exclusive,
     pins: &PinDir,
 ) -> Result<RunningPods> {
     let mut leases = store.leases()?;
@@ -40,12 +40,12 @@ pub async fn settle(
         let lease = match leases.remove(&address).flatten() {
             Some(lease) => lease,
             None => {
-                let attachment = device.alias.as_deref().and_then(Attachment::from_alias);
-                let lease = Lease {
-                    attachment: attachment.unwrap_or_default(),
-                    ..Lease::default()
-                };
-                store.restore(lock, address, &lease)?;
+                let lease = device
+                    .alias
+                    .as_deref()
+                    .and_then(Lease::from_alias)
+                    .unwrap_or_default();
+                store.record(address, &lease)?;
                 tracing::warn!("restored the lost lease of the running pod {}", address.0);
                 lease
             }

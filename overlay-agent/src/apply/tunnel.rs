@@ -12,11 +12,9 @@ use crate::compile::diff::Diff;
 use crate::compile::tables::TunnelTables;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::routes::Target;
-use crate::model::host::{Device, Host, VxlanSettings};
-use crate::model::plan::Local;
-
-/// Marks the device as ours, so that one with an earlier VNI can be found and removed.
-pub const ALIAS: &str = "overlay";
+use crate::model::config::SubnetSource;
+use crate::model::host::{Device, Host, TUNNEL_ALIAS, VxlanSettings};
+use crate::model::plan::{Local, Tunnel};
 
 /// Returns the device, and the number of changes.
 pub async fn ensure_device(
@@ -24,11 +22,11 @@ pub async fn ensure_device(
     local: &Local,
     host: &Host,
 ) -> Result<(Device, usize)> {
-    let name = local.vni.device_name();
+    let name = local.tunnel.device.clone();
     let mut changes = 0;
     let mut kept = None;
     for device in &host.devices {
-        let is_ours = device.name == name || device.alias.as_deref() == Some(ALIAS);
+        let is_ours = device.name == name || device.is_our_tunnel();
         match device.vxlan {
             Some(settings) if device.name == name && can_keep(settings, local) => {
                 kept = Some(device.clone());
@@ -52,8 +50,8 @@ pub async fn ensure_device(
 
 /// These settings cannot change on a live device. flannel ties its device to the NIC.
 fn can_keep(settings: VxlanSettings, local: &Local) -> bool {
-    settings.vni == local.vni.get()
-        && settings.port == local.port
+    settings.vni == local.tunnel.vni.get()
+        && settings.port == local.tunnel.port
         && settings.lower.is_none_or(|index| index == local.nic.index)
         && settings
             .local
@@ -73,12 +71,12 @@ fn with_endpoint(
 
 /// The device is tied to no NIC, so that each peer is reached by the host's route to it.
 async fn create(netlink: &Netlink, local: &Local, name: &str) -> Result<Device> {
-    let link = with_endpoint(LinkVxlan::new(name, local.vni.get()), local)
-        .port(local.port)
+    let link = with_endpoint(LinkVxlan::new(name, local.tunnel.vni.get()), local)
+        .port(local.tunnel.port)
         // Given at creation, or udev would replace it with one of its own.
-        .address(local.vtep_mac.0.into())
+        .address(local.tunnel.mac.0.into())
         .mtu(local.mtu);
-    let Local { vni, port, .. } = local;
+    let Tunnel { vni, port, .. } = &local.tunnel;
     netlink.add_link(link.build()).await.with_context(|| {
         format!(
             "cannot create {name}; check that the vxlan module is there, and that no other device \
@@ -99,14 +97,14 @@ async fn adjust(netlink: &Netlink, local: &Local, device: &Device) -> Result<usi
         let link = LinkMessageBuilder::<LinkVxlan>::new(&device.name).index(device.index);
         changes.push(with_endpoint(link, local).build());
     }
-    if device.mac != Some(local.vtep_mac) {
-        changes.push(link().address(local.vtep_mac.0.into()).build());
+    if device.mac != Some(local.tunnel.mac) {
+        changes.push(link().address(local.tunnel.mac.0.into()).build());
     }
     if device.mtu != local.mtu {
         changes.push(link().mtu(local.mtu).build());
     }
-    if device.alias.as_deref() != Some(ALIAS) {
-        changes.push(link().alias(ALIAS).build());
+    if !device.is_our_tunnel() {
+        changes.push(link().alias(TUNNEL_ALIAS).build());
     }
     if !device.is_up {
         changes.push(link().up().build());
@@ -114,25 +112,25 @@ async fn adjust(netlink: &Netlink, local: &Local, device: &Device) -> Result<usi
     let count = changes.len();
     for change in changes {
         netlink.change_link(change).await.with_context(|| {
-            let (name, port) = (&device.name, local.port);
+            let (name, port) = (&device.name, local.tunnel.port);
             format!("cannot set up {name}; check that nothing else listens on UDP port {port}")
         })?;
     }
     Ok(count)
 }
 
-/// The device holds the first address of each subnet: the source of the host's packets to remote
-/// pods, which brings their replies back through the tunnel.
+/// The first address of each subnet, as on flannel.
 async fn set_addresses(netlink: &Netlink, local: &Local, device: &Device) -> Result<usize> {
     let held = device.addresses.iter().filter(|address| address.is_ipv4());
     let held = held.map(|&address| (address, ())).collect();
-    let wanted = local
-        .subnets
-        .iter()
-        .map(|s| (IpNetwork::from(s.first()), ()));
+    let firsts = local.subnets.iter().map(|subnet| subnet.first());
+    let firsts = firsts.filter(|_| local.subnet_source != SubnetSource::Calico);
+    let wanted = firsts
+        .chain([local.tunnel.address])
+        .map(|a| (IpNetwork::from(a), ()));
     let diff = Diff::between(&held, &wanted.collect());
     for (address, ()) in &diff.write {
-        netlink.add_address(device.index, address.ip()).await?;
+        netlink.add_address(device.index, *address).await?;
     }
     for &(address, ()) in &diff.remove {
         netlink.delete_address(device.index, address).await?;
@@ -143,10 +141,11 @@ async fn set_addresses(netlink: &Netlink, local: &Local, device: &Device) -> Res
 pub async fn read_tables(netlink: &Netlink, index: u32) -> Result<TunnelTables> {
     let routes = netlink.routes_through(index).await?.into_iter();
     Ok(TunnelTables {
-        // A route of any other shape is the operator's.
         routes: routes
-            .filter(|&(subnet, target)| target == Target::Gateway(index, subnet.first()))
-            .map(|(subnet, _)| (subnet, ()))
+            .filter_map(|(subnet, target)| match target {
+                Target::Peer(_, route) => Some((subnet, route)),
+                _ => None,
+            })
             .collect(),
         neighbours: netlink.permanent_neighbours(index).await?,
         forwarding: netlink.forwarding_entries(index).await?,
@@ -154,8 +153,12 @@ pub async fn read_tables(netlink: &Netlink, index: u32) -> Result<TunnelTables> 
 }
 
 /// Returns the number of changes. A row that the kernel refuses does not hold up the others.
-pub async fn apply_tables(netlink: &Netlink, index: u32, wanted: &TunnelTables) -> Result<usize> {
-    let held = read_tables(netlink, index).await?;
+pub async fn apply_tables(
+    netlink: &Netlink,
+    index: u32,
+    held: &TunnelTables,
+    wanted: &TunnelTables,
+) -> Result<usize> {
     let forwarding = Diff::between(&held.forwarding, &wanted.forwarding);
     let neighbours = Diff::between(&held.neighbours, &wanted.neighbours);
     let routes = Diff::between(&held.routes, &wanted.routes);
@@ -166,12 +169,12 @@ pub async fn apply_tables(netlink: &Netlink, index: u32, wanted: &TunnelTables) 
     for &(address, mac) in &neighbours.write {
         outcome = outcome.and(netlink.set_neighbour(index, address, mac).await);
     }
-    for &(subnet, ()) in &routes.write {
-        let target = Target::Gateway(index, subnet.first());
+    for &(subnet, route) in &routes.write {
+        let target = Target::Peer(index, route);
         outcome = outcome.and(netlink.add_route(subnet, target).await);
     }
-    for &(subnet, ()) in &routes.remove {
-        let target = Target::Gateway(index, subnet.first());
+    for &(subnet, route) in &routes.remove {
+        let target = Target::Peer(index, route);
         outcome = outcome.and(netlink.delete_route(subnet, target).await);
     }
     for &(address, _) in &neighbours.remove {
@@ -186,7 +189,8 @@ pub async fn apply_tables(netlink: &Netlink, index: u32, wanted: &TunnelTables) 
 /// Answers packets for this node's unused addresses, which would follow the default route out.
 pub async fn reject_unused_addresses(netlink: &Netlink, local: &Local) -> Result<usize> {
     let held: BTreeMap<_, _> = netlink.unreachable_routes().await?.into_iter().collect();
-    let wanted = local.subnets.iter().map(|&s| (s, Target::Unreachable));
+    let ranges = local.subnets.iter().filter(|subnet| subnet.host_bits() > 0);
+    let wanted = ranges.map(|&subnet| (subnet, Target::Unreachable));
     let diff = Diff::between(&held, &wanted.collect());
     for &(subnet, target) in &diff.write {
         netlink.add_route(subnet, target).await?;

@@ -1,8 +1,10 @@
 //! ADD: leases an address and connects the pod, or leaves nothing behind.
 
-use std::time::Duration;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail, ensure};
+use ipnetwork::IpNetwork;
 use nix::net::if_::if_nametoindex;
 use rscni_plugin::error::Error;
 use rscni_plugin::types::{CNIResult, Interface, IpConfig, Route};
@@ -11,12 +13,17 @@ use super::Fault;
 use super::request::Request;
 use crate::apply::pod::{self, Sandbox, Veth};
 use crate::apply::pods;
+use crate::ipam::host_local::HostLocal;
 use crate::ipam::store::Shared;
-use crate::model::lease::{Lease, PodAddress, PodSetup};
+use crate::model::calico;
+use crate::model::host::FLANNEL_BRIDGE;
+use crate::model::lease::{Delegate, Lease, PodAddress, PodSetup};
 use crate::model::mac::Mac;
 use crate::model::subnet::{Subnet, listed};
 
 pub const SETTLE_PATIENCE: Duration = Duration::from_secs(30);
+/// How long a full node waits for its agent to claim another block.
+const GROWTH_PATIENCE: Duration = Duration::from_secs(10);
 
 pub async fn add(request: &Request) -> Result<CNIResult> {
     let lease = request.lease()?;
@@ -29,18 +36,26 @@ pub async fn add(request: &Request) -> Result<CNIResult> {
         ));
     }
     let (_lock, setup, address) = allocate(request, &lease).await?;
-    let mut subnets = setup.subnets.iter();
-    let subnet = subnets.find(|subnet| subnet.contains(address.0));
+    let subnet = setup
+        .subnets
+        .iter()
+        .find(|subnet| subnet.contains(address.0));
+    let subnet = subnet.filter(|_| setup.delegate.is_none());
     let veth = Veth {
         address,
-        gateway: subnet.context("the address is in no subnet")?.gateway(),
+        gateway: subnet.map_or(calico::GATEWAY, |subnet| subnet.gateway()),
+        network: match subnet {
+            Some(subnet) => IpNetwork::new(address.0, subnet.prefix())?,
+            None => address.0.into(),
+        },
         mtu: setup.mtu,
-        attachment: &lease.attachment,
+        lease: &lease,
     };
-    let connected = connect(request, &veth, &sandbox, &lease, &setup).await;
+    let connected = connect(request, &veth, &sandbox, &setup).await;
     if connected.is_err() {
         // If this fails too, the lease stays, and the runtime's DEL finishes the job.
         let _ = pod::remove(address, &request.host, &request.store, &setup.pin_dir).await;
+        let _ = request.release_delegated(&lease.attachment);
     }
     connected?;
     result(request, &veth)
@@ -48,49 +63,91 @@ pub async fn add(request: &Request) -> Result<CNIResult> {
 
 async fn allocate(request: &Request, lease: &Lease) -> Result<(Shared, PodSetup, PodAddress)> {
     let Request { store, host, .. } = request;
-    let has_veth = |address: PodAddress| if_nametoindex(address.host_device().as_str()).is_ok();
-    let mut may_reclaim = true;
+    // With no bridge, flannel's leases are all from before a reboot.
+    let flannel = HostLocal::find().filter(|_| if_nametoindex(FLANNEL_BRIDGE).is_ok());
+    let in_use = |address| has_veth(address) || flannel.as_ref().is_some_and(|f| f.holds(address));
+    let deadline = Instant::now() + GROWTH_PATIENCE;
+    let mut has_reclaimed = false;
     loop {
         let mut lock = store.share()?;
         let setup = request.setup().map_err(Error::TryAgainLater)?;
-        if let Some(address) = store.allocate(&mut lock, &setup.subnets, lease, has_veth)? {
+        if let Some(delegate) = &setup.delegate {
+            lock.yield_turn();
+            let address = allocate_by(request, delegate, lease)?;
+            return Ok((lock, setup, address));
+        }
+        if let Some(address) = store.allocate(&mut lock, &setup.subnets, lease, in_use)? {
             return Ok((lock, setup, address));
         }
         drop(lock);
-        if !std::mem::take(&mut may_reclaim) {
-            let capacity: u128 = setup.subnets.iter().map(|s| s.pod_capacity()).sum();
-            bail!(Fault::SubnetFull.error(
-                format!(
-                    "all {capacity} addresses of {} are in use",
-                    listed(&setup.subnets)
-                ),
-                format!(
-                    "set the kubelet's maxPods to {capacity}, or give the node a larger subnet"
-                ),
-            ));
+        if !std::mem::replace(&mut has_reclaimed, true) {
+            pods::settle(
+                host,
+                store,
+                &store.exclude(SETTLE_PATIENCE)?,
+                &setup.pin_dir,
+            )
+            .await?;
+        } else if setup.can_grow && request.agent_is_running() && Instant::now() < deadline {
+            sleep(Duration::from_millis(100));
+        } else {
+            bail!(full(&setup));
         }
-        pods::settle(
-            host,
-            store,
-            &store.exclude(SETTLE_PATIENCE)?,
-            &setup.pin_dir,
-        )
-        .await?;
     }
+}
+
+fn has_veth(address: PodAddress) -> bool {
+    if_nametoindex(address.host_device().as_str()).is_ok()
+}
+
+fn allocate_by(request: &Request, delegate: &Delegate, lease: &Lease) -> Result<PodAddress> {
+    let call = request.call(delegate, &lease.attachment);
+    let record = |address| {
+        let address = PodAddress(address);
+        let plugin = &delegate.plugin;
+        ensure!(
+            !has_veth(address),
+            "{plugin} gave out {}, which a running pod has",
+            address.0
+        );
+        request.store.record(address, lease).map(|()| address)
+    };
+    call.add()
+        .and_then(record)
+        .inspect_err(|_| drop(call.del()))
+}
+
+fn full(setup: &PodSetup) -> Error {
+    let capacity: u128 = setup.subnets.iter().map(|s| s.pod_capacity()).sum();
+    Fault::SubnetFull.error(
+        format!(
+            "all {capacity} addresses of {} are in use",
+            listed(&setup.subnets)
+        ),
+        match setup.can_grow {
+            true => "`overlayctl status` says why the agent has not claimed another block".into(),
+            false => {
+                format!("set the kubelet's maxPods to {capacity}, or use --subnet-source allocate")
+            }
+        },
+    )
 }
 
 async fn connect(
     request: &Request,
     veth: &Veth<'_>,
     sandbox: &Sandbox,
-    lease: &Lease,
     setup: &PodSetup,
 ) -> Result<()> {
+    let lease = veth.lease;
+    if let (Some(flannel), None) = (HostLocal::find(), &setup.delegate) {
+        flannel.mirror(veth.address, &lease.attachment, &setup.subnets)?;
+    }
     let device = veth.create(&request.host, sandbox).await?;
     // With no pins, the node is on the kernel path. The hooks go on while the veth is still down,
     // so the pod's first packet meets them.
     if setup.pin_dir.tables().exists() {
-        pod::hook_up(veth.address, &device, lease, &setup.pin_dir)?;
+        pod::hook_up(veth.address, &device, lease, setup)?;
     }
     veth.connect(&request.host, &device, sandbox).await
 }
@@ -111,11 +168,15 @@ fn result(request: &Request, veth: &Veth) -> Result<CNIResult> {
     // The bandwidth plugin looks for the host's end here.
     result.interfaces.extend([
         interface(address.host_device(), address.host_mac(), None),
-        interface(veth.attachment.ifname.clone(), address.pod_mac(), netns),
+        interface(
+            veth.lease.attachment.ifname.clone(),
+            address.pod_mac(),
+            netns,
+        ),
     ]);
     result.ips.push(IpConfig {
         interface: Some(result.interfaces.len() as u32 - 1),
-        address: Subnet::single(address.0).to_string().parse()?,
+        address: veth.network.to_string().parse()?,
         gateway: Some(veth.gateway),
     });
     result.routes.push(Route {

@@ -6,8 +6,8 @@ use rscni_plugin::error::Error;
 use super::Fault;
 use super::remove::addresses_of;
 use super::request::Request;
+use crate::apply::pod;
 use crate::compile::tables::ipv4;
-use crate::kernel::hooks::Hook;
 use crate::kernel::maps::Tables;
 use crate::kernel::routes::Target;
 use crate::model::lease::{Attachment, PodAddress};
@@ -26,8 +26,8 @@ pub async fn check(request: &Request) -> Result<()> {
     lock.yield_turn();
     let Some(&address) = addresses_of(request, &attachment).await?.first() else {
         bail!(Error::NotExist(format!(
-            "{} has no lease; call ADD",
-            attachment.alias()
+            "container {} has no lease for {}; call ADD",
+            attachment.container_id, attachment.ifname
         )));
     };
     let Some(previous) = &request.args.config().prev_result else {
@@ -52,8 +52,8 @@ async fn defect(
     attachment: &Attachment,
     address: PodAddress,
 ) -> Result<Option<&'static str>> {
-    let pod = request.sandbox()?.netlink;
-    let mut devices = pod.devices().await?.into_iter();
+    let sandbox = request.sandbox()?.netlink;
+    let mut devices = sandbox.devices().await?.into_iter();
     let inside = devices.find(|device| device.name == attachment.ifname && device.is_up);
     let outside = request.host.device(&address.host_device()).await?;
     let (Some(inside), Some(outside)) = (inside, outside.filter(|device| device.is_up)) else {
@@ -62,7 +62,7 @@ async fn defect(
     if !inside.addresses.iter().any(|held| held.ip() == address.0) {
         return Ok(Some("has lost its address"));
     }
-    let mut routes = pod.routes_through(inside.index).await?.into_iter();
+    let mut routes = sandbox.routes_through(inside.index).await?.into_iter();
     if !routes.any(|(destination, _)| destination == Subnet::EVERYTHING_V4) {
         return Ok(Some("has lost its default route"));
     }
@@ -79,8 +79,7 @@ async fn defect(
     if let Ok(tables) = Tables::open(&pins) {
         let entry = tables.pods.get(&ipv4(address.0), 0);
         if !entry.is_ok_and(|entry| entry.ifindex == outside.index)
-            || !Hook::of_pod(outside.index)
-                .iter()
+            || !pod::hooks(&outside, &request.store.lease(address).unwrap_or_default())
                 .all(|hook| hook.is_pinned(&pins))
         {
             return Ok(Some("is not on the fast path"));

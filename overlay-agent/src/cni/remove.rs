@@ -7,14 +7,32 @@ use anyhow::Result;
 use super::add::SETTLE_PATIENCE;
 use super::request::Request;
 use crate::apply::{pod, pods};
-use crate::model::lease::{Attachment, PodAddress};
+use crate::ipam::host_local::HostLocal;
+use crate::model::lease::{Attachment, Lease, PodAddress};
 
 pub async fn del(request: &Request) -> Result<()> {
     let attachment = request.attachment()?;
     let mut lock = request.store.share()?;
     let addresses = addresses_of(request, &attachment).await?;
     lock.yield_turn();
-    remove_all(request, addresses).await
+    let is_ours = !addresses.is_empty();
+    remove_all(request, addresses).await?;
+    // The runtime sends the DEL of flannel's and Calico's pods to the network that runs now.
+    let had_lease = HostLocal::find().map_or(Ok(false), |flannel| flannel.release(&attachment))?;
+    if had_lease && !is_ours {
+        remove_foreign_veth(request, &attachment).await?;
+    }
+    request.release_delegated(&attachment)
+}
+
+async fn remove_foreign_veth(request: &Request, attachment: &Attachment) -> Result<()> {
+    // If the namespace is gone, so is the veth.
+    if let Ok(sandbox) = request.sandbox()
+        && let Some(device) = sandbox.netlink.device(&attachment.ifname).await?
+    {
+        sandbox.netlink.delete_link(&device).await?;
+    }
+    Ok(())
 }
 
 /// Removes every pod that the runtime does not list.
@@ -35,7 +53,14 @@ pub async fn gc(request: &Request) -> Result<()> {
     let unwanted = running
         .iter()
         .filter(|(_, pod)| !is_valid(&pod.lease.attachment));
-    remove_all(request, unwanted.map(|(&address, _)| address).collect()).await
+    remove_all(
+        request,
+        unwanted.clone().map(|(&address, _)| address).collect(),
+    )
+    .await?;
+    unwanted
+        .into_iter()
+        .try_for_each(|(_, pod)| request.release_delegated(&pod.lease.attachment))
 }
 
 /// By the leases, or by the veths' aliases if no lease names the attachment.
@@ -46,7 +71,13 @@ pub async fn addresses_of(request: &Request, attachment: &Attachment) -> Result<
         return Ok(leases.into_keys().collect());
     }
     let mut devices: BTreeMap<_, _> = pods::devices(&request.host).await?;
-    devices.retain(|_, device| device.alias == Some(attachment.alias()));
+    devices.retain(|_, device| {
+        device
+            .alias
+            .as_deref()
+            .and_then(Lease::from_alias)
+            .is_some_and(|lease| lease.attachment == *attachment)
+    });
     Ok(devices.into_keys().collect())
 }
 

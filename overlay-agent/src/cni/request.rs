@@ -1,7 +1,6 @@
 //! One call from the runtime, and the host state that every verb needs.
 
-use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
 use anyhow::{Result, bail};
 use rscni_plugin::error::Error;
@@ -10,10 +9,11 @@ use serde_json::Value;
 
 use crate::apply::pod::Sandbox;
 use crate::files::Stored;
+use crate::ipam::delegate::Call;
 use crate::ipam::store::Store;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::system::boot_id;
-use crate::model::lease::{Attachment, Lease, PodSetup};
+use crate::model::lease::{Attachment, Delegate, Lease, PodSetup};
 use crate::model::paths::{DEFAULT_PIN_DIR, DEFAULT_STATE_DIR, PinDir, StateDir};
 
 pub struct Request {
@@ -51,10 +51,35 @@ impl Request {
         })
     }
 
-    /// Removal goes on even where the agent's file is lost.
+    /// The agent's file, even from an earlier boot: removal must go on.
+    fn any_setup(&self) -> Option<PodSetup> {
+        PodSetup::load(&self.state.pod_setup()).ok().flatten()
+    }
+
     pub fn pins(&self) -> PinDir {
-        let setup = PodSetup::load(&self.state.pod_setup()).ok().flatten();
-        setup.map_or_else(|| PinDir(DEFAULT_PIN_DIR.into()), |setup| setup.pin_dir)
+        (self.any_setup()).map_or_else(|| PinDir(DEFAULT_PIN_DIR.into()), |setup| setup.pin_dir)
+    }
+
+    pub fn call<'a>(&'a self, delegate: &'a Delegate, attachment: &'a Attachment) -> Call<'a> {
+        Call {
+            delegate,
+            directories: self.args.path(),
+            attachment,
+            netns: self.args.netns().map_or(Path::new(""), |path| path),
+            arguments: self.args.args().unwrap_or_default(),
+        }
+    }
+
+    /// Gives an address back to the IPAM plugin, if that is where addresses come from.
+    pub fn release_delegated(&self, attachment: &Attachment) -> Result<()> {
+        match self.any_setup().and_then(|setup| setup.delegate) {
+            Some(delegate) => self.call(&delegate, attachment).del(),
+            None => Ok(()),
+        }
+    }
+
+    pub fn agent_is_running(&self) -> bool {
+        crate::agent::is_running(&self.state)
     }
 
     pub fn attachment(&self) -> Result<Attachment> {
@@ -84,6 +109,7 @@ impl Request {
             pod_namespace: argument("K8S_POD_NAMESPACE"),
             pod_name: argument("K8S_POD_NAME"),
             bandwidth_limited,
+            netns: self.args.netns().cloned().unwrap_or_default(),
         })
     }
 
@@ -91,17 +117,7 @@ impl Request {
         let Some(path) = self.args.netns() else {
             bail!(Error::missing_env(&["CNI_NETNS"]));
         };
-        let open = || {
-            let namespace = File::open(path)?;
-            // A default route through a veth would take the host off the network.
-            let (theirs, own) = (namespace.metadata()?, fs::metadata("/proc/self/ns/net")?);
-            if (theirs.dev(), theirs.ino()) == (own.dev(), own.ino()) {
-                bail!("it is the host's own namespace");
-            }
-            let netlink = Netlink::open_in(&namespace)?;
-            Ok(Sandbox { namespace, netlink })
-        };
-        open().map_err(|error| {
+        Sandbox::open(path).map_err(|error| {
             let shown = path.display();
             let why = format!("CNI_NETNS is {shown}: {error:#}; give the pod's network namespace");
             Error::InvalidEnvValue(why).into()

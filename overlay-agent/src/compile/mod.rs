@@ -1,54 +1,71 @@
 //! Turns what is known into a plan. There is no I/O here and no way to fail: a bad Node becomes a
 //! [`Problem`], and the others still converge.
 
+pub mod allocation;
+pub mod assignment;
+mod capacity;
 pub mod diff;
+mod local;
 mod member;
+pub mod networks;
 mod nic;
 mod ownership;
+pub mod preview;
 pub mod ruleset;
 pub mod tables;
 #[cfg(test)]
 mod tests;
+pub mod underlay;
 
-use std::collections::BTreeMap;
-
-use overlay_common::wire::OVERHEAD_V4;
-
+use self::assignment::Assignment;
+use self::local::Draft;
+use self::member::Wire;
 use self::ownership::Owners;
-use crate::model::config::Config;
+use crate::model::cluster::{Cluster, Failure};
+use crate::model::config::{Config, SubnetSource};
 use crate::model::host::Host;
-use crate::model::node::{Cluster, Node};
-use crate::model::plan::{Local, Nic, Peer, Plan};
+use crate::model::node::Node;
+use crate::model::plan::Plan;
 use crate::model::problem::Problem;
-use crate::model::subnet::{Subnet, listed};
-
-/// IPv4 must carry this much in one piece (RFC 791).
-const SMALLEST_MTU: u32 = 576;
+use crate::model::subnet::listed;
 
 pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
     let mut plan = Plan {
         problems: cluster.problems.clone(),
         ..Plan::default()
     };
-    let Some(nodes) = &cluster.nodes else {
+    plan.problems.extend(api_problem(cluster));
+    if !cluster.is_complete() {
         return plan;
-    };
-    let nic = own_node(config, nodes).and_then(|node| nic::choose(&config.nic, node, host));
-    if let Err(problem) = &nic {
-        plan.problems.push(problem.clone());
     }
+    let assignment = match Assignment::new(config.addressing.source, cluster) {
+        Ok(assignment) => assignment,
+        Err(problem) => {
+            plan.problems.push(problem);
+            return plan;
+        }
+    };
+    let networks = networks::resolve(&config.addressing, cluster, &mut plan.problems);
+    let source = assignment.source;
+    let own = cluster.node(&config.node_name);
+    let predecessor = local::predecessor(host, own, source);
+    let wire = Wire::resolve(config, predecessor, source);
+    let draft = own
+        .ok_or_else(|| node_not_found(&config.node_name, cluster))
+        .and_then(|node| Draft::new(config, node, host, predecessor));
+    plan.problems.extend(draft.as_ref().err().cloned());
 
-    let mut owners = Owners::new(host);
-    for node in by_seniority(nodes) {
+    let mut owners = Owners::new(host, &networks.services);
+    for node in by_seniority(cluster) {
         let is_local = node.name == config.node_name;
-        let member = match (is_local, &nic) {
-            (false, _) => member::peer(node, config.vni),
-            (true, Ok(nic)) => member::local(node, nic.address),
+        let member = match (is_local, &draft) {
+            (false, _) => member::peer(node, &assignment, wire, cluster),
+            (true, Ok(draft)) => member::local(node, &assignment, draft.public_address, host),
             (true, Err(_)) => continue,
         };
         let mut report = |problem: Problem| {
             plan.problems.push(match is_local {
-                true => problem,
+                true => capacity::explain(problem, &networks, cluster),
                 false => problem.of_peer(&node.name),
             });
         };
@@ -59,78 +76,76 @@ pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
                 continue;
             }
         };
-        outside_pod_network(&member, &config.pod_networks)
+        networks::outside(&member, &networks)
             .into_iter()
             .for_each(&mut report);
-        match (is_local, &nic) {
-            (true, Ok(nic)) => plan.local = local(config, member, nic).map_err(report).ok(),
+        match (is_local, &draft) {
+            (true, Ok(_)) if member.tunnel_address.is_none() => plan.needs_tunnel_address = true,
+            (true, Ok(draft)) => {
+                let local = draft.finish(member, wire, networks.clone(), cluster);
+                plan.local = local.map_err(report).ok();
+            }
             _ => plan.peers.push(member),
         }
     }
+    if source == SubnetSource::Node {
+        plan.problems
+            .extend(capacity::nearly_full(&config.node_name, &networks, cluster));
+    }
+    plan.problems.extend(local::unread_opt_outs(cluster));
     plan.peers.sort_unstable_by(|a, b| a.name.cmp(&b.name));
     plan.problems.sort();
     plan
 }
 
-fn own_node<'a>(config: &Config, nodes: &'a BTreeMap<String, Node>) -> Result<&'a Node, Problem> {
-    const SHOWN: usize = 5;
-    nodes.get(&config.node_name).ok_or_else(|| {
-        let others = match nodes.len() {
-            0 => "there are no Nodes".to_owned(),
-            1..=SHOWN => format!("the Nodes are {}", listed(nodes.keys())),
-            all => format!("the {all} Nodes begin {}", listed(nodes.keys().take(SHOWN))),
-        };
-        Problem::error(
-            "NodeNotFound",
-            format!("no Node is named {:?}; {others}", config.node_name),
-            "set --node-name to this node's name, or wait for its kubelet to register",
-        )
+fn api_problem(cluster: &Cluster) -> Option<Problem> {
+    let unanswered = [&cluster.policies.failure, &cluster.opted_out_pods.failure]
+        .into_iter()
+        .chain([&cluster.claims.failure, &cluster.calico_blocks.failure])
+        .filter(|failure| {
+            !cluster.is_complete() && matches!(failure, Some(Failure::Unavailable(_)))
+        });
+    let why = match [&cluster.nodes.failure]
+        .into_iter()
+        .chain(unanswered)
+        .flatten()
+        .next()?
+    {
+        Failure::Forbidden(why) | Failure::Unavailable(why) => why,
+        Failure::NotInstalled => "the server is no Kubernetes API",
+    };
+    let message = format!("cannot follow the API: {why}");
+    let fix = "check that the API server is reachable from this host (--api-server gives a direct \
+               address), and that the agent's account may list and watch nodes";
+    Some(match cluster.is_complete() {
+        true => Problem::warning(
+            "ApiUnavailable",
+            message + "; the last known table stays",
+            fix,
+        ),
+        false => Problem::error("ApiUnavailable", message, fix),
     })
+}
+
+fn node_not_found(name: &str, cluster: &Cluster) -> Problem {
+    const SHOWN: usize = 5;
+    let names = cluster.nodes.iter().map(|(name, _)| name);
+    let others = match names.clone().count() {
+        0 => "there are no Nodes".to_owned(),
+        1..=SHOWN => format!("the Nodes are {}", listed(names)),
+        _ => format!("the Nodes begin {}", listed(names.take(SHOWN))),
+    };
+    Problem::error(
+        "NodeNotFound",
+        format!("no Node is named {name:?}; {others}"),
+        "set --node-name to this node's name, or wait for its kubelet to register",
+    )
 }
 
 /// The order in which nodes win conflicts, the same on every node. A node that has announced itself
 /// may have pods, so it keeps its subnet even against an older Node that is given the same one.
-fn by_seniority(nodes: &BTreeMap<String, Node>) -> Vec<&Node> {
-    let mut nodes: Vec<&Node> = nodes.values().collect();
-    nodes.sort_by_cached_key(|node| (!member::is_announced(node), &node.created));
+fn by_seniority(cluster: &Cluster) -> Vec<&Node> {
+    let mut nodes: Vec<&Node> = cluster.nodes.values().collect();
+    nodes.sort_by_cached_key(|n| (!n.runs_overlay && !n.has_flannel_annotations(), &n.created));
     nodes
-}
-
-fn outside_pod_network(member: &Peer, pod_networks: &[Subnet]) -> Option<Problem> {
-    let is_inside = |subnet: Subnet| pod_networks.iter().any(|network| network.covers(subnet));
-    let mut subnets = member.subnets.iter();
-    let subnet = subnets.find(|&&subnet| !pod_networks.is_empty() && !is_inside(subnet))?;
-    Some(Problem::warning(
-        "OutsidePodNetwork",
-        format!(
-            "node {}'s subnet {subnet} is outside the pod network {}; it is routed, but kube-proxy \
-             may masquerade its pods",
-            member.name,
-            listed(pod_networks)
-        ),
-        "add a range that holds it to --pod-network and to kube-proxy's clusterCIDR",
-    ))
-}
-
-fn local(config: &Config, member: Peer, nic: &Nic) -> Result<Local, Problem> {
-    let overhead = OVERHEAD_V4 as u32;
-    // Loopback's MTU is larger than any IP packet.
-    let mtu = nic.mtu.min(u16::MAX.into()).saturating_sub(overhead);
-    if mtu < SMALLEST_MTU {
-        return Err(Problem::error(
-            "MtuTooSmall",
-            format!("{}'s MTU of {} leaves {mtu} for pods", nic.name, nic.mtu),
-            format!("raise it to at least {}", SMALLEST_MTU + overhead),
-        ));
-    }
-    Ok(Local {
-        subnets: member.subnets,
-        pod_networks: Subnet::union(config.pod_networks.iter().copied()),
-        nic: nic.clone(),
-        vtep_mac: member.vtep_mac,
-        vni: config.vni,
-        port: config.port,
-        mtu,
-        masquerade: config.masquerade,
-    })
 }

@@ -12,7 +12,18 @@ use crate::model::subnet::{Subnet, listed};
 
 type Candidate<'a> = (&'a Device, IpAddr);
 
-pub fn choose(choice: &NicChoice, node: &Node, host: &Host) -> Result<Nic, Problem> {
+/// Addresses that pick the NIC where no flag does, strongest first.
+#[derive(Clone, Copy, Default)]
+pub struct Hints {
+    /// flannel's `node-public-ip` annotation. It must be local, and it beats the flags.
+    pub annotated: Option<IpAddr>,
+    /// `--public-ip`, which behind NAT is not local.
+    pub public: Option<IpAddr>,
+    /// What the network before ours used.
+    pub inherited: Option<IpAddr>,
+}
+
+pub fn choose(choice: &NicChoice, hints: Hints, node: &Node, host: &Host) -> Result<Nic, Problem> {
     let internal_ips = member::internal_ips(node);
     let own = internal_ips.as_deref().unwrap_or_default();
     let mut candidates: Vec<Candidate> = (host.devices.iter())
@@ -32,10 +43,17 @@ pub fn choose(choice: &NicChoice, node: &Node, host: &Host) -> Result<Nic, Probl
             name: device.name.clone(),
             index: device.index,
             address,
+            prefix: (device.addresses.iter().find(|held| held.ip() == address))
+                .map_or(32, |held| held.prefix()),
             mtu: device.mtu,
-            is_ethernet: device.is_ethernet,
             reason,
         })
+    };
+    let no_flags = NicChoice::default();
+    let choice = if hints.annotated.is_some() {
+        &no_flags
+    } else {
+        choice
     };
     let mut nic = choice.names.iter().find_map(|name| {
         attempt(format!("matches --iface {name}"), &|device, address| {
@@ -61,12 +79,27 @@ pub fn choose(choice: &NicChoice, node: &Node, host: &Host) -> Result<Nic, Probl
             })
         });
     }
-    if choice.names.is_empty() && choice.patterns.is_empty() && choice.can_reach.is_none() {
-        let reason = format!(
-            "holds the Node's InternalIP {}",
-            listed(internal_ips.clone()?)
-        );
-        nic = attempt(reason, &|_, address| own.contains(&address));
+    if let Some(wanted) = hints.annotated {
+        let reason = format!("holds {wanted}, from the Node's node-public-ip annotation");
+        nic = attempt(reason, &|_, address| address == wanted);
+    } else if choice.names.is_empty() && choice.patterns.is_empty() && choice.can_reach.is_none() {
+        for (wanted, origin) in [
+            (hints.public, "--public-ip"),
+            (hints.inherited, "the earlier network's"),
+        ] {
+            if let (None, Some(wanted)) = (&nic, wanted) {
+                nic = attempt(format!("holds {origin} {wanted}"), &|_, address| {
+                    address == wanted
+                });
+            }
+        }
+        if nic.is_none() {
+            let reason = format!(
+                "holds the Node's InternalIP {}",
+                listed(internal_ips.clone()?)
+            );
+            nic = attempt(reason, &|_, address| own.contains(&address));
+        }
     }
     nic.ok_or_else(|| {
         tried.dedup();

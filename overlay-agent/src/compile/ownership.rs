@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::rc::Rc;
 
-use super::member::replace_pod_cidr;
+use super::assignment::replace_subnet;
 use crate::model::host::Host;
 use crate::model::mac::Mac;
 use crate::model::plan::Peer;
@@ -14,23 +14,18 @@ use crate::model::subnet::Subnet;
 pub struct Owners<'a> {
     /// The networks that this host is attached to, and by which device.
     underlay: Vec<(Subnet, &'a str)>,
-    /// Disjoint, and keyed by first address.
+    services: &'a [Subnet],
+    /// Disjoint, and keyed by first address. Borrowed addresses, which nest, are left out.
     subnets: BTreeMap<IpAddr, (Subnet, Rc<str>)>,
     endpoints: BTreeMap<IpAddr, Rc<str>>,
     macs: BTreeMap<Mac, Rc<str>>,
 }
 
 impl<'a> Owners<'a> {
-    pub fn new(host: &'a Host) -> Self {
-        let devices = host.devices.iter();
-        let underlay = devices
-            .filter(|device| !device.belongs_to_a_pod_network())
-            .flat_map(|device| {
-                let addresses = device.addresses.iter();
-                addresses.map(|&address| (address.into(), device.name.as_str()))
-            });
+    pub fn new(host: &'a Host, services: &'a [Subnet]) -> Self {
         Self {
-            underlay: underlay.collect(),
+            underlay: host.underlay(),
+            services,
             subnets: BTreeMap::new(),
             endpoints: BTreeMap::new(),
             macs: BTreeMap::new(),
@@ -53,7 +48,7 @@ impl<'a> Owners<'a> {
                  kubelet's --node-ip",
             ));
         }
-        for &subnet in &node.subnets {
+        for &subnet in node.subnets.iter().filter(|subnet| subnet.host_bits() > 0) {
             self.subnets.insert(subnet.first(), (subnet, name.clone()));
         }
         self.macs.insert(node.vtep_mac, name);
@@ -69,7 +64,7 @@ impl<'a> Owners<'a> {
         let name = &node.name;
         let refuse = |code, clash: String| {
             let message = format!("node {name}'s subnet {subnet} {clash}");
-            Err(Problem::error(code, message, replace_pod_cidr(name)))
+            Err(Problem::error(code, message, replace_subnet(name)))
         };
         let mut underlay = self.underlay.iter();
         if let Some((network, device)) = underlay.find(|(network, _)| network.overlaps(subnet)) {
@@ -77,7 +72,13 @@ impl<'a> Owners<'a> {
                 format!("overlaps {network} on {device}; routing it would cut this host off");
             return refuse("SubnetOverlapsHost", clash);
         }
-        if let Some((theirs, owner)) = self.owner_of(subnet) {
+        if let Some(range) = self.services.iter().find(|range| range.overlaps(subnet)) {
+            return refuse(
+                "SubnetOverlapsServices",
+                format!("overlaps the Service range {range}"),
+            );
+        }
+        if let Some((theirs, owner)) = self.owner_of(subnet).filter(|_| subnet.host_bits() > 0) {
             return refuse(
                 "SubnetOverlap",
                 format!("overlaps {theirs} of node {owner}"),

@@ -6,6 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use overlay_common::address::Ipv4;
 use overlay_common::tables;
 
+use crate::model::config::SubnetSource;
 use crate::model::mac::Mac;
 use crate::model::plan::{Local, Peer};
 use crate::model::subnet::Subnet;
@@ -14,19 +15,32 @@ use crate::model::subnet::Subnet;
 /// the node's tunnel MAC, which is forwarded to the node's address.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct TunnelTables {
-    pub routes: BTreeMap<Subnet, ()>,
+    pub routes: BTreeMap<Subnet, PeerRoute>,
     pub neighbours: BTreeMap<IpAddr, Mac>,
     pub forwarding: BTreeMap<Mac, IpAddr>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PeerRoute {
+    pub via: IpAddr,
+    /// Only where it is below the device's.
+    pub mtu: Option<u32>,
+}
+
 impl TunnelTables {
-    pub fn of(peers: &[Peer]) -> Self {
+    pub fn of(local: &Local, peers: &[Peer]) -> Self {
         let mut tables = Self::default();
         for peer in peers {
             tables.forwarding.insert(peer.vtep_mac, peer.endpoint);
             for &subnet in &peer.subnets {
-                tables.neighbours.insert(subnet.first(), peer.vtep_mac);
-                tables.routes.insert(subnet, ());
+                let via = match local.subnet_source {
+                    // The first address of a block may be lent to another node.
+                    SubnetSource::Calico => peer.endpoint,
+                    _ => subnet.first(),
+                };
+                let mtu = peer.mtu.filter(|&mtu| mtu < local.mtu);
+                tables.neighbours.insert(via, peer.vtep_mac);
+                tables.routes.insert(subnet, PeerRoute { via, mtu });
             }
         }
         tables
@@ -43,24 +57,32 @@ pub struct MapTables {
 impl MapTables {
     pub fn of(local: &Local, peers: &[Peer]) -> Self {
         let mut maps = Self::default();
-        let mut add = |subnets: &[Subnet], endpoint, vtep_mac: Mac, kind| {
-            let row = tables::Peer {
-                endpoint: ipv4(endpoint),
-                vtep_mac: vtep_mac.into(),
-                mtu: local.mtu as u16,
-                kind,
-            };
-            maps.peers.extend(subnets.iter().map(|&s| (s, row)));
+        let mut add = |subnets: &[Subnet], row: tables::Peer| {
+            maps.peers
+                .extend(subnets.iter().map(|&subnet| (subnet, row)));
             maps.nodes.insert(row.endpoint, 1);
         };
-        let own = local.nic.address;
-        add(&local.subnets, own, local.vtep_mac, tables::Peer::LOCAL);
+        add(
+            &local.subnets,
+            tables::Peer {
+                endpoint: ipv4(local.nic.address),
+                vtep_mac: local.tunnel.mac.into(),
+                mtu: local.mtu as u16,
+                kind: tables::Peer::LOCAL,
+            },
+        );
         for peer in peers {
             add(
                 &peer.subnets,
-                peer.endpoint,
-                peer.vtep_mac,
-                tables::Peer::TUNNEL,
+                tables::Peer {
+                    endpoint: ipv4(peer.endpoint),
+                    vtep_mac: peer.vtep_mac.into(),
+                    mtu: peer.mtu.unwrap_or(local.mtu).min(local.mtu) as u16,
+                    kind: match peer.kernel_path {
+                        true => tables::Peer::KERNEL,
+                        false => tables::Peer::TUNNEL,
+                    },
+                },
             );
         }
         maps
@@ -70,9 +92,9 @@ impl MapTables {
 pub fn settings(local: &Local, shrink_flags: u32, xdp_signature: Option<Mac>) -> tables::Settings {
     tables::Settings {
         endpoint: ipv4(local.nic.address),
-        vni: local.vni.get(),
-        port: local.port,
-        vtep_mac: local.vtep_mac.into(),
+        vni: local.tunnel.vni.get(),
+        port: local.tunnel.port,
+        vtep_mac: local.tunnel.mac.into(),
         shrink_flags,
         xdp_signature: xdp_signature.map(Into::into).unwrap_or_default(),
         unused: 0,

@@ -2,12 +2,17 @@
 //! the agent is down.
 
 pub mod peers;
+pub mod plan;
+pub mod pods;
 pub mod render;
 pub mod status;
+pub mod subnets;
+pub mod survey;
 
 use anyhow::{Context, Result};
 
 use crate::files::Stored;
+use crate::model::health::Health;
 use crate::model::paths::StateDir;
 use crate::model::status::Status;
 
@@ -20,4 +25,12 @@ fn saved_status(state: &StateDir) -> Result<Status> {
             path.display()
         )
     })
+}
+
+/// Empty unless a running agent keeps it current.
+fn saved_health(state: &StateDir) -> Health {
+    let saved = Health::load(&state.health()).ok().flatten();
+    saved
+        .filter(|_| crate::agent::is_running(state))
+        .unwrap_or_default()
 }

@@ -1,63 +1,69 @@
-//! `overlayctl peers`: which node owns which subnet.
+//! `overlayctl peers`: the other nodes, their subnets and their health.
 
 use std::net::IpAddr;
 
 use anyhow::Result;
 use serde::Serialize;
 
-use super::render::{View, table};
+use super::render::{View, or_dash, table};
+use crate::model::health::Reach;
 use crate::model::mac::Mac;
 use crate::model::paths::StateDir;
-use crate::model::status::Status;
 use crate::model::subnet::{Subnet, listed};
 
 #[derive(Serialize)]
 pub struct Peers(Vec<Row>);
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct Row {
     name: String,
     subnets: Vec<Subnet>,
     endpoint: Option<IpAddr>,
     vtep_mac: Option<Mac>,
-    state: State,
+    /// `routed` or `skipped`.
+    state: &'static str,
+    health: Reach,
+    round_trip_micros: Option<u32>,
+    /// The largest packet that a pod can send there.
+    mtu: Option<u32>,
+    /// The largest tunnel packet that probes got through, if the path is narrower than the NIC.
+    path_mtu: Option<u32>,
     /// Why it is skipped, or what else is wrong with it.
     problem: Option<String>,
 }
 
-#[derive(Clone, Copy, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum State {
-    Routed,
-    Skipped,
-}
-
 impl Peers {
     pub fn read(state: &StateDir) -> Result<Self> {
-        let Status {
-            peers, problems, ..
-        } = super::saved_status(state)?;
-        let mut problems: std::collections::BTreeMap<_, _> = (problems.iter())
-            .filter_map(|problem| Some((problem.peer.clone()?, problem.to_string())))
-            .collect();
-        let mut rows: Vec<Row> = (peers.into_iter())
-            .map(|peer| Row {
-                problem: problems.remove(&peer.name),
-                name: peer.name,
-                subnets: peer.subnets,
+        let (status, health) = (super::saved_status(state)?, super::saved_health(state));
+        let local = status.local.as_ref();
+        let problems = status.peer_problems();
+        let routed = status.peers.iter().map(|peer| {
+            let probed = health.peers.get(&peer.name).copied().unwrap_or_default();
+            let unreachable = local.and_then(|l| probed.problem(peer, &status.node, l.tunnel.port));
+            let problem = problems
+                .get(peer.name.as_str())
+                .copied()
+                .or(unreachable.as_ref());
+            Row {
+                name: peer.name.clone(),
+                subnets: peer.subnets.clone(),
                 endpoint: Some(peer.endpoint),
                 vtep_mac: Some(peer.vtep_mac),
-                state: State::Routed,
-            })
-            .collect();
-        rows.extend(problems.into_iter().map(|(name, problem)| Row {
-            name,
-            subnets: Vec::new(),
-            endpoint: None,
-            vtep_mac: None,
-            state: State::Skipped,
-            problem: Some(problem),
-        }));
+                state: "routed",
+                health: probed.reach,
+                round_trip_micros: probed.round_trip_micros,
+                mtu: peer.mtu.or(local.map(|local| local.mtu)),
+                path_mtu: probed.path_mtu,
+                problem: problem.map(ToString::to_string),
+            }
+        });
+        let skipped = status.skipped_peers().map(|(name, problem)| Row {
+            name: name.to_owned(),
+            state: "skipped",
+            problem: Some(problem.to_string()),
+            ..Row::default()
+        });
+        let mut rows: Vec<Row> = routed.chain(skipped).collect();
         rows.sort_by(|a, b| a.name.cmp(&b.name));
         Ok(Self(rows))
     }
@@ -65,25 +71,35 @@ impl Peers {
 
 impl View for Peers {
     fn text(&self) -> String {
-        let or_dash = |text: String| if text.is_empty() { "-".into() } else { text };
         let rows = self.0.iter().map(|row| {
-            let state = match row.state {
-                State::Routed => "routed",
-                State::Skipped => "skipped",
-            };
+            let round_trip = row
+                .round_trip_micros
+                .map(|us| format!("{:.2} ms", f64::from(us) / 1e3));
             [
                 row.name.clone(),
                 or_dash(listed(&row.subnets)),
                 or_dash(listed(row.endpoint)),
                 or_dash(listed(row.vtep_mac)),
+                or_dash(listed(row.mtu)),
+                row.health.name().into(),
+                or_dash(listed(round_trip)),
                 match &row.problem {
-                    Some(problem) => format!("{state}: {problem}"),
-                    None => state.to_owned(),
+                    Some(problem) => format!("{}: {problem}", row.state),
+                    None => row.state.to_owned(),
                 },
             ]
         });
         table(
-            &["NODE", "SUBNETS", "ENDPOINT", "TUNNEL MAC", "STATE"],
+            &[
+                "NODE",
+                "SUBNETS",
+                "ENDPOINT",
+                "TUNNEL MAC",
+                "MTU",
+                "HEALTH",
+                "RTT",
+                "STATE",
+            ],
             rows,
         )
     }

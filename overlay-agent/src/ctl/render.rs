@@ -7,6 +7,8 @@ use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 use serde::Serialize;
 
+use crate::model::problem::{Problem, Severity};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
     Table,
@@ -54,4 +56,17 @@ pub fn printable(text: &str) -> String {
         false => c.to_string(),
     };
     text.chars().map(escaped).collect()
+}
+
+pub fn or_dash(text: String) -> String {
+    if text.is_empty() { "-".into() } else { text }
+}
+
+pub fn problem_text(problem: &Problem) -> String {
+    let severity = match problem.severity {
+        Severity::Error => "Error",
+        Severity::Warning => "Warning",
+    };
+    let (message, fix) = (printable(&problem.message), printable(&problem.fix));
+    format!("{severity}: {message}\n  Fix: {fix}")
 }

@@ -7,13 +7,14 @@ use anyhow::{Context, Result};
 use overlay_common::outcome::Outcome;
 use serde::Serialize;
 
-use super::render::{View, printable, table};
+use super::render::{View, problem_text, table};
 use crate::agent;
 use crate::ipam::store::Store;
+use crate::kernel::hooks::{Hook, Role};
 use crate::kernel::maps::Tables;
-use crate::model::config::{Datapath, Vni};
+use crate::model::config::{Datapath, SubnetSource, Vni};
 use crate::model::paths::{PinDir, StateDir};
-use crate::model::problem::{Problem, Severity};
+use crate::model::problem::Problem;
 use crate::model::subnet::{Subnet, listed};
 
 #[derive(Serialize)]
@@ -23,11 +24,19 @@ pub struct NodeStatus {
     agent_running: bool,
     agent_version: String,
     datapath: Option<Datapath>,
+    /// `tcx` or `clsact`.
+    attachment: Option<&'static str>,
+    subnet_source: Option<SubnetSource>,
     subnets: Vec<Subnet>,
+    pod_network: Vec<Subnet>,
     #[serde(flatten)]
     tunnel: Option<Tunnel>,
     peers: usize,
     pods: usize,
+    pod_capacity: u128,
+    /// While the API does not answer: how long ago it last confirmed the table in use.
+    table_age_seconds: Option<u64>,
+    repairs: u64,
     problems: Vec<Problem>,
     counters: BTreeMap<&'static str, Counter>,
 }
@@ -58,13 +67,41 @@ impl NodeStatus {
             ready: agent_running && status.is_ready(),
             agent_running,
             datapath: status.datapath,
+            attachment: Hook::pinned(&status.pin_dir)
+                .unwrap_or_default()
+                .iter()
+                .find(|hook| hook.role == Role::Wire)
+                .map(|hook| {
+                    if hook.is_classic(&status.pin_dir) {
+                        "clsact"
+                    } else {
+                        "tcx"
+                    }
+                }),
+            subnet_source: local.map(|local| local.subnet_source),
+            pod_network: local
+                .map(|local| local.networks.pods.clone())
+                .unwrap_or_default(),
+            pod_capacity: local.map_or(0, |local| local.pod_capacity()),
+            table_age_seconds: crate::session::age(&state.cluster())
+                .filter(|_| {
+                    status
+                        .problems
+                        .iter()
+                        .any(|problem| problem.code == "ApiUnavailable")
+                })
+                .map(|age| age.as_secs()),
+            repairs: status
+                .last_repair
+                .as_ref()
+                .map_or(0, |repair| repair.number),
             subnets: local.map(|local| local.subnets.clone()).unwrap_or_default(),
             tunnel: local.map(|local| Tunnel {
                 interface: local.nic.name.clone(),
                 interface_reason: local.nic.reason.clone(),
                 endpoint: local.nic.address,
-                vni: local.vni,
-                port: local.port,
+                vni: local.tunnel.vni,
+                port: local.tunnel.port,
                 mtu: local.mtu,
             }),
             peers: status.peers.len(),
@@ -82,11 +119,21 @@ impl NodeStatus {
             (true, false) => "not ready",
             (false, _) => "not running; this is what it last applied",
         };
-        let capacity: u128 = self.subnets.iter().map(|s| s.pod_capacity()).sum();
+        let capacity = self.pod_capacity;
+        let attachment = self.attachment.map(|how| format!("attached with {how}"));
         let mut facts = vec![
             ("Node", self.node.clone()),
             ("Agent", format!("{agent} ({})", self.agent_version)),
-            ("Datapath", listed(self.datapath)),
+            (
+                "Datapath",
+                listed(
+                    self.datapath
+                        .map(|d| d.to_string())
+                        .into_iter()
+                        .chain(attachment),
+                ),
+            ),
+            ("Pod network", listed(&self.pod_network)),
             ("Subnets", listed(&self.subnets)),
         ];
         if let Some(tunnel) = &self.tunnel {
@@ -111,6 +158,11 @@ impl NodeStatus {
             ]);
         }
         facts.push(("Peers", self.peers.to_string()));
+        facts.extend(
+            self.table_age_seconds
+                .map(|age| ("Table", format!("{age} s old"))),
+        );
+        facts.extend((self.repairs > 0).then(|| ("Repairs", self.repairs.to_string())));
         facts.retain(|(_, value)| !value.is_empty());
         facts
             .into_iter()
@@ -142,14 +194,7 @@ fn counters(pins: &PinDir) -> Result<BTreeMap<&'static str, Counter>> {
 impl View for NodeStatus {
     fn text(&self) -> String {
         let mut sections = vec![table(&[], self.facts())];
-        sections.extend(self.problems.iter().map(|problem| {
-            let severity = match problem.severity {
-                Severity::Error => "Error",
-                Severity::Warning => "Warning",
-            };
-            let (message, fix) = (printable(&problem.message), printable(&problem.fix));
-            format!("{severity}: {message}\n  Fix: {fix}")
-        }));
+        sections.extend(self.problems.iter().map(problem_text));
         let rows: Vec<_> = (Outcome::ALL.iter())
             .map(|outcome| (outcome, &self.counters[outcome.name()]))
             .filter(|(_, counter)| counter.packets > 0)

@@ -1,4 +1,6 @@
-//! Gives out pod addresses from the node's subnets.
+//! Gives out pod addresses: from the node's subnets, or through another plugin.
 
+pub mod delegate;
+pub mod host_local;
 pub mod pool;
 pub mod store;

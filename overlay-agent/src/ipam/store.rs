@@ -89,6 +89,16 @@ impl Store {
             .collect())
     }
 
+    pub fn lease(&self, address: PodAddress) -> Option<Lease> {
+        Lease::load(&self.path(address)).ok().flatten()
+    }
+
+    /// The leased addresses, without reading the files.
+    pub fn addresses(&self) -> Result<Vec<IpAddr>> {
+        let names = files::list(&self.directory)?.into_iter();
+        Ok(names.filter_map(|(name, _)| name.parse().ok()).collect())
+    }
+
     /// Leases the next free address, and lets other plugins go on. `None` if there is none.
     /// `in_use` tells of pods whose lease was lost.
     pub fn allocate(
@@ -112,8 +122,8 @@ impl Store {
         Ok(Some(address))
     }
 
-    /// Writes the lease of a running pod again.
-    pub fn restore(&self, _: &Exclusive, address: PodAddress, lease: &Lease) -> Result<()> {
+    /// Writes a lease for an address that was chosen elsewhere.
+    pub fn record(&self, address: PodAddress, lease: &Lease) -> Result<()> {
         lease.save(&self.path(address)).map(drop)
     }
 

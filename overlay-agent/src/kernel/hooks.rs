@@ -1,7 +1,12 @@
-//! Attaches pinned programs through pinned links, which outlive the process that made them.
+//! Attaches pinned programs so that they outlive the process: through pinned links, or where the
+//! kernel has no tcx, as classic filters.
 
+use std::ffi::CString;
 use std::fs;
-use std::path::PathBuf;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 use aya::programs::links::{FdLink, LinkOrder, PinnedLink};
@@ -9,6 +14,7 @@ use aya::programs::tc::TcAttachOptions;
 use aya::programs::{SchedClassifier, TcAttachType, Xdp, XdpMode};
 use aya_obj::programs::XdpAttachType;
 
+use super::clsact;
 use crate::files;
 use crate::model::paths::PinDir;
 
@@ -26,6 +32,13 @@ pub enum Role {
 
 impl Role {
     pub const TC: [Self; 3] = [Self::Pod, Self::Wire, Self::Stack];
+
+    fn direction(self) -> TcAttachType {
+        match self {
+            Self::Stack => TcAttachType::Egress,
+            _ => TcAttachType::Ingress,
+        }
+    }
 
     pub fn program(self) -> &'static str {
         match self {
@@ -69,8 +82,21 @@ impl Hook {
         self.pin(pins).exists()
     }
 
-    /// The link ends with its pin.
+    /// Whether its link is there and still on the device. Netlink tells of a classic filter's end.
+    pub fn is_attached(self, pins: &PinDir) -> bool {
+        self.is_classic(pins) || link_ifindex(&self.pin(pins)) == Some(self.ifindex)
+    }
+
+    /// A classic filter cannot be pinned, so a directory stands for it among the links.
+    pub fn is_classic(self, pins: &PinDir) -> bool {
+        self.pin(pins).is_dir()
+    }
+
+    /// A link ends with its pin.
     pub fn detach(self, pins: &PinDir) -> Result<()> {
+        if self.is_classic(pins) {
+            clsact::detach(self.ifindex, self.role.direction());
+        }
         files::remove(&self.pin(pins))
     }
 
@@ -79,6 +105,10 @@ impl Hook {
     pub fn attach(self, name: &str, pins: &PinDir) -> Result<bool> {
         let attach = || {
             let mut program = Program::open(self.role, pins)?;
+            if let (Program::Tc(program), false) = (&mut program, has_tcx()) {
+                fs::create_dir_all(self.pin(pins))?;
+                return clsact::attach(program, name, self.role.direction());
+            }
             // The swap fails if the link's device is gone or someone detached it.
             if let Ok(link) = PinnedLink::from_pin(self.pin(pins))
                 && program.replace(link.into()).is_ok()
@@ -97,6 +127,61 @@ impl Hook {
         pins.links()
             .join(format!("{}-{}", self.ifindex, self.role.program()))
     }
+}
+
+/// The device of a pinned tcx or XDP link; zero once it is detached. aya does not expose it.
+fn link_ifindex(pin: &Path) -> Option<u32> {
+    let link = bpf_object(pin)?;
+    let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", link.as_raw_fd())).ok()?;
+    info.lines()
+        .find_map(|line| line.strip_prefix("ifindex:")?.trim().parse().ok())
+}
+
+fn bpf_object(pin: &Path) -> Option<OwnedFd> {
+    const BPF_OBJ_GET: libc::c_long = 7;
+    let path = CString::new(pin.as_os_str().as_bytes()).ok()?;
+    // The start of `bpf_attr` for this command: the path, then a descriptor and flags, both zero.
+    let attributes = [path.as_ptr() as u64, 0];
+    // SAFETY: the path outlives the call, and a descriptor that it returns is ours alone.
+    unsafe {
+        let fd = libc::syscall(
+            libc::SYS_bpf,
+            BPF_OBJ_GET,
+            &raw const attributes,
+            size_of_val(&attributes),
+        );
+        (fd >= 0).then(|| OwnedFd::from_raw_fd(fd as i32))
+    }
+}
+
+/// Asks the kernel, since distributions carry tcx back to older versions.
+pub fn has_tcx() -> bool {
+    /// The start of `bpf_attr` for `BPF_PROG_QUERY`. The zeros ask only for a count.
+    #[repr(C, align(8))]
+    struct Query {
+        ifindex: u32,
+        attach_type: u32,
+        rest: [u32; 14],
+    }
+    const BPF_PROG_QUERY: libc::c_long = 16;
+    const BPF_TCX_INGRESS: u32 = 46;
+    static HAS_TCX: LazyLock<bool> = LazyLock::new(|| {
+        let mut query = Query {
+            ifindex: 1,
+            attach_type: BPF_TCX_INGRESS,
+            rest: [0; 14],
+        };
+        // SAFETY: the kernel writes only inside the structure, whose size it is given.
+        unsafe {
+            libc::syscall(
+                libc::SYS_bpf,
+                BPF_PROG_QUERY,
+                &raw mut query,
+                size_of::<Query>(),
+            ) == 0
+        }
+    });
+    *HAS_TCX
 }
 
 enum Program {
@@ -126,12 +211,12 @@ impl Program {
             Self::Tc(program) => {
                 // Other programs see a packet before we redirect it, but none can hide a flow
                 // from the recorder.
-                let (direction, order) = match hook.role {
-                    Role::Stack => (TcAttachType::Egress, LinkOrder::first()),
-                    _ => (TcAttachType::Ingress, LinkOrder::last()),
+                let order = match hook.role {
+                    Role::Stack => LinkOrder::first(),
+                    _ => LinkOrder::last(),
                 };
                 let options = TcAttachOptions::TcxOrder(order);
-                let id = program.attach_with_options(name, direction, options)?;
+                let id = program.attach_with_options(name, hook.role.direction(), options)?;
                 Ok(program.take_link(id)?.try_into()?)
             }
             Self::Xdp(program) => {

@@ -1,12 +1,11 @@
 //! Devices and their addresses.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
 use ipnetwork::IpNetwork;
-use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
+use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags, AddressMessage};
 use rtnetlink::packet_route::link::{
     InfoData, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
 };
@@ -57,12 +56,18 @@ impl Netlink {
             .with_context(|| format!("cannot delete device {}", device.name))
     }
 
-    /// Adds `address` as a host address, with no route of its own.
-    pub async fn add_address(&self, index: u32, address: IpAddr) -> Result<()> {
-        let prefix = IpNetwork::from(address).prefix();
-        let mut request = self.handle.address().add(index, address, prefix).replace();
+    /// Adds the address with no route to its prefix.
+    pub async fn add_address(&self, index: u32, address: IpNetwork) -> Result<()> {
+        let mut request = self
+            .handle
+            .address()
+            .add(index, address.ip(), address.prefix())
+            .replace();
         let attributes = &mut request.message_mut().attributes;
         attributes.retain(|attribute| !matches!(attribute, AddressAttribute::Broadcast(_)));
+        if address != address.ip().into() {
+            attributes.push(AddressAttribute::Flags(AddressFlags::Noprefixroute));
+        }
         let added = request.execute().await;
         added.with_context(|| format!("cannot add the address {address}"))
     }
@@ -83,7 +88,7 @@ impl Netlink {
     }
 }
 
-fn address(message: &AddressMessage) -> Option<IpNetwork> {
+pub fn address(message: &AddressMessage) -> Option<IpNetwork> {
     let (mut local, mut other) = (None, None);
     for attribute in &message.attributes {
         match attribute {

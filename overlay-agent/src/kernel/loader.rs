@@ -100,7 +100,7 @@ fn refused(role: Role, error: ProgramError) -> anyhow::Error {
 }
 
 /// Mounts the BPF file system on its usual place, if the host has not.
-fn ensure_bpffs(pin_root: &Path) -> Result<()> {
+pub fn ensure_bpffs(pin_root: &Path) -> Result<()> {
     const USUAL_MOUNT: &str = "/sys/fs/bpf";
     let is_bpffs = || {
         let nearest = pin_root.ancestors().find_map(|path| statfs(path).ok());

@@ -1,10 +1,13 @@
 //! Thin, typed handles on the kernel. They make no decisions.
 
+mod clsact;
 pub mod conntrack;
 pub mod hooks;
+pub mod iptables;
 pub mod links;
 pub mod loader;
 pub mod maps;
+pub mod neighbours;
 pub mod netlink;
 pub mod nft;
 pub mod program_log;

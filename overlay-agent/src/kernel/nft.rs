@@ -4,6 +4,9 @@ use std::io::{ErrorKind, Write};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use rtnetlink::packet_core::NLM_F_REQUEST;
+use rtnetlink::sys::Socket;
+use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 /// Runs `script`, and returns what it printed, without counter values.
 pub fn run(script: &str) -> Result<String> {
@@ -25,4 +28,51 @@ pub fn run(script: &str) -> Result<String> {
     ensure!(output.status.success(), "nft failed: {}", lines.join(" "));
     written.context("cannot write to nft")?;
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// A value that changes with every change to any table. Reading it costs microseconds.
+pub fn generation() -> Result<Vec<u8>> {
+    const GET_GENERATION: u16 = ((libc::NFNL_SUBSYS_NFTABLES << 8) | libc::NFT_MSG_GETGEN) as u16;
+    const HEADER: usize = 16;
+    let mut request = [0; HEADER + 4];
+    request[..4].copy_from_slice(&(HEADER as u32 + 4).to_ne_bytes());
+    request[4..6].copy_from_slice(&GET_GENERATION.to_ne_bytes());
+    request[6..8].copy_from_slice(&NLM_F_REQUEST.to_ne_bytes());
+    let socket = Socket::new(NETLINK_NETFILTER)?;
+    socket.send(&request, 0)?;
+    let (answer, _) = socket.recv_from_full()?;
+    Ok(answer.get(HEADER..).unwrap_or_default().to_vec())
+}
+
+/// A base chain on the forward hook.
+#[derive(Debug, PartialEq, Eq)]
+pub struct ForwardChain {
+    /// With its family, as in `ip filter`.
+    pub table: String,
+    pub name: String,
+    pub drops_by_default: bool,
+}
+
+/// Those that see IPv4.
+pub fn forward_chains() -> Result<Vec<ForwardChain>> {
+    let (mut table, mut name) = ("", "");
+    let listing = run("list chains")?;
+    let mut chains = Vec::new();
+    for line in listing
+        .lines()
+        .map(|line| line.trim().trim_end_matches(" {"))
+    {
+        table = line.strip_prefix("table ").unwrap_or(table);
+        name = line.strip_prefix("chain ").unwrap_or(name);
+        if line.contains(" hook forward ")
+            && (table.starts_with("ip ") || table.starts_with("inet "))
+        {
+            chains.push(ForwardChain {
+                table: table.to_owned(),
+                name: name.to_owned(),
+                drops_by_default: line.contains("policy drop"),
+            });
+        }
+    }
+    Ok(chains)
 }

@@ -1,32 +1,35 @@
-//! Routes of the main table, neighbours, and a VXLAN device's forwarding entries.
+//! Routes of the main table.
 
-use std::collections::BTreeMap;
 use std::net::{IpAddr, Ipv4Addr};
 
 use anyhow::{Context, Result};
 use futures::{TryStreamExt, future};
 use rtnetlink::RouteMessageBuilder;
 use rtnetlink::packet_route::AddressFamily;
-use rtnetlink::packet_route::neighbour::{
-    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
-};
 use rtnetlink::packet_route::route::{
-    RouteAddress, RouteAttribute, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
+    RouteAddress, RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteMetric,
+    RouteProtocol, RouteScope, RouteType,
 };
 
 use super::netlink::{Netlink, unless_gone};
-use crate::model::mac::Mac;
+use crate::compile::tables::PeerRoute;
+use crate::model::host::Way;
 use crate::model::subnet::Subnet;
 
 /// The metric of [`Target::Unreachable`]. Any other route to the range wins, and it marks the route
 /// as ours.
 const LAST_RESORT: u32 = 4_294_908_472;
 
+/// Marks a peer's route that is not in flannel's shape.
+const OUR_PROTOCOL: RouteProtocol = RouteProtocol::Other(79);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
     Device(u32),
     /// A gateway that is taken to be on the device's link, whatever its address.
     Gateway(u32, IpAddr),
+    /// The same for a peer's subnet. A route of any other kind on the tunnel is the operator's.
+    Peer(u32, PeerRoute),
     Unreachable,
 }
 
@@ -65,11 +68,13 @@ impl Netlink {
 
     /// The device and source address that the host would use to reach `address`.
     pub async fn way_to(&self, address: IpAddr) -> Option<(u32, IpAddr)> {
-        let mut query = RouteMessage::default();
-        query.header.address_family = family(address);
-        query.header.destination_prefix_length = Subnet::single(address).prefix();
-        query.attributes = vec![RouteAttribute::Destination(address.into())];
-        let answer = self.handle.route().get(query).execute().try_next().await;
+        let answer = self
+            .handle
+            .route()
+            .get(route_query(address))
+            .execute()
+            .try_next()
+            .await;
         let (mut index, mut source) = (None, None);
         for attribute in answer.ok()??.attributes {
             match attribute {
@@ -81,58 +86,34 @@ impl Netlink {
         index.zip(source)
     }
 
-    pub async fn permanent_neighbours(&self, index: u32) -> Result<BTreeMap<IpAddr, Mac>> {
-        let entries = self.entries(AddressFamily::Inet, index).await?;
-        Ok(entries.into_iter().collect())
-    }
-
-    pub async fn set_neighbour(&self, index: u32, address: IpAddr, mac: Mac) -> Result<()> {
-        let request = self.handle.neighbours().add(index, address);
-        let set = request.link_layer_address(&mac.0).replace().execute().await;
-        set.with_context(|| format!("cannot set the neighbour {address}"))
-    }
-
-    pub async fn delete_neighbour(&self, index: u32, address: IpAddr) -> Result<()> {
-        let mut request = self.handle.neighbours().add(index, address);
-        let message = request.message_mut().clone();
-        unless_gone(self.handle.neighbours().del(message).execute().await)
-            .with_context(|| format!("cannot delete the neighbour {address}"))
-    }
-
-    pub async fn forwarding_entries(&self, index: u32) -> Result<BTreeMap<Mac, IpAddr>> {
-        let entries = self.entries(AddressFamily::Bridge, index).await?;
-        Ok(entries.into_iter().map(|(ip, mac)| (mac, ip)).collect())
-    }
-
-    pub async fn set_forwarding(&self, index: u32, mac: Mac, endpoint: IpAddr) -> Result<()> {
-        let set = self
-            .forwarding(index, mac, endpoint)
-            .replace()
+    /// The whole route that the host's packets from `source` to `address` match.
+    pub async fn way_between(&self, source: IpAddr, address: IpAddr) -> Option<Way> {
+        let mut query = route_query(address);
+        query.header.flags = RouteFlags::FibMatch;
+        query.header.source_prefix_length = Subnet::single(source).prefix();
+        query.attributes.push(RouteAttribute::Source(source.into()));
+        let answer = self
+            .handle
+            .route()
+            .get(query)
             .execute()
-            .await;
-        set.with_context(|| format!("cannot forward {mac} to {endpoint}"))
-    }
-
-    pub async fn delete_forwarding(&self, index: u32, mac: Mac, endpoint: IpAddr) -> Result<()> {
-        let message = self.forwarding(index, mac, endpoint).message_mut().clone();
-        unless_gone(self.handle.neighbours().del(message).execute().await)
-            .with_context(|| format!("cannot delete the forwarding entry of {mac}"))
-    }
-
-    fn forwarding(&self, index: u32, mac: Mac, endpoint: IpAddr) -> rtnetlink::NeighbourAddRequest {
-        let request = self.handle.neighbours().add_bridge(index, &mac.0);
-        request.flags(NeighbourFlags::Own).destination(endpoint)
-    }
-
-    async fn entries(&self, family: AddressFamily, index: u32) -> Result<Vec<(IpAddr, Mac)>> {
-        let request = self.handle.neighbours().get().set_address_family(family);
-        let ours = |message: NeighbourMessage| {
-            let is_ours = message.header.ifindex == index
-                && u16::from(message.header.state) & u16::from(NeighbourState::Permanent) != 0;
-            future::ok(entry(&message).filter(|_| is_ours))
-        };
-        let entries = request.execute().try_filter_map(ours).try_collect().await;
-        entries.context("cannot list neighbours")
+            .try_next()
+            .await
+            .ok()??;
+        let devices = answer
+            .attributes
+            .iter()
+            .flat_map(|attribute| match attribute {
+                RouteAttribute::Oif(index) => vec![*index],
+                RouteAttribute::MultiPath(hops) => {
+                    hops.iter().map(|hop| hop.interface_index).collect()
+                }
+                _ => Vec::new(),
+            });
+        Some(Way {
+            devices: devices.collect(),
+            mtu: route_mtu(&answer),
+        })
     }
 }
 
@@ -158,13 +139,26 @@ fn route_message(destination: Subnet, target: Target) -> Result<RouteMessage> {
     let route = match target {
         Target::Device(index) => route.output_interface(index).scope(RouteScope::Link),
         Target::Gateway(index, via) => route.output_interface(index).gateway(via)?.onlink(),
+        Target::Peer(index, PeerRoute { via, .. }) => {
+            let route = route.output_interface(index).gateway(via)?.onlink();
+            match via == destination.first() {
+                true => route,
+                false => route.protocol(OUR_PROTOCOL),
+            }
+        }
         Target::Unreachable => route.kind(RouteType::Unreachable).priority(LAST_RESORT),
     };
-    Ok(route.build())
+    let mut message = route.build();
+    if let Target::Peer(_, PeerRoute { mtu: Some(mtu), .. }) = target {
+        message
+            .attributes
+            .push(RouteAttribute::Metrics(vec![RouteMetric::Mtu(mtu)]));
+    }
+    Ok(message)
 }
 
 /// `None` for a kind of route that overlay never adds.
-fn route(message: &RouteMessage) -> Option<(Subnet, Target)> {
+pub fn route(message: &RouteMessage) -> Option<(Subnet, Target)> {
     let mut first = IpAddr::from(Ipv4Addr::UNSPECIFIED);
     let (mut index, mut gateway, mut metric) = (None, None, 0);
     for attribute in &message.attributes {
@@ -176,8 +170,22 @@ fn route(message: &RouteMessage) -> Option<(Subnet, Target)> {
             _ => {}
         }
     }
+    if message.header.table != RouteHeader::RT_TABLE_MAIN {
+        return None;
+    }
     let target = match (message.header.kind, metric, gateway) {
         (RouteType::Unreachable, LAST_RESORT, _) => Target::Unreachable,
+        (RouteType::Unicast, 0, Some(via))
+            if via == first || message.header.protocol == OUR_PROTOCOL =>
+        {
+            Target::Peer(
+                index?,
+                PeerRoute {
+                    via,
+                    mtu: route_mtu(message),
+                },
+            )
+        }
         (RouteType::Unicast, 0, Some(via)) => Target::Gateway(index?, via),
         (RouteType::Unicast, 0, None) => Target::Device(index?),
         _ => return None,
@@ -186,32 +194,31 @@ fn route(message: &RouteMessage) -> Option<(Subnet, Target)> {
     Some((Subnet::around(first, prefix)?, target))
 }
 
+fn route_mtu(message: &RouteMessage) -> Option<u32> {
+    message
+        .attributes
+        .iter()
+        .find_map(|attribute| match attribute {
+            RouteAttribute::Metrics(metrics) => metrics.iter().find_map(|metric| match metric {
+                RouteMetric::Mtu(mtu) => Some(*mtu),
+                _ => None,
+            }),
+            _ => None,
+        })
+}
+
+fn route_query(address: IpAddr) -> RouteMessage {
+    let mut query = RouteMessage::default();
+    query.header.address_family = family(address);
+    query.header.destination_prefix_length = Subnet::single(address).prefix();
+    query.attributes = vec![RouteAttribute::Destination(address.into())];
+    query
+}
+
 fn ip(address: &RouteAddress) -> Option<IpAddr> {
     match *address {
         RouteAddress::Inet(address) => Some(address.into()),
         RouteAddress::Inet6(address) => Some(address.into()),
         _ => None,
     }
-}
-
-fn entry(message: &NeighbourMessage) -> Option<(IpAddr, Mac)> {
-    let (mut address, mut mac) = (None, None);
-    for attribute in &message.attributes {
-        match attribute {
-            NeighbourAttribute::Destination(destination) => {
-                address = match destination {
-                    NeighbourAddress::Inet(address) => Some((*address).into()),
-                    NeighbourAddress::Inet6(address) => Some((*address).into()),
-                    // A forwarding entry's family is "bridge", so its address comes unparsed.
-                    NeighbourAddress::Other(bytes) => {
-                        <[u8; 4]>::try_from(bytes.as_slice()).ok().map(IpAddr::from)
-                    }
-                    _ => None,
-                }
-            }
-            NeighbourAttribute::LinkLayerAddress(bytes) => mac = Mac::from_slice(bytes),
-            _ => {}
-        }
-    }
-    address.zip(mac)
 }

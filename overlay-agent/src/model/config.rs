@@ -13,14 +13,97 @@ use super::subnet::Subnet;
 #[derive(Clone, Debug)]
 pub struct Config {
     pub node_name: String,
-    pub pod_networks: Vec<Subnet>,
+    pub addressing: Addressing,
+    /// The CNI IPAM plugin that gives out addresses from Calico's blocks.
+    pub ipam_plugin: String,
     pub nic: NicChoice,
+    /// The address that peers send to, if it is not the NIC's.
+    pub public_ip: Option<IpAddr>,
     /// `None` asks for the fastest that works.
     pub datapath: Option<Datapath>,
-    pub vni: Vni,
-    pub port: u16,
-    pub masquerade: bool,
+    pub tunnel: TunnelChoice,
+    pub masquerade: Masquerade,
+    /// Whether to add accept rules where iptables drops forwarded packets.
+    pub forward_rules: bool,
+    pub peer_probes: bool,
     pub paths: Paths,
+}
+
+/// Where pods' addresses come from.
+#[derive(Clone, Debug, Default)]
+pub struct Addressing {
+    /// `None` asks for Calico's blocks where they are in use, else podCIDRs.
+    pub source: Option<SubnetSource>,
+    pub pod_networks: Vec<Subnet>,
+    pub service_networks: Vec<Subnet>,
+    /// The size of allocated blocks. `None` fits it to the pool.
+    pub block_prefix: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SubnetSource {
+    Node,
+    Allocate,
+    Calico,
+}
+
+impl SubnetSource {
+    /// Where a subnet came from, for people.
+    pub fn origin_of(self, subnet: Subnet) -> &'static str {
+        match self {
+            Self::Node => "podCIDR",
+            Self::Allocate => "SubnetClaim",
+            Self::Calico if subnet.host_bits() == 0 => "borrowed from a Calico block",
+            Self::Calico => "Calico block",
+        }
+    }
+
+    /// Calico gives out every address of a block.
+    pub fn pods_in(self, subnet: Subnet) -> u128 {
+        match self {
+            Self::Calico => subnet.room_for(32),
+            _ => subnet.pod_capacity(),
+        }
+    }
+}
+
+impl fmt::Display for SubnetSource {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(match self {
+            Self::Node => "node",
+            Self::Allocate => "allocate",
+            Self::Calico => "calico",
+        })
+    }
+}
+
+/// Settings that are left open come from the network that ran before, else from the defaults.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TunnelChoice {
+    pub vni: Option<Vni>,
+    pub port: Option<u16>,
+    /// Of the underlay.
+    pub mtu: Option<u32>,
+}
+
+impl TunnelChoice {
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            vni: self.vni.or(other.vni),
+            port: self.port.or(other.port),
+            mtu: self.mtu.or(other.mtu),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Masquerade {
+    Off,
+    /// Keeps source ports where it can.
+    SamePorts,
+    RandomPorts,
 }
 
 /// Ways to name the NIC, tried in this order. With none, it is the one with the Node's InternalIP.
@@ -55,8 +138,14 @@ impl fmt::Display for Datapath {
 pub struct Vni(u32);
 
 impl Vni {
-    pub const DEFAULT: Self = Self(1);
+    pub const FLANNEL: Self = Self(1);
+    pub const CALICO: Self = Self(4096);
     const MAX: u32 = (1 << 24) - 1;
+
+    pub fn new(number: u64) -> Option<Self> {
+        let number = u32::try_from(number).ok()?;
+        (1..=Self::MAX).contains(&number).then_some(Self(number))
+    }
 
     pub fn get(self) -> u32 {
         self.0
@@ -76,13 +165,13 @@ impl FromStr for Vni {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.trim().parse() {
-            Ok(number @ 1..=Self::MAX) => Ok(Self(number)),
-            _ => Err(format!(
+        let vni = text.trim().parse().ok().and_then(Self::new);
+        vni.ok_or_else(|| {
+            format!(
                 "{text:?} is not a VNI; give a number from 1 to {}",
                 Self::MAX
-            )),
-        }
+            )
+        })
     }
 }
 

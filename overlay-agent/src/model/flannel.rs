@@ -13,7 +13,12 @@ pub const MANAGED: &str = "flannel.alpha.coreos.com/kube-subnet-manager";
 pub const BACKEND_TYPE: &str = "flannel.alpha.coreos.com/backend-type";
 pub const BACKEND_DATA: &str = "flannel.alpha.coreos.com/backend-data";
 pub const PUBLIC_IP: &str = "flannel.alpha.coreos.com/public-ip";
+/// Set by the operator: the local address to use.
+pub const NODE_PUBLIC_IP: &str = "flannel.alpha.coreos.com/node-public-ip";
+/// Set by the operator: the address to publish, which need not be local.
+pub const PUBLIC_IP_OVERWRITE: &str = "flannel.alpha.coreos.com/public-ip-overwrite";
 
+pub const PORT: u16 = 8472;
 pub const VXLAN: &str = "vxlan";
 
 /// The value of [`BACKEND_DATA`].

@@ -4,17 +4,33 @@ use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 
+use super::footprint::Footprint;
 use super::lease::POD_DEVICE_PREFIX;
 use super::mac::Mac;
+use super::subnet::Subnet;
+
+/// The bridge of the pods that flannel started.
+pub const FLANNEL_BRIDGE: &str = "cni0";
+/// The alias of our VXLAN device, by which one with an earlier VNI is found.
+pub const TUNNEL_ALIAS: &str = "overlay";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Host {
     pub devices: Vec<Device>,
     /// The device and source address of the route to `--iface-can-reach`.
     pub reach: Option<(u32, IpAddr)>,
+    pub footprint: Footprint,
 }
 
 impl Host {
+    /// The networks that the host is attached to, and by which device.
+    pub fn underlay(&self) -> Vec<(Subnet, &str)> {
+        let devices = self.devices.iter();
+        (devices.filter(|device| !device.belongs_to_a_pod_network()))
+            .flat_map(|d| d.addresses.iter().map(|&a| (a.into(), d.name.as_str())))
+            .collect()
+    }
+
     pub fn device(&self, name: &str) -> Option<&Device> {
         self.devices.iter().find(|device| device.name == name)
     }
@@ -37,12 +53,34 @@ pub struct Device {
 }
 
 impl Device {
+    pub fn is_our_tunnel(&self) -> bool {
+        self.vxlan.is_some() && self.alias.as_deref() == Some(TUNNEL_ALIAS)
+    }
+
     /// Whether a pod network made it, so that pod addresses on it are no conflict.
     pub fn belongs_to_a_pod_network(&self) -> bool {
-        let prefixes = [POD_DEVICE_PREFIX, "flannel", "cni0"];
+        let prefixes = [
+            POD_DEVICE_PREFIX,
+            FLANNEL_BRIDGE,
+            "flannel",
+            "cali",
+            "vxlan.calico",
+            "tunl0",
+        ];
         prefixes.iter().any(|prefix| self.name.starts_with(prefix))
     }
 }
+
+/// The host's route to a peer.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Way {
+    /// Several for a multipath route.
+    pub devices: Vec<u32>,
+    pub mtu: Option<u32>,
+}
+
+/// By the peer's address. `None` is no route.
+pub type Ways = std::collections::BTreeMap<IpAddr, Option<Way>>;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct VxlanSettings {

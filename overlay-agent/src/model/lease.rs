@@ -1,38 +1,26 @@
 //! A pod's hold on an address, and what the plugin needs to give one out.
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use super::mac::Mac;
+use super::opt_out::OptOuts;
 use super::paths::PinDir;
 use super::subnet::Subnet;
 use crate::files::Stored;
 
 pub const POD_DEVICE_PREFIX: &str = "ovl";
+/// flannel's name for the CNI network. portmap names its rules after it, so keeping it lets DEL
+/// clean up after pods that flannel started.
+pub const NETWORK_NAME: &str = "cbr0";
 
 /// How CNI names one interface of one sandbox.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attachment {
     pub container_id: String,
     pub ifname: String,
-}
-
-impl Attachment {
-    /// The alias of the host's veth. It lets DEL find the pod even if its lease is lost.
-    pub fn alias(&self) -> String {
-        const LONGEST_ID: usize = 200;
-        let id: String = self.container_id.chars().take(LONGEST_ID).collect();
-        format!("{id}/{}", self.ifname)
-    }
-
-    pub fn from_alias(alias: &str) -> Option<Self> {
-        let (container_id, ifname) = alias.split_once('/')?;
-        Some(Self {
-            container_id: container_id.to_owned(),
-            ifname: ifname.to_owned(),
-        })
-    }
 }
 
 /// Stored in a file that is named after the address.
@@ -47,6 +35,42 @@ pub struct Lease {
     /// The bandwidth plugin shapes this pod, with qdiscs that a redirect would skip.
     #[serde(default)]
     pub bandwidth_limited: bool,
+    /// The pod's network namespace, as the runtime named it.
+    #[serde(default)]
+    pub netns: PathBuf,
+}
+
+impl Lease {
+    const SHAPED: &str = " shaped";
+
+    /// The alias of the host's veth. It holds what must not be lost with the lease's file.
+    pub fn alias(&self) -> String {
+        const LONGEST_ID: usize = 200;
+        let id: String = self
+            .attachment
+            .container_id
+            .chars()
+            .take(LONGEST_ID)
+            .collect();
+        let shaped = if self.bandwidth_limited {
+            Self::SHAPED
+        } else {
+            ""
+        };
+        format!("{id}/{}{shaped}", self.attachment.ifname)
+    }
+
+    pub fn from_alias(alias: &str) -> Option<Self> {
+        let (container_id, rest) = alias.split_once('/')?;
+        Some(Self {
+            attachment: Attachment {
+                container_id: container_id.to_owned(),
+                ifname: rest.trim_end_matches(Self::SHAPED).to_owned(),
+            },
+            bandwidth_limited: rest.ends_with(Self::SHAPED),
+            ..Self::default()
+        })
+    }
 }
 
 impl Stored for Lease {
@@ -97,6 +121,22 @@ pub struct PodSetup {
     pub subnets: Vec<Subnet>,
     pub mtu: u32,
     pub pin_dir: PinDir,
+    #[serde(default)]
+    pub opt_outs: OptOuts,
+    /// Whether a running agent will claim another subnet when these are full.
+    #[serde(default)]
+    pub can_grow: bool,
+    /// Gives out the addresses in place of the subnets.
+    #[serde(default)]
+    pub delegate: Option<Delegate>,
+}
+
+/// Another CNI IPAM plugin.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Delegate {
+    pub plugin: String,
+    /// The network configuration to pass it.
+    pub config: serde_json::Value,
 }
 
 impl Stored for PodSetup {

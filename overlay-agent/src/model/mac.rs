@@ -18,6 +18,13 @@ impl Mac {
         Self::hashed(LOCALLY_ADMINISTERED, name)
     }
 
+    /// The tunnel MAC that Calico assumes for a node that has announced none.
+    pub fn for_calico_node(name: &str) -> Self {
+        let mut octets = [0x66; 6];
+        octets[1..].copy_from_slice(&sha1::Sha1::digest(name)[..5]);
+        Self(octets)
+    }
+
     /// A group address, which no real sender has as its source. It lasts for one boot, so that it
     /// is the same for the programs before and after an upgrade.
     pub fn xdp_signature(boot_id: &str) -> Self {
@@ -90,6 +97,10 @@ mod tests {
     fn the_derived_mac_is_the_same_in_every_release() {
         // SHA-256 of "abc" begins ba 78 16 bf 8f (FIPS 180-2).
         assert_eq!(Mac::for_node("abc").to_string(), "0e:ba:78:16:bf:8f");
+        assert_eq!(
+            Mac::for_calico_node("node1").to_string(),
+            "66:f9:37:c3:7e:94"
+        );
     }
 
     #[test]

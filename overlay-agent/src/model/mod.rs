@@ -1,11 +1,17 @@
 //! Plain data, shared by every layer.
 
+pub mod calico;
+pub mod cluster;
 pub mod config;
 pub mod flannel;
+pub mod footprint;
+pub mod health;
 pub mod host;
 pub mod lease;
 pub mod mac;
+pub mod net_conf;
 pub mod node;
+pub mod opt_out;
 pub mod paths;
 pub mod plan;
 pub mod problem;

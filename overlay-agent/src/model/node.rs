@@ -5,7 +5,19 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::problem::Problem;
+use super::{calico, flannel};
+
+/// The prefix of overlay's own annotations.
+pub const PREFIX: &str = "overlay.internal/";
+/// Set to `kernel` by the operator, on a Node or a Pod.
+pub const DATAPATH: &str = "overlay.internal/datapath";
+/// Published by each agent, since flannel's annotations carry neither.
+pub const PORT: &str = "overlay.internal/port";
+pub const MTU: &str = "overlay.internal/mtu";
+
+/// Our reason in the NetworkUnavailable condition. flannel and Calico write their own when they
+/// start, so unlike an annotation it cannot outlive a rollback.
+pub const OVERLAY_IS_UP: &str = "OverlayIsUp";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -18,21 +30,23 @@ pub struct Node {
     pub internal_ips: Vec<String>,
     /// Only those that overlay reads.
     pub annotations: BTreeMap<String, String>,
-    /// Whether the condition NetworkUnavailable is there and False.
-    pub network_is_available: bool,
+    pub is_windows: bool,
+    /// Whether overlay is the network that last declared itself up on this node.
+    pub runs_overlay: bool,
 }
 
 impl Node {
-    pub fn annotation(&self, key: &str) -> Option<&str> {
-        self.annotations.get(key).map(String::as_str)
+    pub fn keeps_annotation(key: &str) -> bool {
+        let prefixes = [PREFIX, flannel::PREFIX, calico::PREFIX];
+        prefixes.iter().any(|prefix| key.starts_with(prefix))
     }
-}
 
-/// What the sources know.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Cluster {
-    /// `None` until one complete listing has arrived. Nothing is pruned before that.
-    pub nodes: Option<BTreeMap<String, Node>>,
-    /// What is wrong with the source itself.
-    pub problems: Vec<Problem>,
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.annotations.get(key).map(|value| value.trim())
+    }
+
+    /// Whether it has published a tunnel end in flannel's way.
+    pub fn has_flannel_annotations(&self) -> bool {
+        self.annotation(flannel::MANAGED) == Some("true")
+    }
 }

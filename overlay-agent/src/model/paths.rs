@@ -9,6 +9,7 @@ pub const DEFAULT_CNI_CONF_DIR: &str = "/etc/cni/net.d";
 pub const DEFAULT_CNI_BIN_DIR: &str = "/opt/cni/bin";
 pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/overlay";
 pub const DEFAULT_STATE_DIR: &str = "/var/lib/overlay";
+pub const DEFAULT_SYSCTL_DIR: &str = "/proc/sys/net";
 
 pub const PLUGIN_NAME: &str = "overlay-cni";
 
@@ -16,6 +17,7 @@ pub const PLUGIN_NAME: &str = "overlay-cni";
 pub struct Paths {
     pub cni_conf_dir: PathBuf,
     pub cni_bin_dir: PathBuf,
+    pub sysctl_dir: PathBuf,
     pub pins: PinDir,
     pub state: StateDir,
 }
@@ -46,6 +48,34 @@ impl StateDir {
 
     pub fn status(&self) -> PathBuf {
         self.0.join("status.json")
+    }
+
+    /// What overlay changed on the host, and what it took over.
+    pub fn footprint(&self) -> PathBuf {
+        self.0.join("footprint.json")
+    }
+
+    /// The last known cluster, for a start without the API.
+    pub fn cluster(&self) -> PathBuf {
+        self.0.join("cluster.json")
+    }
+
+    /// What the probes found.
+    pub fn health(&self) -> PathBuf {
+        self.0.join("health.json")
+    }
+
+    /// Everything that overlay keeps here.
+    pub fn contents(&self) -> [PathBuf; 7] {
+        [
+            self.leases(),
+            self.pod_setup(),
+            self.status(),
+            self.cluster(),
+            self.health(),
+            self.agent_lock(),
+            self.footprint(),
+        ]
     }
 
     /// Locked for as long as an agent runs.

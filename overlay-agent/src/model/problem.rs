@@ -42,6 +42,11 @@ impl Problem {
         }
     }
 
+    /// What makes it a new problem. A peer's message may name whichever node it clashes with now.
+    pub fn identity(&self) -> (&str, &str) {
+        (&self.code, self.peer.as_deref().unwrap_or(&self.message))
+    }
+
     /// The same problem as other nodes see it: it never stops them.
     pub fn of_peer(self, name: &str) -> Self {
         Self {

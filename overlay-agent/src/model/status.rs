@@ -1,5 +1,7 @@
 //! What the agent publishes for `overlayctl` and `/readyz`.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use super::config::Datapath;
@@ -18,6 +20,27 @@ pub struct Status {
     pub local: Option<Local>,
     pub peers: Vec<Peer>,
     pub problems: Vec<Problem>,
+    #[serde(default)]
+    pub last_repair: Option<Repair>,
+}
+
+/// Something else changed what overlay had set up, and the agent put it back.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Repair {
+    /// Counts up from 1 while the agent runs.
+    pub number: u64,
+    pub what: String,
+}
+
+impl Repair {
+    pub fn as_problem(&self) -> Problem {
+        let Self { number, what } = self;
+        Problem::warning(
+            "Repaired",
+            format!("put back {what}, which something else had changed (repair {number})"),
+            "if this repeats, tell the host's network manager or firewall to leave them alone",
+        )
+    }
 }
 
 impl Status {
@@ -30,12 +53,33 @@ impl Status {
             local: None,
             peers: Vec::new(),
             problems: Vec::new(),
+            last_repair: None,
         }
     }
 
     pub fn errors(&self) -> impl Iterator<Item = &Problem> {
         let problems = self.problems.iter();
         problems.filter(|problem| problem.severity == Severity::Error)
+    }
+
+    /// The first problem of each peer that has one.
+    pub fn peer_problems(&self) -> BTreeMap<&str, &Problem> {
+        let problems = self.problems.iter().rev();
+        problems
+            .filter_map(|problem| Some((problem.peer.as_deref()?, problem)))
+            .collect()
+    }
+
+    /// The nodes that are not routed, and why.
+    pub fn skipped_peers(&self) -> impl Iterator<Item = (&str, &Problem)> {
+        let is_routed = |name: &str| {
+            self.peers
+                .binary_search_by_key(&name, |peer| &peer.name)
+                .is_ok()
+        };
+        self.peer_problems()
+            .into_iter()
+            .filter(move |(name, _)| !is_routed(name))
     }
 
     pub fn is_ready(&self) -> bool {

@@ -44,6 +44,11 @@ impl Subnet {
         self.nth(1)
     }
 
+    pub fn gateway_among(subnets: &[Self], pod: IpAddr) -> Option<IpAddr> {
+        let subnet = subnets.iter().find(|subnet| subnet.contains(pod));
+        subnet.map(|subnet| subnet.gateway())
+    }
+
     pub fn prefix(self) -> u8 {
         self.prefix
     }
@@ -59,6 +64,20 @@ impl Subnet {
     /// How many pods fit: all addresses but the first, the gateway and the last.
     pub fn pod_capacity(self) -> u128 {
         self.last_index().saturating_sub(2)
+    }
+
+    /// How many ranges with this prefix fit inside.
+    pub fn room_for(self, prefix: u8) -> u128 {
+        let bits = prefix.checked_sub(self.prefix);
+        bits.map_or(0, |bits| {
+            1_u128.checked_shl(bits.into()).unwrap_or(u128::MAX)
+        })
+    }
+
+    /// The ranges with this prefix inside, in order.
+    pub fn blocks(self, prefix: u8) -> impl Iterator<Item = Self> {
+        let shift = (self.prefix + self.host_bits()).saturating_sub(prefix);
+        (0..self.room_for(prefix)).filter_map(move |n| Self::around(self.nth(n << shift), prefix))
     }
 
     /// The address at `index`, which wraps around inside the range.
@@ -171,6 +190,11 @@ impl TryFrom<String> for Subnet {
 pub fn listed<T: fmt::Display>(items: impl IntoIterator<Item = T>) -> String {
     let items: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
     items.join(", ")
+}
+
+/// "1 node", "2 nodes".
+pub fn counted(number: u128, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 #[cfg(test)]

@@ -1,27 +1,35 @@
-//! Follows the Nodes of an API server.
+//! Connects to the API server, and follows everything there that the network depends on.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use futures::StreamExt;
+use kube::api::{ApiResource, DynamicObject};
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::runtime::watcher::{self, Event};
-use kube::{Api, Client};
+use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
+use tokio::task::JoinSet;
 
+use super::follow::Follower;
 use super::node_json::NodeObject;
-use crate::model::node::{Cluster, Node};
-use crate::model::problem::Problem;
+use super::{calico, claims, discovery};
+use crate::model::cluster::{Cluster, Listing};
+use crate::model::config::SubnetSource;
+use crate::model::node;
 
-const FIRST_RETRY: Duration = Duration::from_millis(200);
-const SLOWEST_RETRY: Duration = Duration::from_secs(10);
+pub const NAMESPACE: &str = "overlay-system";
 
-/// A client from `kubeconfig`, else the pod's service account, else `KUBECONFIG`.
-pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
+#[derive(Clone, Debug, Default)]
+pub struct Access {
+    /// Else the pod's service account, else `KUBECONFIG`.
+    pub kubeconfig: Option<PathBuf>,
+    /// Replaces the address that those give.
+    pub server: Option<String>,
+}
+
+pub async fn connect(access: &Access) -> Result<Client> {
     let options = KubeConfigOptions::default();
-    let config = match kubeconfig {
+    let mut config = match &access.kubeconfig {
         Some(path) => {
             let unusable = || format!("cannot use {} as --kubeconfig", path.display());
             let file = Kubeconfig::read_from(path).with_context(unusable)?;
@@ -35,81 +43,159 @@ pub async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
             )?,
         },
     };
+    if let Some(server) = access.server.as_ref().filter(|server| !server.is_empty()) {
+        let url = server
+            .parse::<hyper::Uri>()
+            .ok()
+            .filter(|url| url.scheme().is_some());
+        config.cluster_url = url
+            .with_context(|| format!("--api-server {server:?} is no URL like https://host:6443"))?;
+    }
+    config.connect_timeout = Some(Duration::from_secs(5));
+    // Watches end after a minute, so a longer silence is a dead connection.
+    config.read_timeout = Some(Duration::from_secs(70));
     Client::try_from(config).context("cannot make a client from the kubeconfig; check its keys")
 }
 
-/// Publishes every change that matters to the network; a status heartbeat is none.
-pub async fn follow(client: Client, cluster: watch::Sender<Cluster>) {
-    let api = Api::<NodeObject>::all(client);
-    let watch = || watcher::watcher(api.clone(), watcher::Config::default()).boxed();
-    let mut events = watch();
-    let mut listing = BTreeMap::new();
-    let mut retry = FIRST_RETRY;
-    while let Some(event) = events.next().await {
-        match event {
-            Ok(Event::Init) => listing.clear(),
-            Ok(Event::InitApply(NodeObject { node, .. })) => {
-                listing.insert(node.name.clone(), node);
-            }
-            Ok(event) => {
-                retry = FIRST_RETRY;
-                cluster.send_if_modified(|cluster| {
-                    let recovered = !std::mem::take(&mut cluster.problems).is_empty();
-                    apply(event, &mut cluster.nodes, &mut listing) || recovered
-                });
-            }
-            Err(error) => {
-                tracing::debug!("watching Nodes failed: {error}");
-                cluster.send_if_modified(|cluster| {
-                    // The first error says the most, and one report is enough.
-                    let is_first = cluster.problems.is_empty() && !is_expiry(&error);
-                    if is_first {
-                        cluster.problems = vec![problem(&error, cluster.nodes.is_some())];
-                    }
-                    is_first
-                });
-                tokio::time::sleep(retry).await;
-                retry = SLOWEST_RETRY.min(retry * 2);
-                if !cluster.borrow().problems.is_empty() {
-                    // A resumed watch is silent until a Node changes; a listing proves recovery.
-                    events = watch();
-                }
-            }
-        }
+/// A kind by its `apiVersion` and plural, which is all that reading needs.
+pub fn resource(api_version: &str, plural: &str) -> ApiResource {
+    let (group, version) = api_version.rsplit_once('/').unwrap_or(("", api_version));
+    ApiResource {
+        group: group.into(),
+        version: version.into(),
+        api_version: api_version.into(),
+        kind: String::new(),
+        plural: plural.into(),
     }
 }
 
-fn apply(
-    event: Event<NodeObject>,
-    nodes: &mut Option<BTreeMap<String, Node>>,
-    listing: &mut BTreeMap<String, Node>,
-) -> bool {
-    match (event, nodes) {
-        (Event::InitDone, nodes) => {
-            let listed = Some(std::mem::take(listing));
-            std::mem::replace(nodes, listed) != *nodes
-        }
-        (Event::Apply(NodeObject { node, .. }), Some(nodes)) => {
-            let changed = nodes.get(&node.name) != Some(&node);
-            nodes.insert(node.name.clone(), node);
-            changed
-        }
-        (Event::Delete(NodeObject { node, .. }), Some(nodes)) => nodes.remove(&node.name).is_some(),
-        _ => false,
-    }
+pub fn dynamic(client: &Client, api_version: &str, plural: &str) -> Api<DynamicObject> {
+    Api::all_with(client.clone(), &resource(api_version, plural))
 }
 
-/// The API server has forgotten where the watch was. The watcher lists again by itself.
-fn is_expiry(error: &watcher::Error) -> bool {
-    matches!(error, watcher::Error::WatchError(status) if status.code == 410)
+/// Who is asking, which decides what is worth following.
+#[derive(Clone, Copy)]
+pub enum Interest<'a> {
+    Agent(&'a str, Option<SubnetSource>),
+    /// Subnets from every source, and nothing about pods.
+    Survey,
 }
 
-fn problem(error: &watcher::Error, has_nodes: bool) -> Problem {
-    let message = format!("cannot watch Nodes: {error}");
-    let fix = "check that the API server is reachable from this host, and that the agent's \
-               account may list and watch nodes";
-    match has_nodes {
-        true => Problem::warning("ApiUnavailable", message + "; the last table stays", fix),
-        false => Problem::error("ApiUnavailable", message, fix),
+/// Tasks that keep `cluster` current until they are dropped.
+pub fn follow(
+    client: &Client,
+    interest: Interest,
+    cluster: &watch::Sender<Cluster>,
+) -> JoinSet<()> {
+    let mut tasks = JoinSet::new();
+    let (own_node, source) = match interest {
+        Interest::Agent(node, source) => (Some(node), source),
+        Interest::Survey => (None, None),
+    };
+    let nodes = Follower {
+        apis: vec![Api::<NodeObject>::all(client.clone())],
+        field_selector: None,
+        read: |object| Some(object.node),
+        listing: |cluster| &mut cluster.nodes,
+    };
+    tasks.spawn(nodes.run(cluster.clone()));
+    tasks.spawn(discovery::run(client.clone(), cluster.clone()));
+
+    let config_maps =
+        Api::namespaced_with(client.clone(), NAMESPACE, &resource("v1", "configmaps"));
+    start(
+        &mut tasks,
+        cluster,
+        true,
+        Follower {
+            apis: vec![config_maps],
+            field_selector: Some("metadata.name=overlay".into()),
+            read: |map| Some(map.data["data"]["pod-network"].as_str()?.to_owned()),
+            listing: |cluster| &mut cluster.added_networks,
+        },
+    );
+    start(
+        &mut tasks,
+        cluster,
+        own_node.is_some(),
+        Follower {
+            apis: vec![dynamic(client, "networking.k8s.io/v1", "networkpolicies")],
+            field_selector: None,
+            read: |policy| policy.namespace(),
+            listing: |cluster| &mut cluster.policies,
+        },
+    );
+    start(
+        &mut tasks,
+        cluster,
+        own_node.is_some(),
+        Follower {
+            apis: vec![dynamic(client, "v1", "pods")],
+            field_selector: own_node.map(|node| format!("spec.nodeName={node}")),
+            read: |pod| {
+                let value = pod.annotations().get(node::DATAPATH)?;
+                value.trim().eq_ignore_ascii_case("kernel").then_some(())
+            },
+            listing: |cluster| &mut cluster.opted_out_pods,
+        },
+    );
+    start(
+        &mut tasks,
+        cluster,
+        own_node.is_none() || source == Some(SubnetSource::Allocate),
+        Follower {
+            apis: vec![claims::api(client)],
+            field_selector: None,
+            read: claims::read,
+            listing: |cluster| &mut cluster.claims,
+        },
+    );
+    let wants_calico = matches!(source, None | Some(SubnetSource::Calico));
+    start(
+        &mut tasks,
+        cluster,
+        wants_calico,
+        Follower {
+            apis: calico::apis(client, "ipamblocks"),
+            field_selector: None,
+            read: |object| calico::block(&object.data["spec"]),
+            listing: |cluster| &mut cluster.calico_blocks,
+        },
+    );
+    start(
+        &mut tasks,
+        cluster,
+        wants_calico,
+        Follower {
+            apis: calico::apis(client, "blockaffinities"),
+            field_selector: None,
+            read: |object| calico::affinity(&object.data["spec"]),
+            listing: |cluster| &mut cluster.calico_affinities,
+        },
+    );
+    start(
+        &mut tasks,
+        cluster,
+        wants_calico,
+        Follower {
+            apis: calico::apis(client, "ippools"),
+            field_selector: None,
+            read: |object| calico::pool(&object.data["spec"]),
+            listing: |cluster| &mut cluster.calico_pools,
+        },
+    );
+    tasks
+}
+
+fn start<T: PartialEq + Send + 'static>(
+    tasks: &mut JoinSet<()>,
+    cluster: &watch::Sender<Cluster>,
+    is_wanted: bool,
+    follower: Follower<DynamicObject, T>,
+) {
+    if is_wanted {
+        tasks.spawn(follower.run(cluster.clone()));
+    } else {
+        cluster.send_modify(|cluster| *(follower.listing)(cluster) = Listing::empty());
     }
 }

@@ -1,45 +1,129 @@
-//! Tells when the host's devices or addresses change.
+//! Tells when the host's network changes.
 
-use std::sync::Arc;
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
-use futures::StreamExt;
+use futures::{Stream, StreamExt, future};
 use rtnetlink::MulticastGroup;
 use rtnetlink::packet_core::NetlinkPayload;
-use rtnetlink::packet_route::RouteNetlinkMessage as Message;
-use rtnetlink::packet_route::address::AddressAttribute;
+use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
 use rtnetlink::packet_route::link::LinkAttribute;
-use tokio::sync::Notify;
+use rtnetlink::packet_route::neighbour::NeighbourMessage;
+use rtnetlink::packet_route::route::{RouteHeader, RouteMessage};
+use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
+use crate::kernel::routes::{self, Target};
+use crate::kernel::{links, neighbours};
 use crate::model::lease::POD_DEVICE_PREFIX;
+use crate::model::mac::Mac;
+use crate::model::subnet::Subnet;
 
-pub fn subscribe() -> Result<Arc<Notify>> {
-    let groups = [MulticastGroup::Link, MulticastGroup::Ipv4Ifaddr];
-    let (connection, handle, mut messages) =
-        rtnetlink::new_multicast_connection(&groups).context("cannot listen to netlink")?;
-    tokio::spawn(connection);
-    let changed = Arc::new(Notify::new());
-    let notifier = changed.clone();
-    tokio::spawn(async move {
-        let _keeps_the_connection_open = handle;
-        while let Some((message, _)) = messages.next().await {
-            // An overrun counts as a change too.
-            if !matches!(&message.payload, NetlinkPayload::InnerMessage(m) if is_about_a_pod(m)) {
-                notifier.notify_one();
-            }
-        }
-    });
-    Ok(changed)
+#[derive(Clone, Copy, Debug)]
+pub enum HostChange {
+    /// A device or address, or more than the socket could hold.
+    Device,
+    AddressRemoved(IpAddr),
+    PodDevice,
+    /// A TC filter or qdisc was deleted.
+    Filter,
+    /// A rule, or a route of a kind that overlay never adds.
+    Routing,
+    Route {
+        subnet: Subnet,
+        target: Target,
+        exists: bool,
+    },
+    Neighbour {
+        index: u32,
+        address: IpAddr,
+        mac: Option<Mac>,
+    },
+    Forwarding {
+        index: u32,
+        mac: Mac,
+        endpoint: Option<IpAddr>,
+    },
 }
 
-/// The plugin looks after pods as they come and go.
-fn is_about_a_pod(message: &Message) -> bool {
+pub const ADDRESSES: [MulticastGroup; 1] = [MulticastGroup::Ipv4Ifaddr];
+pub const EVERYTHING: [MulticastGroup; 6] = [
+    MulticastGroup::Link,
+    MulticastGroup::Ipv4Ifaddr,
+    MulticastGroup::Ipv4Route,
+    MulticastGroup::Ipv4Rule,
+    MulticastGroup::Neigh,
+    MulticastGroup::Tc,
+];
+
+pub fn subscribe(
+    groups: &[MulticastGroup],
+) -> Result<impl Stream<Item = HostChange> + Unpin + use<>> {
+    let (connection, handle, messages) =
+        rtnetlink::new_multicast_connection(groups).context("cannot listen to netlink")?;
+    tokio::spawn(connection);
+    Ok(messages.filter_map(move |(message, _)| {
+        let _keeps_the_connection_open = &handle;
+        future::ready(match message.payload {
+            NetlinkPayload::InnerMessage(message) => change(message),
+            _ => Some(HostChange::Device),
+        })
+    }))
+}
+
+fn change(message: Message) -> Option<HostChange> {
     let is_pod = |name: &str| name.starts_with(POD_DEVICE_PREFIX);
-    match message {
-        Message::NewLink(link) | Message::DelLink(link) => (link.attributes.iter())
-            .any(|attribute| matches!(attribute, LinkAttribute::IfName(name) if is_pod(name))),
-        Message::NewAddress(address) | Message::DelAddress(address) => (address.attributes.iter())
-            .any(|attribute| matches!(attribute, AddressAttribute::Label(name) if is_pod(name))),
-        _ => false,
-    }
+    let is_on_pod = |address: &AddressMessage| {
+        (address.attributes.iter())
+            .any(|a| matches!(a, AddressAttribute::Label(name) if is_pod(name)))
+    };
+    Some(match message {
+        Message::NewLink(link) | Message::DelLink(link) => {
+            let mut attributes = link.attributes.iter();
+            match attributes.any(|a| matches!(a, LinkAttribute::IfName(name) if is_pod(name))) {
+                true => HostChange::PodDevice,
+                false => HostChange::Device,
+            }
+        }
+        Message::NewAddress(a) | Message::DelAddress(a) if is_on_pod(&a) => HostChange::PodDevice,
+        Message::NewAddress(_) => HostChange::Device,
+        Message::DelAddress(address) => HostChange::AddressRemoved(links::address(&address)?.ip()),
+        Message::NewRoute(message) => route(&message, true)?,
+        Message::DelRoute(message) => route(&message, false)?,
+        Message::NewRule(_) | Message::DelRule(_) => HostChange::Routing,
+        Message::NewNeighbour(message) => neighbour(&message, true)?,
+        Message::DelNeighbour(message) => neighbour(&message, false)?,
+        Message::DelTrafficFilter(_) | Message::DelQueueDiscipline(_) => HostChange::Filter,
+        _ => return None,
+    })
+}
+
+fn route(message: &RouteMessage, exists: bool) -> Option<HostChange> {
+    // The local table only echoes the addresses.
+    const LOCAL_TABLE: u8 = RouteHeader::RT_TABLE_MAIN + 1;
+    (message.header.table != LOCAL_TABLE).then(|| match routes::route(message) {
+        Some((subnet, target)) => HostChange::Route {
+            subnet,
+            target,
+            exists,
+        },
+        None => HostChange::Routing,
+    })
+}
+
+fn neighbour(message: &NeighbourMessage, exists: bool) -> Option<HostChange> {
+    let index = message.header.ifindex;
+    let (address, mac) = neighbours::entry(message);
+    let holds = exists && neighbours::is_permanent(message);
+    Some(match message.header.family {
+        AddressFamily::Bridge => HostChange::Forwarding {
+            index,
+            mac: mac?,
+            endpoint: address.filter(|_| holds),
+        },
+        _ => HostChange::Neighbour {
+            index,
+            address: address?,
+            mac: mac.filter(|_| holds),
+        },
+    })
 }

@@ -1,22 +1,31 @@
-//! Reads what a plan is made from. Nothing here writes.
+//! Reads what a plan is made from. Nothing here writes to the host or the cluster.
 
 pub mod api;
+pub mod calico;
 pub mod changes;
+pub mod claims;
+mod discovery;
+mod follow;
 pub mod node_json;
 pub mod node_list;
 pub mod nodes_file;
+pub mod text_file;
 
 use anyhow::Result;
 
 use crate::kernel::netlink::Netlink;
-use crate::model::config::NicChoice;
+use crate::model::config::Config;
+use crate::model::footprint::Footprint;
 use crate::model::host::Host;
 
-pub async fn host(netlink: &Netlink, choice: &NicChoice) -> Result<Host> {
-    let reach = match choice.can_reach {
+pub async fn host(netlink: &Netlink, config: &Config) -> Result<Host> {
+    let reach = match config.nic.can_reach {
         Some(address) => netlink.way_to(address).await,
         None => None,
     };
-    let devices = netlink.devices().await?;
-    Ok(Host { devices, reach })
+    Ok(Host {
+        devices: netlink.devices().await?,
+        reach,
+        footprint: Footprint::read(&config.paths.state),
+    })
 }

@@ -8,8 +8,7 @@ use k8s_openapi::ClusterResourceScope;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Deserializer};
 
-use crate::model::flannel;
-use crate::model::node::Node;
+use crate::model::node::{Node, OVERLAY_IS_UP};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Object")]
@@ -34,6 +33,13 @@ struct Metadata {
     resource_version: Option<Text>,
     creation_timestamp: Option<Text>,
     annotations: Option<BTreeMap<String, Text>>,
+    labels: Option<Labels>,
+}
+
+#[derive(Deserialize)]
+struct Labels {
+    #[serde(rename = "kubernetes.io/os")]
+    os: Option<Text>,
 }
 
 #[derive(Default, Deserialize)]
@@ -60,6 +66,7 @@ struct Address {
 struct Condition {
     r#type: Option<Text>,
     status: Option<Text>,
+    reason: Option<Text>,
 }
 
 /// A string, or in hand-written YAML a number or boolean that was meant as one.
@@ -112,11 +119,17 @@ impl From<Object> for NodeObject {
                 .map(|entry| text(entry.address))
                 .collect(),
             annotations: annotations
-                .filter(|(key, _)| key.starts_with(flannel::PREFIX))
+                .filter(|(key, _)| Node::keeps_annotation(key))
                 .map(|(key, Text(value))| (key, value))
                 .collect(),
-            network_is_available: (status.conditions.iter().flatten())
-                .any(|entry| is(&entry.r#type, "NetworkUnavailable") && is(&entry.status, "False")),
+            is_windows: metadata
+                .labels
+                .is_some_and(|labels| is(&labels.os, "windows")),
+            runs_overlay: status.conditions.iter().flatten().any(|entry| {
+                is(&entry.r#type, "NetworkUnavailable")
+                    && is(&entry.status, "False")
+                    && is(&entry.reason, OVERLAY_IS_UP)
+            }),
         };
         let meta = ObjectMeta {
             name: Some(node.name.clone()),

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use super::node_list;
-use crate::model::node::Cluster;
+use crate::model::cluster::Cluster;
 use crate::model::problem::Problem;
 
 /// Polling follows renames, symlink swaps and network file systems alike.
@@ -46,13 +46,13 @@ fn publish(path: &Path, cluster: &watch::Sender<Cluster>) {
     let list = node_list::read(path);
     cluster.send_modify(|cluster| match list {
         Ok(list) => {
-            cluster.nodes = Some(list.nodes);
+            cluster.nodes.items = Some(list.nodes);
             cluster.problems = list.problems;
         }
         Err(error) => {
             let message = format!("cannot use the nodes file {}: {error:#}", path.display());
             let fix = "save it again with `kubectl get nodes -o yaml`";
-            cluster.problems = vec![match cluster.nodes {
+            cluster.problems = vec![match cluster.nodes.items {
                 None => Problem::error("BadNodesFile", message, fix),
                 Some(_) => {
                     Problem::warning("BadNodesFile", message + "; the last good one stays", fix)

@@ -1,0 +1,189 @@
+//! The agent's flags. Each is also an `OVERLAY_*` variable.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use clap::{Parser, ValueEnum, value_parser};
+use overlay_agent::model::config::{Config, Datapath, Masquerade, NicChoice, TunnelChoice, Vni};
+use overlay_agent::model::net_conf::NetConf;
+use overlay_agent::source::text_file;
+use regex_lite::Regex;
+
+use crate::flannel::FlannelFlags;
+use overlay_agent::flags::{AddressingFlags, ClusterFlags, PathFlags};
+
+const FLANNEL_NET_CONF: &str = "/etc/kube-flannel/net-conf.json";
+
+/// Runs overlay's pod network on this node.
+#[derive(Parser)]
+#[command(name = "overlay-agent", version)]
+pub struct Flags {
+    /// This node's name in Kubernetes [default: NODE_NAME, else the host name]
+    #[arg(long)]
+    node_name: Option<String>,
+
+    #[command(flatten)]
+    pub cluster: ClusterFlags,
+
+    #[command(flatten)]
+    addressing: AddressingFlags,
+
+    /// The CNI IPAM plugin to use with Calico's blocks
+    #[arg(long, default_value = "calico-ipam", value_name = "NAME")]
+    ipam_plugin: String,
+
+    /// The NIC for tunnel packets, by name, address or CIDR; repeatable [default: the one with the
+    /// Node's InternalIP]
+    #[arg(long, value_delimiter = ',')]
+    iface: Vec<String>,
+
+    /// The NIC whose address or name matches; repeatable
+    #[arg(long, value_name = "REGEX")]
+    iface_regex: Vec<Regex>,
+
+    /// The NIC that has the route to this address
+    #[arg(long, value_name = "ADDRESS")]
+    iface_can_reach: Option<IpAddr>,
+
+    /// The address that other nodes send to [default: the NIC's]
+    #[arg(long, value_name = "ADDRESS")]
+    public_ip: Option<IpAddr>,
+
+    /// What carries pod-to-pod packets
+    #[arg(long, value_enum, default_value_t = DatapathFlag::Auto)]
+    datapath: DatapathFlag,
+
+    /// The VXLAN network identifier, the same on every node [default: that of the flannel that ran
+    /// here, else 1; 4096 with Calico]
+    #[arg(long)]
+    vni: Option<Vni>,
+
+    /// The tunnel's UDP port, the same on every node [default: that of the flannel that ran here,
+    /// else 8472; 4789 with Calico]
+    #[arg(long, value_parser = value_parser!(u16).range(1..))]
+    port: Option<u16>,
+
+    /// The underlay's MTU; pods get 50 less [default: the NIC's]
+    #[arg(long, value_parser = value_parser!(u32).range(626..=65_535))]
+    mtu: Option<u32>,
+
+    /// Give packets that leave the pod network the node's address
+    #[arg(long, default_value_t = true)]
+    ip_masq: bool,
+
+    /// Accept pod traffic in an iptables FORWARD chain whose policy is DROP
+    #[arg(long, default_value_t = true)]
+    iptables_forward_rules: bool,
+
+    /// Probe other nodes for reachability and path MTU
+    #[arg(long, default_value_t = true)]
+    peer_probes: bool,
+
+    /// flannel's net-conf.json; flags win over it [default: /etc/kube-flannel/net-conf.json, if
+    /// it exists]
+    #[arg(long, value_name = "FILE")]
+    net_config_path: Option<PathBuf>,
+
+    /// Where to serve /healthz, /readyz and /metrics
+    #[arg(long, default_value = "127.0.0.1:9473")]
+    http_address: SocketAddr,
+
+    /// error, warn, info or debug, or a filter such as info,overlay_ebpf=debug
+    #[arg(long, default_value = "info")]
+    pub log_level: String,
+
+    #[arg(long, value_enum, default_value_t = LogFormat::Text)]
+    pub log_format: LogFormat,
+
+    #[command(flatten)]
+    paths: PathFlags,
+
+    #[command(flatten, next_help_heading = "As in flannel")]
+    flannel: FlannelFlags,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum DatapathFlag {
+    /// The fastest that works: tc, else kernel
+    Auto,
+    /// eBPF at the TC hooks
+    Tc,
+    /// As tc, but native XDP strips the tunnel headers
+    Xdp,
+    /// The kernel's VXLAN device, with no eBPF
+    Kernel,
+}
+
+impl Flags {
+    pub fn http_address(&self) -> SocketAddr {
+        self.flannel.health_address().unwrap_or(self.http_address)
+    }
+
+    pub fn into_config(self) -> Result<Config> {
+        self.flannel.refuse_unsupported()?;
+        let net_conf = self.net_conf()?;
+        let mut addressing = self.addressing.into_addressing();
+        if addressing.pod_networks.is_empty() {
+            addressing.pod_networks = net_conf.networks;
+        }
+        addressing.block_prefix = addressing
+            .block_prefix
+            .or(net_conf.subnet_len.filter(|&n| n <= 30));
+        let (vni, port, mtu) = (self.vni, self.port, self.mtu);
+        Ok(Config {
+            node_name: self.node_name.map_or_else(default_node_name, Ok)?,
+            addressing,
+            ipam_plugin: self.ipam_plugin,
+            nic: NicChoice {
+                names: self.iface,
+                patterns: self.iface_regex,
+                can_reach: self.iface_can_reach,
+            },
+            public_ip: self.public_ip,
+            datapath: match self.datapath {
+                DatapathFlag::Auto => None,
+                DatapathFlag::Tc => Some(Datapath::Tc),
+                DatapathFlag::Xdp => Some(Datapath::Xdp),
+                DatapathFlag::Kernel => Some(Datapath::Kernel),
+            },
+            tunnel: TunnelChoice { vni, port, mtu }.or(net_conf.tunnel),
+            masquerade: match (self.ip_masq, self.flannel.ip_masq_fully_random_disable) {
+                (false, _) => Masquerade::Off,
+                (true, true) => Masquerade::SamePorts,
+                (true, false) => Masquerade::RandomPorts,
+            },
+            forward_rules: self.iptables_forward_rules,
+            peer_probes: self.peer_probes,
+            paths: self.paths.into_paths()?,
+        })
+    }
+
+    fn net_conf(&self) -> Result<NetConf> {
+        let default = Some(Path::new(FLANNEL_NET_CONF)).filter(|path| path.exists());
+        let Some(path) = self.net_config_path.as_deref().or(default) else {
+            return Ok(NetConf::default());
+        };
+        let text = text_file::read_bytes(path).and_then(text_file::decode);
+        (text.and_then(|json| NetConf::parse(&json)))
+            .with_context(|| format!("cannot use {} as --net-config-path", path.display()))
+    }
+}
+
+fn default_node_name() -> Result<String> {
+    if let Some(name) = std::env::var("NODE_NAME")
+        .ok()
+        .filter(|name| !name.is_empty())
+    {
+        return Ok(name);
+    }
+    let host = nix::unistd::gethostname().context("the host has no name; pass --node-name")?;
+    // The kubelet registers under the host name in lower case.
+    Ok(host.to_string_lossy().to_lowercase())
+}

@@ -1,0 +1,231 @@
+//! `--subnet-source allocate`: what this node should do next about its SubnetClaims.
+//!
+//! There is no leader. A node creates a claim, waits until its watch shows that claim, and confirms
+//! it only if the watch shows no other claim that overlaps it. A watch delivers creations in order,
+//! so of two overlapping claims the later one always sees the earlier, and withdraws. Every step is
+//! one API write and depends only on what the API holds, so an agent may die at any point.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
+use super::assignment::reserved_range;
+use super::capacity::{is_nearly_full, sizes_that_fit};
+use crate::model::cluster::{Claim, Cluster};
+use crate::model::node::Node;
+use crate::model::plan::Networks;
+use crate::model::problem::Problem;
+use crate::model::subnet::{Subnet, counted, listed};
+
+/// Enough for the kubelet's usual 110 pods, and the size that people expect.
+const LARGEST_BLOCK: u8 = 24;
+const SMALLEST_BLOCK: u8 = 29;
+/// How many nodes look after the claims of deleted Nodes, beside Kubernetes' garbage collector.
+const JANITORS: usize = 3;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    Create(Subnet),
+    Confirm(Claim),
+    Withdraw(Claim),
+    /// Delete it, if the API confirms that its Node is gone.
+    Release(Claim),
+    Wait(Option<Problem>),
+}
+
+pub struct Situation<'a> {
+    pub node: &'a Node,
+    pub cluster: &'a Cluster,
+    pub networks: &'a Networks,
+    pub block_prefix: Option<u8>,
+    /// The networks that this host is attached to.
+    pub underlay: &'a [Subnet],
+    /// The addresses of this node's pods.
+    pub pods: &'a [IpAddr],
+}
+
+/// Ranges that are taken, merged so that a lookup is a binary search.
+pub struct Taken(Vec<Subnet>);
+
+impl Taken {
+    /// `ranges`, and the Service ranges and node addresses that no block may touch.
+    pub fn new(
+        cluster: &Cluster,
+        networks: &Networks,
+        ranges: impl Iterator<Item = Subnet>,
+    ) -> Self {
+        let addresses = cluster.nodes.values().flat_map(|node| &node.internal_ips);
+        let addresses = addresses.filter_map(|text| text.trim().parse().ok().map(Subnet::single));
+        Self(Subnet::union(
+            ranges.chain(addresses).chain(networks.services.clone()),
+        ))
+    }
+
+    pub fn is_free(&self, block: Subnet) -> bool {
+        let after = self
+            .0
+            .partition_point(|taken| taken.first() <= block.last());
+        !self.0[..after]
+            .last()
+            .is_some_and(|taken| taken.overlaps(block))
+            && reserved_range(block).is_none()
+    }
+
+    pub fn free_blocks<'a>(
+        &'a self,
+        pool: &'a [Subnet],
+        prefix: u8,
+    ) -> impl Iterator<Item = Subnet> + 'a {
+        let blocks = pool.iter().flat_map(move |range| range.blocks(prefix));
+        blocks.filter(|&block| self.is_free(block))
+    }
+}
+
+/// The largest block that leaves room for half as many nodes again, and for at least eight.
+pub fn fitting_prefix(pool: &[Subnet], nodes: usize) -> u8 {
+    let wanted = (nodes + nodes.div_ceil(2)).max(8) as u128;
+    let room = |prefix| {
+        pool.iter()
+            .map(|range| range.room_for(prefix))
+            .sum::<u128>()
+    };
+    (LARGEST_BLOCK..SMALLEST_BLOCK)
+        .find(|&prefix| room(prefix) >= wanted)
+        .unwrap_or(SMALLEST_BLOCK)
+}
+
+impl Situation<'_> {
+    pub fn next_step(&self) -> Step {
+        let claims = self.cluster.claims.values();
+        let own = claims.clone().filter(|claim| claim.belongs_to(self.node));
+        let (held, pending): (Vec<&Claim>, Vec<&Claim>) = own.partition(|claim| claim.confirmed);
+        let capacity: u128 = held.iter().map(|claim| claim.subnet.pod_capacity()).sum();
+        let is_held = |pod: &&IpAddr| held.iter().any(|claim| claim.subnet.contains(**pod));
+        let needs_block = self.pods.iter().filter(is_held).count() as u128 >= capacity;
+
+        if let Some(&claim) = pending.first() {
+            let mut others = claims.filter(|other| other.uid != claim.uid);
+            return match needs_block && !others.any(|other| other.subnet.overlaps(claim.subnet)) {
+                true => Step::Confirm(claim.clone()),
+                false => Step::Withdraw(claim.clone()),
+            };
+        }
+        let owner = |claim: &Claim| {
+            self.cluster
+                .node(&claim.node)
+                .filter(|n| claim.belongs_to(n))
+        };
+        let mut janitors = self
+            .linux_nodes()
+            .filter(|node| node.runs_overlay)
+            .take(JANITORS);
+        if let Some(orphan) = claims.clone().find(|claim| owner(claim).is_none())
+            && (needs_block || janitors.any(|node| node.name == self.node.name))
+        {
+            return Step::Release(orphan.clone());
+        }
+        if self.networks.pods.is_empty() {
+            return Step::Wait(needs_block.then(|| no_pool(held.is_empty())));
+        }
+        self.look_at_pool(needs_block, held.is_empty())
+    }
+
+    fn linux_nodes(&self) -> impl Iterator<Item = &Node> {
+        self.cluster.nodes.values().filter(|node| !node.is_windows)
+    }
+
+    fn look_at_pool(&self, needs_block: bool, is_first: bool) -> Step {
+        let (pool, claims) = (&self.networks.pods, self.cluster.claims.values());
+        let ranges = claims.clone().map(|claim| claim.subnet);
+        let taken = Taken::new(
+            self.cluster,
+            self.networks,
+            ranges.chain(self.underlay.to_vec()),
+        );
+        let served: BTreeSet<&str> = claims.clone().map(|claim| claim.node.as_str()).collect();
+        let waiting: Vec<&Node> = self
+            .linux_nodes()
+            .filter(|n| !served.contains(&*n.name))
+            .collect();
+        let nodes = self.linux_nodes().count();
+        let preferred = self
+            .block_prefix
+            .unwrap_or_else(|| fitting_prefix(pool, nodes));
+        let free = |prefix| taken.free_blocks(pool, prefix);
+
+        if !needs_block {
+            let newest = self.linux_nodes().max_by_key(|node| &node.created);
+            let used = claims.count();
+            let left = || free(preferred).take(used + 2).count() as u128;
+            let warns = newest == Some(self.node) && is_nearly_full(left(), used as u128 + left());
+            return Step::Wait(warns.then(|| {
+                let message = format!(
+                    "the pod network is nearly full: {}",
+                    self.arithmetic(preferred)
+                );
+                Problem::warning("PodNetworkNearlyFull", message, ADD_A_POOL)
+            }));
+        }
+        // Waiting nodes each try another block, and a second block never takes a node's only one.
+        let place = waiting.iter().position(|node| node.name == self.node.name);
+        let place = place.unwrap_or(waiting.len());
+        let sizes = preferred..=self.block_prefix.unwrap_or(SMALLEST_BLOCK);
+        let choice = sizes.clone().find_map(|prefix| {
+            let enough = free(prefix)
+                .nth(waiting.len().saturating_sub(1).max(place))
+                .is_some();
+            let around_a_pod = (self
+                .pods
+                .iter()
+                .filter_map(|&pod| Subnet::around(pod, prefix)))
+            .find(|&block| taken.is_free(block) && pool.iter().any(|range| range.covers(block)));
+            around_a_pod
+                .or_else(|| free(prefix).nth(place))
+                .filter(|_| enough)
+        });
+        let last_resort = || free(*sizes.end()).next().filter(|_| is_first);
+        match choice.or_else(last_resort) {
+            Some(block) => Step::Create(block),
+            None => {
+                let message = format!(
+                    "the pod network is full: {}; {}",
+                    self.arithmetic(preferred),
+                    sizes_that_fit(pool, nodes as u128)
+                );
+                Step::Wait(Some(shortage(
+                    is_first,
+                    "PodNetworkFull",
+                    message,
+                    ADD_A_POOL,
+                )))
+            }
+        }
+    }
+
+    fn arithmetic(&self, prefix: u8) -> String {
+        let pool = &self.networks.pods;
+        let room: u128 = pool.iter().map(|range| range.room_for(prefix)).sum();
+        format!(
+            "{} in /{prefix} blocks has room for {}, {} registered, {} claimed",
+            listed(pool),
+            counted(room, "node"),
+            self.linux_nodes().count(),
+            counted(self.cluster.claims.values().count() as u128, "block"),
+        )
+    }
+}
+
+const ADD_A_POOL: &str = "add a free range with another --pod-network, or with `kubectl -n \
+                          overlay-system create configmap overlay --from-literal=pod-network=<CIDR>`";
+
+fn no_pool(is_first: bool) -> Problem {
+    let message = "there is no range to allocate from: the cluster declares no pod network";
+    shortage(is_first, "NoPodNetwork", message.into(), ADD_A_POOL)
+}
+
+/// A node that has a block goes on serving its pods.
+fn shortage(is_first: bool, code: &str, message: String, fix: &str) -> Problem {
+    match is_first {
+        true => Problem::error(code, message, fix),
+        false => Problem::warning(code, message, fix),
+    }
+}

@@ -1,0 +1,156 @@
+//! Which subnets each node has, by the chosen source.
+
+use std::collections::BTreeMap;
+
+use crate::model::cluster::{Cluster, Failure, Listing};
+use crate::model::config::SubnetSource;
+use crate::model::node::Node;
+use crate::model::problem::Problem;
+use crate::model::subnet::{Subnet, listed};
+
+pub const NO_POD_CIDR: &str = "NoPodCIDR";
+
+pub struct Assignment<'a> {
+    pub source: SubnetSource,
+    /// By node name. Unused for podCIDRs, which the Nodes hold themselves.
+    held: BTreeMap<&'a str, Vec<Subnet>>,
+}
+
+impl<'a> Assignment<'a> {
+    pub fn new(requested: Option<SubnetSource>, cluster: &'a Cluster) -> Result<Self, Problem> {
+        let mut held = BTreeMap::<_, Vec<_>>::new();
+        if matches!(requested, None | Some(SubnetSource::Calico)) {
+            for (node, subnet) in calico_subnets(cluster) {
+                held.entry(node).or_default().push(subnet);
+            }
+        }
+        // Blocks of nodes that are all gone are what a removed Calico left behind.
+        let calico_is_in_use = held.keys().any(|name| cluster.node(name).is_some());
+        let source = requested.unwrap_or(match calico_is_in_use {
+            true => SubnetSource::Calico,
+            false => SubnetSource::Node,
+        });
+        match source {
+            SubnetSource::Node => {}
+            SubnetSource::Calico => {
+                let fix = "install Calico's CRDs, or choose another --subnet-source";
+                require(cluster, &cluster.calico_blocks, "ipamblocks", fix)?;
+            }
+            SubnetSource::Allocate => {
+                let fix = "apply deploy/overlay.yaml, which has the CRD and the permissions";
+                require(cluster, &cluster.claims, "subnetclaims", fix)?;
+                for claim in cluster.claims.values().filter(|claim| claim.confirmed) {
+                    if cluster
+                        .node(&claim.node)
+                        .is_some_and(|node| claim.belongs_to(node))
+                    {
+                        held.entry(&claim.node).or_default().push(claim.subnet);
+                    }
+                }
+            }
+        }
+        Ok(Self { source, held })
+    }
+
+    /// Sorted, and none inside another. Only with Calico can there be none: a node gets its first
+    /// block with its first address.
+    pub fn of(&self, node: &Node) -> Result<Vec<Subnet>, Problem> {
+        let name = &node.name;
+        let mut subnets = match self.source {
+            SubnetSource::Node => pod_cidrs(node)?,
+            _ => self.held.get(name.as_str()).cloned().unwrap_or_default(),
+        };
+        subnets.retain(|subnet| subnet.is_ipv4());
+        if let Some((subnet, range)) = subnets.iter().find_map(|&s| Some((s, reserved_range(s)?))) {
+            let message = format!("node {name}'s subnet {subnet} overlaps the {range} range");
+            return Err(Problem::error("BadPodCIDR", message, replace_subnet(name)));
+        }
+        if subnets.is_empty() && self.source == SubnetSource::Allocate {
+            return Err(Problem::error(
+                "NoSubnetClaim",
+                format!("node {name} has not claimed a subnet yet"),
+                format!("if this lasts, read the log and events of the agent on {name}"),
+            ));
+        }
+        subnets.sort_unstable();
+        subnets.dedup_by(|later, earlier| earlier.covers(*later));
+        Ok(subnets)
+    }
+}
+
+fn require<T>(
+    cluster: &Cluster,
+    listing: &Listing<T>,
+    kind: &str,
+    fix: &str,
+) -> Result<(), Problem> {
+    let (why, fix) = match (&listing.items, &listing.failure) {
+        _ if cluster.is_offline => ("a nodes file has none", "pass --kubeconfig in its place"),
+        (None, Some(Failure::Forbidden(why))) => (why.as_str(), fix),
+        (None, _) => ("the API has no such kind", fix),
+        _ => return Ok(()),
+    };
+    let message = format!("this --subnet-source needs {kind}, but {why}");
+    Err(Problem::error("SubnetSourceUnavailable", message, fix))
+}
+
+/// Calico routes by blocks. An affinity counts only while its block does not exist yet.
+fn calico_subnets(cluster: &Cluster) -> impl Iterator<Item = (&str, Subnet)> {
+    let all = cluster
+        .calico_affinities
+        .values()
+        .chain(cluster.calico_blocks.values());
+    let blocks: BTreeMap<_, _> = all.map(|block| (block.subnet, block)).collect();
+    blocks.into_values().flat_map(|block| {
+        let borrowed = block.borrowed.iter();
+        let borrowed = borrowed.map(|(address, node)| (node.as_str(), Subnet::single(*address)));
+        (block.node.iter().map(|node| (node.as_str(), block.subnet))).chain(borrowed)
+    })
+}
+
+pub fn pod_cidrs(node: &Node) -> Result<Vec<Subnet>, Problem> {
+    let name = &node.name;
+    if node.pod_cidrs.is_empty() {
+        let message = format!("node {name} has no spec.podCIDR");
+        let fix = format!("the agent on {name} says why in its log; so does `overlayctl plan`");
+        return Err(Problem::error(NO_POD_CIDR, message, fix));
+    }
+    let bad = |why: String| {
+        let message = format!("node {name}'s podCIDR is unusable: {why}");
+        Problem::error("BadPodCIDR", message, replace_subnet(name))
+    };
+    let mut subnets = Vec::new();
+    for text in &node.pod_cidrs {
+        let subnet: Subnet = text.parse().map_err(bad)?;
+        if subnet.pod_capacity() == 0 {
+            return Err(bad(format!("{subnet} has no room for a pod")));
+        }
+        subnets.extend(Some(subnet).filter(|subnet| subnet.is_ipv4()));
+    }
+    if subnets.is_empty() {
+        let all = listed(&node.pod_cidrs);
+        return Err(bad(format!("{all} is IPv6, and overlay needs IPv4")));
+    }
+    Ok(subnets)
+}
+
+pub fn replace_subnet(name: &str) -> String {
+    format!(
+        "a node's range cannot be edited: drain and delete Node {name}, and let it register again \
+         with a free one"
+    )
+}
+
+pub fn reserved_range(subnet: Subnet) -> Option<&'static str> {
+    [
+        ([0, 0, 0, 0], 8, "unspecified"),
+        ([127, 0, 0, 0], 8, "loopback"),
+        ([224, 0, 0, 0], 4, "multicast"),
+        ([255, 255, 255, 255], 32, "broadcast"),
+    ]
+    .into_iter()
+    .find_map(|(octets, prefix, name)| {
+        let range = Subnet::around(octets.into(), prefix)?;
+        range.overlaps(subnet).then_some(name)
+    })
+}

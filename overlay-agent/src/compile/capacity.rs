@@ -1,0 +1,124 @@
+//! The arithmetic of podCIDRs: why a node got none, and when the next one will not.
+
+use super::assignment::{NO_POD_CIDR, pod_cidrs};
+use crate::model::cluster::Cluster;
+use crate::model::plan::Networks;
+use crate::model::problem::Problem;
+use crate::model::subnet::{Subnet, counted, listed};
+
+/// The podCIDRs that have been given out, measured against the pod network.
+struct Usage {
+    pool: Vec<Subnet>,
+    prefix: u8,
+    room: u128,
+    given: u128,
+    registered: u128,
+}
+
+impl Usage {
+    /// `None` if no node has a podCIDR.
+    fn of(networks: &Networks, cluster: &Cluster) -> Option<Self> {
+        let nodes = cluster.nodes.values();
+        let given: Vec<Subnet> = nodes.clone().flat_map(pod_cidrs).flatten().collect();
+        let prefix = given.iter().map(|subnet| subnet.prefix()).max()?;
+        let pool = match networks.pods.is_empty() {
+            true => Subnet::union(given.clone()),
+            false => networks.pods.clone(),
+        };
+        Some(Self {
+            room: room(&pool, prefix),
+            given: given.len() as u128,
+            registered: nodes.count() as u128,
+            pool,
+            prefix,
+        })
+    }
+
+    fn arithmetic(&self) -> String {
+        let (pool, room) = (listed(&self.pool), counted(self.room, "node"));
+        let Self {
+            prefix, registered, ..
+        } = self;
+        format!("{pool} in /{prefix} subnets has room for {room}, {registered} registered")
+    }
+}
+
+fn room(pool: &[Subnet], prefix: u8) -> u128 {
+    pool.iter().map(|range| range.room_for(prefix)).sum()
+}
+
+/// The sizes that would give each of `nodes` a subnet, for a message.
+pub fn sizes_that_fit(pool: &[Subnet], nodes: u128) -> String {
+    let fitting = (1..=30)
+        .filter(|&prefix| room(pool, prefix) >= nodes)
+        .take(2);
+    let sizes: Vec<String> = fitting
+        .map(|prefix| {
+            let pods = (1_u64 << (32 - prefix)) - 3;
+            format!("/{prefix} ({} nodes of {pods} pods)", room(pool, prefix))
+        })
+        .collect();
+    match sizes.is_empty() {
+        true => "no subnet size would fit".to_owned(),
+        false => format!("{} would fit", sizes.join(" or ")),
+    }
+}
+
+/// Gives "no podCIDR" its cause. Other problems pass unchanged.
+pub fn explain(mut problem: Problem, networks: &Networks, cluster: &Cluster) -> Problem {
+    if problem.code != NO_POD_CIDR {
+        return problem;
+    }
+    let registered = cluster.nodes.values().count();
+    let cause = match Usage::of(networks, cluster) {
+        None => format!(
+            "0 of {registered} nodes have one, so the controller manager does not assign them \
+             (--allocate-node-cidrs is off)"
+        ),
+        Some(usage) if usage.given < usage.room => format!(
+            "{} of {registered} nodes have one and the pod network is not full, so the controller \
+             manager is down or does not assign them (--allocate-node-cidrs)",
+            usage.given
+        ),
+        Some(usage) => format!(
+            "the pod network {}: {}; {}",
+            match networks.pods.is_empty() {
+                true => "seems too small, going by the ranges given out",
+                false => "is too small",
+            },
+            usage.arithmetic(),
+            sizes_that_fit(&usage.pool, usage.registered),
+        ),
+    };
+    let range = match networks.pods.is_empty() {
+        true => " and --pod-network <a free range>",
+        false => "",
+    };
+    problem.message = format!("{}: {cause}", problem.message);
+    problem.fix = format!(
+        "run every agent with --subnet-source allocate{range}. Do not patch podCIDRs by hand \
+         without `overlayctl plan`: they cannot be changed again. The agent starts by itself if a \
+         podCIDR arrives"
+    );
+    problem
+}
+
+/// Only the newest node warns, so that the cluster gets one event and not one from each node.
+pub fn nearly_full(own_name: &str, networks: &Networks, cluster: &Cluster) -> Option<Problem> {
+    let newest = cluster.nodes.values().max_by_key(|node| &node.created)?;
+    if newest.name != own_name || newest.pod_cidrs.is_empty() || networks.pods.is_empty() {
+        return None;
+    }
+    let usage = Usage::of(networks, cluster)?;
+    is_nearly_full(usage.room.saturating_sub(usage.given), usage.room).then(|| {
+        Problem::warning(
+            "PodNetworkNearlyFull",
+            format!("the pod network is nearly full: {}", usage.arithmetic()),
+            "before adding nodes, switch to --subnet-source allocate, which can take more pools",
+        )
+    })
+}
+
+pub fn is_nearly_full(free: u128, all: u128) -> bool {
+    free <= (all / 10).max(1)
+}

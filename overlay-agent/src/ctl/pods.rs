@@ -1,0 +1,135 @@
+//! `overlayctl pods`: this node's pods, and which path each takes.
+
+use std::net::IpAddr;
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::render::{View, or_dash, table};
+use crate::compile::tables::ipv4;
+use crate::ipam::host_local::HostLocal;
+use crate::ipam::store::Store;
+use crate::kernel::maps::Flows;
+use crate::model::config::Datapath;
+use crate::model::host::FLANNEL_BRIDGE;
+use crate::model::lease::{Lease, PodAddress};
+use crate::model::paths::StateDir;
+use crate::model::status::Status;
+
+#[derive(Serialize)]
+pub struct Pods(pub Vec<Pod>);
+
+#[derive(Serialize)]
+pub struct Pod {
+    pub address: IpAddr,
+    namespace: String,
+    name: String,
+    pub device: String,
+    pub path: Path,
+    /// Why it is not on the fast path.
+    pub reason: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Path {
+    Fast,
+    Kernel,
+    /// Cut off.
+    None,
+}
+
+impl Pod {
+    /// `namespace/name`, or nothing if the runtime gave none.
+    pub fn label(&self) -> String {
+        match self.name.is_empty() {
+            true => String::new(),
+            false => format!("{}/{}", self.namespace, self.name),
+        }
+    }
+}
+
+impl Pods {
+    pub fn read(state: &StateDir) -> Result<Self> {
+        Self::of(&super::saved_status(state)?, state)
+    }
+
+    pub fn of(status: &Status, state: &StateDir) -> Result<Self> {
+        let flows = Flows::open(&status.pin_dir).ok();
+        let local = status.local.as_ref();
+        let pod = |address: PodAddress, lease: Lease, is_flannels: bool| {
+            let is_spilled = || {
+                flows
+                    .as_ref()
+                    .is_some_and(|f| f.is_spilled(ipv4(address.0)).unwrap_or(false))
+            };
+            let slow = (is_flannels.then_some("flannel started it, on its bridge"))
+                .or((status.datapath == Some(Datapath::Kernel))
+                    .then_some("this node's datapath is kernel"))
+                .or_else(|| local?.opt_outs.reason(&lease))
+                .or_else(|| is_spilled().then_some("not all of its translated flows are recorded"));
+            let (path, reason) = match slow {
+                _ if local.is_some_and(|local| local.gateway_of(address.0).is_none()) => (
+                    Path::None,
+                    Some("stranded: its address is outside this node's subnets"),
+                ),
+                Some(_) => (Path::Kernel, slow),
+                None => (Path::Fast, None),
+            };
+            Pod {
+                address: address.0,
+                namespace: lease.pod_namespace,
+                name: lease.pod_name,
+                device: if is_flannels {
+                    FLANNEL_BRIDGE.into()
+                } else {
+                    address.host_device()
+                },
+                path,
+                reason,
+            }
+        };
+        let leases = Store::new(state).leases()?;
+        let flannels = HostLocal::find()
+            .and_then(|flannel| flannel.leases().ok())
+            .unwrap_or_default();
+        let flannels = flannels
+            .into_iter()
+            .filter(|(address, _)| !leases.contains_key(address));
+        let mut pods: Vec<Pod> = flannels
+            .map(|(address, _)| pod(address, Lease::default(), true))
+            .collect();
+        pods.extend(
+            leases
+                .iter()
+                .map(|(&address, lease)| pod(address, lease.clone().unwrap_or_default(), false)),
+        );
+        pods.sort_by_key(|pod| pod.address);
+        Ok(Self(pods))
+    }
+
+    pub fn find(&self, address: IpAddr) -> Option<&Pod> {
+        self.0.iter().find(|pod| pod.address == address)
+    }
+}
+
+impl View for Pods {
+    fn text(&self) -> String {
+        let rows = self.0.iter().map(|pod| {
+            let path = match pod.path {
+                Path::Fast => "fast",
+                Path::Kernel => "kernel",
+                Path::None => "none",
+            };
+            let reason = pod.reason.unwrap_or_default().into();
+            [
+                or_dash(pod.label()),
+                pod.address.to_string(),
+                pod.device.clone(),
+                path.into(),
+                reason,
+            ]
+        });
+        table(&["POD", "ADDRESS", "DEVICE", "PATH", "REASON"], rows)
+    }
+}

@@ -1,0 +1,81 @@
+//! One look at a cluster or a saved node list, for the views that run from a workstation.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use kube::Client;
+use kube::api::{DynamicObject, ListParams};
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::agent::NodeSource;
+use crate::model::cluster::{Cluster, Failure};
+use crate::source::api::{self, Interest};
+use crate::source::node_list;
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub struct Survey {
+    pub cluster: Cluster,
+    client: Option<Client>,
+}
+
+pub async fn take(source: NodeSource) -> Result<Survey> {
+    let access = match source {
+        NodeSource::Api(access) => access,
+        NodeSource::File(path) => {
+            let list = node_list::read(&path).with_context(|| {
+                format!(
+                    "cannot use {}; save it with `kubectl get nodes -o yaml`",
+                    path.display()
+                )
+            })?;
+            let mut cluster = Cluster::offline();
+            (cluster.nodes.items, cluster.problems) = (Some(list.nodes), list.problems);
+            return Ok(Survey {
+                cluster,
+                client: None,
+            });
+        }
+    };
+    let client = api::connect(&access).await?;
+    let (sender, mut receiver) = watch::channel(Cluster::default());
+    let _tasks = api::follow(&client, Interest::Survey, &sender);
+    let has_answer = |cluster: &Cluster| cluster.is_complete() || cluster.nodes.failure.is_some();
+    let answered = timeout(PATIENCE, receiver.wait_for(has_answer)).await;
+    let cluster = answered
+        .context("the API server did not answer; check the kubeconfig")??
+        .clone();
+    if let Some(Failure::Forbidden(why) | Failure::Unavailable(why)) = &cluster.nodes.failure {
+        bail!(
+            "cannot list Nodes: {why}; check that `kubectl get nodes` works with this kubeconfig"
+        );
+    }
+    Ok(Survey {
+        cluster,
+        client: Some(client),
+    })
+}
+
+impl Survey {
+    /// Visits the matching pods, a page at a time. A node list has none.
+    pub async fn each_pod(
+        &self,
+        labels: Option<&str>,
+        mut visit: impl FnMut(&DynamicObject),
+    ) -> kube::Result<()> {
+        let Some(client) = &self.client else {
+            return Ok(());
+        };
+        let mut params = ListParams::default().limit(500);
+        params.label_selector = labels.map(str::to_owned);
+        loop {
+            let page = api::dynamic(client, "v1", "pods").list(&params).await?;
+            page.items.iter().for_each(&mut visit);
+            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                return Ok(());
+            }
+        }
+    }
+}

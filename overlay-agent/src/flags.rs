@@ -1,0 +1,168 @@
+//! The flags that the agent and `overlayctl` share.
+
+use std::path::{PathBuf, absolute};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, ValueEnum, value_parser};
+
+use crate::agent::NodeSource;
+use crate::model::config::{Addressing, SubnetSource};
+use crate::model::paths::{
+    DEFAULT_CNI_BIN_DIR, DEFAULT_CNI_CONF_DIR, DEFAULT_PIN_DIR, DEFAULT_STATE_DIR,
+    DEFAULT_SYSCTL_DIR, Paths, PinDir, StateDir,
+};
+use crate::model::subnet::Subnet;
+use crate::source::api::Access;
+
+#[derive(Args)]
+pub struct ClusterFlags {
+    /// How to reach the API server [default: in-cluster, else KUBECONFIG]
+    #[arg(
+        long,
+        env = "OVERLAY_KUBECONFIG",
+        alias = "kubeconfig-file",
+        value_name = "FILE"
+    )]
+    kubeconfig: Option<PathBuf>,
+
+    /// The API server's direct address, for clusters where its Service does not work yet
+    #[arg(
+        long,
+        env = "OVERLAY_API_SERVER",
+        alias = "kube-api-url",
+        value_name = "URL"
+    )]
+    api_server: Option<String>,
+
+    /// A saved `kubectl get nodes -o yaml` or `-o json`, in place of an API server
+    #[arg(
+        long,
+        env = "OVERLAY_NODES_FILE",
+        conflicts_with = "kubeconfig",
+        value_name = "FILE"
+    )]
+    nodes_file: Option<PathBuf>,
+}
+
+impl ClusterFlags {
+    pub fn is_given(&self) -> bool {
+        self.kubeconfig.is_some() || self.nodes_file.is_some()
+    }
+
+    pub fn source(&self) -> NodeSource {
+        match &self.nodes_file {
+            Some(path) => NodeSource::File(path.clone()),
+            None => NodeSource::Api(Access {
+                kubeconfig: self.kubeconfig.clone(),
+                server: self.api_server.clone(),
+            }),
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct AddressingFlags {
+    /// A range that pods' addresses come from; repeatable [default: discovered from the cluster,
+    /// else the nodes' subnets]
+    #[arg(
+        long,
+        env = "OVERLAY_POD_NETWORK",
+        value_name = "CIDR",
+        value_delimiter = ','
+    )]
+    pod_network: Vec<Subnet>,
+
+    /// A range of Service addresses, beside those discovered from the cluster; repeatable
+    #[arg(
+        long,
+        env = "OVERLAY_SERVICE_NETWORK",
+        value_name = "CIDR",
+        value_delimiter = ','
+    )]
+    service_network: Vec<Subnet>,
+
+    /// Where each node's subnets come from
+    #[arg(long, env = "OVERLAY_SUBNET_SOURCE", value_enum, default_value_t = SourceFlag::Auto)]
+    subnet_source: SourceFlag,
+
+    /// The prefix length of allocated blocks [default: fitted to the pool, 24 to 29]
+    #[arg(long, env = "OVERLAY_BLOCK_SIZE", value_name = "LENGTH", value_parser = value_parser!(u8).range(16..=30))]
+    block_size: Option<u8>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum SourceFlag {
+    /// calico where Calico's IPAM is in use, else node
+    Auto,
+    /// Each Node's spec.podCIDRs
+    Node,
+    /// The agents share out the pod network themselves
+    Allocate,
+    /// Calico's IPAM blocks
+    Calico,
+}
+
+impl AddressingFlags {
+    pub fn into_addressing(self) -> Addressing {
+        Addressing {
+            source: match self.subnet_source {
+                SourceFlag::Auto => None,
+                SourceFlag::Node => Some(SubnetSource::Node),
+                SourceFlag::Allocate => Some(SubnetSource::Allocate),
+                SourceFlag::Calico => Some(SubnetSource::Calico),
+            },
+            pod_networks: self.pod_network,
+            service_networks: self.service_network,
+            block_prefix: self.block_size,
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Directories")]
+pub struct PathFlags {
+    /// Where the container runtime reads CNI configurations
+    #[arg(long, global = true, env = "OVERLAY_CNI_CONF_DIR", default_value = DEFAULT_CNI_CONF_DIR)]
+    cni_conf_dir: PathBuf,
+
+    /// Where the container runtime finds CNI plugins
+    #[arg(long, global = true, env = "OVERLAY_CNI_BIN_DIR", default_value = DEFAULT_CNI_BIN_DIR)]
+    cni_bin_dir: PathBuf,
+
+    /// Where programs, maps and links are pinned; on a BPF file system
+    #[arg(long, global = true, env = "OVERLAY_PIN_DIR", default_value = DEFAULT_PIN_DIR)]
+    pin_dir: PathBuf,
+
+    /// Where leases and status are kept
+    #[arg(long, global = true, env = "OVERLAY_STATE_DIR", default_value = DEFAULT_STATE_DIR)]
+    state_dir: PathBuf,
+
+    /// A writable /proc/sys/net, for a container whose own is read-only
+    #[arg(long, global = true, env = "OVERLAY_SYSCTL_DIR", default_value = DEFAULT_SYSCTL_DIR)]
+    sysctl_dir: PathBuf,
+}
+
+impl PathFlags {
+    /// The plugin gets some of these, and runs in another directory.
+    pub fn into_paths(self) -> Result<Paths> {
+        Ok(Paths {
+            cni_conf_dir: absolute(self.cni_conf_dir)?,
+            cni_bin_dir: absolute(self.cni_bin_dir)?,
+            sysctl_dir: self.sysctl_dir,
+            pins: PinDir(absolute(self.pin_dir)?),
+            state: StateDir(absolute(self.state_dir)?),
+        })
+    }
+}
+
+/// Prints an error on one line, with its causes.
+pub fn exit_code(program: &str, result: Result<ExitCode>) -> ExitCode {
+    result.unwrap_or_else(|error| {
+        eprintln!(
+            "{program}: {}",
+            crate::ctl::render::printable(&format!("{error:#}"))
+        );
+        ExitCode::FAILURE
+    })
+}

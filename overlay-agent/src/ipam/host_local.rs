@@ -1,0 +1,110 @@
+//! The leases that flannel keeps through the host-local plugin. Where they exist, overlay honours
+//! them and writes its own beside them, so that either network can follow the other without giving
+//! an address out twice.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::json;
+
+use crate::files::{self, Durability};
+use crate::model::lease::{Attachment, NETWORK_NAME, PodAddress};
+use crate::model::subnet::Subnet;
+
+/// What flannel's plugin replays on DEL, by container.
+const FLANNEL_RECORDS: &str = "/var/lib/cni/flannel";
+
+pub struct HostLocal {
+    directory: PathBuf,
+}
+
+impl HostLocal {
+    /// `None` on a node that flannel never ran on.
+    pub fn find() -> Option<Self> {
+        let directory = Path::new("/var/lib/cni/networks").join(NETWORK_NAME);
+        directory.is_dir().then_some(Self { directory })
+    }
+
+    /// Each address with its container and interface. Old files name no interface.
+    pub fn leases(&self) -> Result<Vec<(PodAddress, Attachment)>> {
+        let read = |(name, path): (String, PathBuf)| {
+            let address = PodAddress(name.parse().ok()?);
+            let text = fs::read_to_string(path).ok()?;
+            let mut lines = text.lines().map(|line| line.trim().to_owned());
+            let (container_id, ifname) = (lines.next().unwrap_or_default(), lines.next());
+            let ifname = ifname.unwrap_or_default();
+            Some((
+                address,
+                Attachment {
+                    container_id,
+                    ifname,
+                },
+            ))
+        };
+        Ok(files::list(&self.directory)?
+            .into_iter()
+            .filter_map(read)
+            .collect())
+    }
+
+    pub fn holds(&self, address: PodAddress) -> bool {
+        self.path(address).exists()
+    }
+
+    /// Writes a pod's lease as flannel would have, so that flannel's DEL can free it.
+    pub fn mirror(
+        &self,
+        address: PodAddress,
+        attachment: &Attachment,
+        subnets: &[Subnet],
+    ) -> Result<()> {
+        let Attachment {
+            container_id,
+            ifname,
+        } = attachment;
+        let path = self.path(address);
+        // A file that is there already is from before a reboot, or the address was not free.
+        fs::write(&path, format!("{container_id}\r\n{ifname}"))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+        let ranges: Vec<_> = subnets
+            .iter()
+            .map(|subnet| json!({"subnet": subnet}))
+            .collect();
+        let record = json!({
+            "cniVersion": "0.3.1",
+            "name": NETWORK_NAME,
+            "type": "bridge",
+            "ipam": {"type": "host-local", "ranges": [ranges]},
+        });
+        let path = Path::new(FLANNEL_RECORDS).join(container_id);
+        files::replace(
+            &path,
+            record.to_string().as_bytes(),
+            0o600,
+            Durability::ThisBoot,
+        )
+        .map(drop)
+    }
+
+    /// Frees whatever the attachment holds. True if it held anything.
+    pub fn release(&self, attachment: &Attachment) -> Result<bool> {
+        let mut leases = self.leases()?;
+        leases.retain(|(_, holder)| {
+            holder.container_id == attachment.container_id
+                && (holder.ifname.is_empty() || holder.ifname == attachment.ifname)
+        });
+        for &(address, _) in &leases {
+            files::remove(&self.path(address))?;
+        }
+        // The id is a file name here, and an empty one would name the directory.
+        if !leases.is_empty() && !attachment.container_id.is_empty() {
+            files::remove(&Path::new(FLANNEL_RECORDS).join(&attachment.container_id))?;
+        }
+        Ok(!leases.is_empty())
+    }
+
+    fn path(&self, address: PodAddress) -> PathBuf {
+        self.directory.join(address.0.to_string())
+    }
+}

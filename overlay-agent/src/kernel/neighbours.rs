@@ -1,0 +1,96 @@
+//! Neighbours, and a VXLAN device's forwarding entries.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use anyhow::{Context, Result};
+use futures::{TryStreamExt, future};
+use rtnetlink::packet_route::AddressFamily;
+use rtnetlink::packet_route::neighbour::{
+    NeighbourAddress, NeighbourAttribute, NeighbourFlags, NeighbourMessage, NeighbourState,
+};
+
+use super::netlink::{Netlink, unless_gone};
+use crate::model::mac::Mac;
+
+impl Netlink {
+    pub async fn permanent_neighbours(&self, index: u32) -> Result<BTreeMap<IpAddr, Mac>> {
+        let entries = self.entries(AddressFamily::Inet, index).await?;
+        Ok(entries.into_iter().collect())
+    }
+
+    pub async fn set_neighbour(&self, index: u32, address: IpAddr, mac: Mac) -> Result<()> {
+        let request = self.handle.neighbours().add(index, address);
+        let set = request.link_layer_address(&mac.0).replace().execute().await;
+        set.with_context(|| format!("cannot set the neighbour {address}"))
+    }
+
+    pub async fn delete_neighbour(&self, index: u32, address: IpAddr) -> Result<()> {
+        let mut request = self.handle.neighbours().add(index, address);
+        let message = request.message_mut().clone();
+        unless_gone(self.handle.neighbours().del(message).execute().await)
+            .with_context(|| format!("cannot delete the neighbour {address}"))
+    }
+
+    pub async fn forwarding_entries(&self, index: u32) -> Result<BTreeMap<Mac, IpAddr>> {
+        let entries = self.entries(AddressFamily::Bridge, index).await?;
+        Ok(entries.into_iter().map(|(ip, mac)| (mac, ip)).collect())
+    }
+
+    pub async fn set_forwarding(&self, index: u32, mac: Mac, endpoint: IpAddr) -> Result<()> {
+        let set = self
+            .forwarding(index, mac, endpoint)
+            .replace()
+            .execute()
+            .await;
+        set.with_context(|| format!("cannot forward {mac} to {endpoint}"))
+    }
+
+    pub async fn delete_forwarding(&self, index: u32, mac: Mac, endpoint: IpAddr) -> Result<()> {
+        let message = self.forwarding(index, mac, endpoint).message_mut().clone();
+        unless_gone(self.handle.neighbours().del(message).execute().await)
+            .with_context(|| format!("cannot delete the forwarding entry of {mac}"))
+    }
+
+    fn forwarding(&self, index: u32, mac: Mac, endpoint: IpAddr) -> rtnetlink::NeighbourAddRequest {
+        let request = self.handle.neighbours().add_bridge(index, &mac.0);
+        request.flags(NeighbourFlags::Own).destination(endpoint)
+    }
+
+    async fn entries(&self, family: AddressFamily, index: u32) -> Result<Vec<(IpAddr, Mac)>> {
+        let request = self.handle.neighbours().get().set_address_family(family);
+        let ours = |message: NeighbourMessage| {
+            let is_ours = message.header.ifindex == index && is_permanent(&message);
+            let (address, mac) = entry(&message);
+            future::ok(address.zip(mac).filter(|_| is_ours))
+        };
+        let entries = request.execute().try_filter_map(ours).try_collect().await;
+        entries.context("cannot list neighbours")
+    }
+}
+
+pub fn is_permanent(message: &NeighbourMessage) -> bool {
+    u16::from(message.header.state) & u16::from(NeighbourState::Permanent) != 0
+}
+
+pub fn entry(message: &NeighbourMessage) -> (Option<IpAddr>, Option<Mac>) {
+    let (mut address, mut mac) = (None, None);
+    for attribute in &message.attributes {
+        match attribute {
+            NeighbourAttribute::Destination(destination) => {
+                address = match destination {
+                    NeighbourAddress::Inet(address) => Some((*address).into()),
+                    NeighbourAddress::Inet6(address) => Some((*address).into()),
+                    // A forwarding entry's family is "bridge", so its address comes unparsed.
+                    NeighbourAddress::Other(bytes) => {
+                        <[u8; 4]>::try_from(bytes.as_slice()).ok().map(IpAddr::from)
+                    }
+                    _ => None,
+                }
+            }
+            NeighbourAttribute::LinkLayerAddress(bytes) => mac = Mac::from_slice(bytes),
+            _ => {}
+        }
+    }
+    (address, mac)
+}

@@ -1,0 +1,329 @@
+//! Prometheus metrics. No label names a peer or a pod, so their number does not grow with the
+//! cluster. The names are a stable interface.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use overlay_common::abi::{MAX_NODES, MAX_PODS, MAX_STACK_FLOWS, MAX_SUBNETS};
+use overlay_common::outcome::{Action, Outcome};
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::{ConstCounter, Counter};
+use prometheus_client::metrics::gauge::ConstGauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+use tokio::sync::watch;
+
+use crate::apply::flow_sweep;
+use crate::ipam::store::Store;
+use crate::kernel::maps::Tables;
+use crate::model::health::{Health, Reach};
+use crate::model::paths::StateDir;
+use crate::model::status::Status;
+
+/// The classic text format, which every Prometheus and `promtool` read.
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+pub struct Metrics {
+    registry: Registry,
+    pub passes: PassMetrics,
+}
+
+#[derive(Clone)]
+pub struct PassMetrics {
+    seconds: Histogram,
+    errors: Counter,
+}
+
+impl PassMetrics {
+    pub fn observe(&self, duration: Duration, failed: bool) {
+        self.seconds.observe(duration.as_secs_f64());
+        self.errors.inc_by(failed.into());
+    }
+}
+
+impl Metrics {
+    pub fn new(
+        status: watch::Receiver<Status>,
+        health: watch::Receiver<Health>,
+        state: StateDir,
+    ) -> Self {
+        let passes = PassMetrics {
+            seconds: Histogram::new(exponential_buckets(0.001, 4.0, 8)),
+            errors: Counter::default(),
+        };
+        let mut registry = Registry::with_prefix("overlay");
+        registry.register(
+            "reconcile_duration_seconds",
+            "Time for one pass from sources to kernel",
+            passes.seconds.clone(),
+        );
+        registry.register(
+            "reconcile_errors",
+            "Passes that failed",
+            passes.errors.clone(),
+        );
+        registry.register_collector(Box::new(AtScrape {
+            status,
+            health,
+            state,
+        }));
+        Self { registry, passes }
+    }
+
+    pub fn encode(&self) -> String {
+        let mut text = String::new();
+        // Writing to a String does not fail.
+        let _ = prometheus_client::encoding::text::encode_registry(&mut text, &self.registry);
+        // The library writes OpenMetrics, which differs here: it leaves `_total` off a counter's
+        // HELP and TYPE lines.
+        let counters: Vec<&str> = (text.lines())
+            .filter_map(|line| line.strip_prefix("# TYPE ")?.strip_suffix(" counter"))
+            .collect();
+        counters.iter().fold(text.clone(), |text, name| {
+            text.replace(&format!(" {name} "), &format!(" {name}_total "))
+        })
+    }
+}
+
+/// Reads the maps and the latest status when Prometheus asks.
+#[derive(Debug)]
+struct AtScrape {
+    status: watch::Receiver<Status>,
+    health: watch::Receiver<Health>,
+    state: StateDir,
+}
+
+type Labels<'a> = Vec<(&'static str, &'a str)>;
+
+struct Families<'a>(DescriptorEncoder<'a>);
+
+impl Families<'_> {
+    fn family<'l, M: EncodeMetric>(
+        &mut self,
+        name: &str,
+        help: &str,
+        kind: MetricType,
+        samples: impl IntoIterator<Item = (Labels<'l>, M)>,
+    ) -> fmt::Result {
+        let mut family = self.0.encode_descriptor(name, help, None, kind)?;
+        samples
+            .into_iter()
+            .try_for_each(|(labels, metric)| metric.encode(family.encode_family(&labels)?))
+    }
+
+    fn gauges<'l>(
+        &mut self,
+        name: &str,
+        help: &str,
+        samples: impl IntoIterator<Item = (Labels<'l>, f64)>,
+    ) -> fmt::Result {
+        let samples = samples
+            .into_iter()
+            .map(|(labels, value)| (labels, ConstGauge::new(value)));
+        self.family(name, help, MetricType::Gauge, samples)
+    }
+
+    fn counters<'l>(
+        &mut self,
+        name: &str,
+        help: &str,
+        samples: impl IntoIterator<Item = (Labels<'l>, u64)>,
+    ) -> fmt::Result {
+        let samples = samples
+            .into_iter()
+            .map(|(labels, value)| (labels, ConstCounter::new(value)));
+        self.family(name, help, MetricType::Counter, samples)
+    }
+
+    fn gauge(&mut self, name: &str, help: &str, value: f64) -> fmt::Result {
+        ConstGauge::new(value).encode(self.0.encode_descriptor(
+            name,
+            help,
+            None,
+            MetricType::Gauge,
+        )?)
+    }
+}
+
+impl Collector for AtScrape {
+    fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
+        let (mut out, status) = (Families(encoder), self.status.borrow());
+        let pods = Store::new(&self.state)
+            .addresses()
+            .unwrap_or_default()
+            .len();
+        node_metrics(&mut out, &status, pods)?;
+        peer_metrics(&mut out, &status, &self.health.borrow())?;
+        packet_metrics(&mut out, &status)
+    }
+}
+
+fn node_metrics(out: &mut Families, status: &Status, pods: usize) -> fmt::Result {
+    let datapath = status
+        .datapath
+        .map_or("none".into(), |datapath| datapath.to_string());
+    let labels = vec![
+        ("version", status.agent_version.as_str()),
+        ("datapath", &datapath),
+    ];
+    out.gauges(
+        "info",
+        "The agent's version and the datapath in use.",
+        [(labels, 1.0)],
+    )?;
+    out.gauge(
+        "ready",
+        "1 if this node can serve pods.",
+        u8::from(status.is_ready()).into(),
+    )?;
+
+    let mut problems = BTreeMap::<&str, f64>::new();
+    for problem in &status.problems {
+        *problems.entry(&problem.code).or_default() += 1.0;
+    }
+    let problems = problems
+        .into_iter()
+        .map(|(code, count)| (vec![("code", code)], count));
+    out.gauges("problems", "Standing problems, by code.", problems)?;
+    let repairs = ConstCounter::new(
+        status
+            .last_repair
+            .as_ref()
+            .map_or(0, |repair| repair.number),
+    );
+    let help = "Times that the agent undid someone else's change.";
+    repairs.encode(
+        out.0
+            .encode_descriptor("repairs", help, None, MetricType::Counter)?,
+    )?;
+
+    let own = status.local.iter().flat_map(|local| &local.subnets);
+    let capacity = status
+        .local
+        .as_ref()
+        .map_or(0, |local| local.pod_capacity());
+    out.gauge(
+        "pod_addresses_used",
+        "Addresses leased on this node.",
+        pods as f64,
+    )?;
+    out.gauge(
+        "pod_addresses_capacity",
+        "Addresses that this node's subnets hold.",
+        capacity as f64,
+    )?;
+    let subnets = own.chain(status.peers.iter().flat_map(|peer| &peer.subnets));
+    let pool = status.local.iter().flat_map(|local| &local.networks.pods);
+    let [given, size] = [
+        subnets.clone().map(|s| s.room_for(32)).sum::<u128>(),
+        pool.map(|s| s.room_for(32)).sum(),
+    ];
+    out.gauge(
+        "pod_network_addresses_used",
+        "Addresses in all nodes' subnets.",
+        given as f64,
+    )?;
+    out.gauge(
+        "pod_network_addresses_capacity",
+        "Addresses in the pod network; 0 if it is not declared.",
+        size as f64,
+    )?;
+
+    let maps = [
+        ("peers_v4", subnets.count(), MAX_SUBNETS),
+        ("nodes_v4", status.peers.len() + 1, MAX_NODES),
+        ("pods_v4", pods, MAX_PODS),
+        (
+            "stack_flows_v4",
+            flow_sweep::recorded_flows(),
+            MAX_STACK_FLOWS,
+        ),
+    ];
+    out.gauges(
+        "map_entries",
+        "Entries in each eBPF map.",
+        maps.map(|(map, used, _)| (vec![("map", map)], used as f64)),
+    )?;
+    out.gauges(
+        "map_capacity",
+        "The most that each eBPF map holds.",
+        maps.map(|(map, _, most)| (vec![("map", map)], most as f64)),
+    )
+}
+
+fn peer_metrics(out: &mut Families, status: &Status, health: &Health) -> fmt::Result {
+    let peers = status.peers.iter();
+    let peers = peers.map(|peer| health.peers.get(&peer.name).copied().unwrap_or_default());
+    let count = |reach| peers.clone().filter(|peer| peer.reach == reach).count() as f64;
+    let by_health = Reach::ALL.map(|reach| (vec![("health", reach.name())], count(reach)));
+    out.gauges(
+        "peers",
+        "Routed peers, by what the probes found.",
+        by_health,
+    )?;
+    let narrow = peers.clone().filter(|peer| peer.path_mtu.is_some()).count();
+    out.gauge(
+        "peers_narrow",
+        "Peers whose path carries less than the NIC's MTU.",
+        narrow as f64,
+    )?;
+    let slowest = peers
+        .filter_map(|peer| peer.round_trip_micros)
+        .max()
+        .unwrap_or(0);
+    out.gauge(
+        "peer_round_trip_max_seconds",
+        "The slowest peer's last round trip.",
+        f64::from(slowest) / 1e6,
+    )
+}
+
+fn packet_metrics(out: &mut Families, status: &Status) -> fmt::Result {
+    let tables = Tables::open(&status.pin_dir).ok();
+    let count = |outcome| {
+        tables
+            .as_ref()
+            .and_then(|tables| tables.count(outcome).ok())
+            .unwrap_or_default()
+    };
+    let counts: Vec<_> = Outcome::ALL
+        .iter()
+        .map(|&outcome| (outcome, count(outcome)))
+        .collect();
+    let with = |actions: &'static [Action]| {
+        counts
+            .iter()
+            .filter(move |(o, _)| actions.contains(&o.action()))
+    };
+    let path = |outcome: &Outcome| {
+        vec![
+            ("path", outcome.action().name()),
+            ("reason", outcome.name()),
+        ]
+    };
+    let reason = |outcome: &Outcome| vec![("reason", outcome.name())];
+    let carried = with(&[Action::Fast, Action::Kernel]);
+    out.counters(
+        "packets",
+        "Packets that the programs carried or handed on.",
+        carried.clone().map(|(o, c)| (path(o), c.packets)),
+    )?;
+    out.counters(
+        "bytes",
+        "Bytes that the programs carried or handed on.",
+        carried.map(|(o, c)| (path(o), c.bytes)),
+    )?;
+    out.counters(
+        "drops",
+        "Packets that the programs dropped.",
+        with(&[Action::Drop]).map(|(o, c)| (reason(o), c.packets)),
+    )?;
+    out.counters(
+        "notes",
+        "Events that did not decide a packet's way.",
+        with(&[Action::Note]).map(|(o, c)| (reason(o), c.packets)),
+    )
+}

@@ -1,0 +1,190 @@
+//! Everything that the sources know.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::calico;
+use super::node::Node;
+use super::problem::Problem;
+use super::subnet::Subnet;
+use crate::files::{Durability, Stored};
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cluster {
+    pub nodes: Listing<Node>,
+    /// The namespace of each NetworkPolicy.
+    pub policies: Listing<String>,
+    /// This node's pods that ask for the kernel path.
+    pub opted_out_pods: Listing<()>,
+    pub claims: Listing<Claim>,
+    pub calico_blocks: Listing<calico::Block>,
+    pub calico_affinities: Listing<calico::Block>,
+    pub calico_pools: Listing<calico::Pool>,
+    /// The `pod-network` key of overlay's ConfigMap.
+    pub added_networks: Listing<String>,
+    /// `None` until the cluster has been asked.
+    pub declared: Option<Declared>,
+    /// True for a nodes file, where only `nodes` is known.
+    #[serde(skip)]
+    pub is_offline: bool,
+    /// What is wrong with the nodes file, or stops the allocator.
+    #[serde(skip)]
+    pub problems: Vec<Problem>,
+}
+
+impl Cluster {
+    pub fn offline() -> Self {
+        Self {
+            policies: Listing::empty(),
+            opted_out_pods: Listing::empty(),
+            claims: Listing::empty(),
+            calico_blocks: Listing::empty(),
+            calico_affinities: Listing::empty(),
+            calico_pools: Listing::empty(),
+            added_networks: Listing::empty(),
+            declared: Some(Declared::default()),
+            is_offline: true,
+            ..Self::default()
+        }
+    }
+
+    /// Whether every source has answered once, if only with a refusal.
+    pub fn is_complete(&self) -> bool {
+        self.nodes.items.is_some()
+            && self.declared.is_some()
+            && self.policies.has_answered()
+            && self.opted_out_pods.has_answered()
+            && self.claims.has_answered()
+            && self.calico_blocks.has_answered()
+            && self.calico_affinities.has_answered()
+            && self.calico_pools.has_answered()
+            && self.added_networks.has_answered()
+    }
+
+    /// Fills in what the API has not answered from a saved copy.
+    pub fn restore(&mut self, saved: Self) {
+        self.nodes.restore(saved.nodes);
+        self.policies.restore(saved.policies);
+        self.opted_out_pods.restore(saved.opted_out_pods);
+        self.claims.restore(saved.claims);
+        self.calico_blocks.restore(saved.calico_blocks);
+        self.calico_affinities.restore(saved.calico_affinities);
+        self.calico_pools.restore(saved.calico_pools);
+        self.added_networks.restore(saved.added_networks);
+        self.declared = self.declared.take().or(saved.declared);
+    }
+
+    pub fn node(&self, name: &str) -> Option<&Node> {
+        self.nodes.items.as_ref()?.get(name)
+    }
+}
+
+impl Stored for Cluster {
+    const VERSION: u32 = 1;
+    const DURABILITY: Durability = Durability::Synced;
+}
+
+/// The objects of one kind, by name or by namespace and name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Listing<T> {
+    /// `None` until one complete listing has arrived. Nothing is pruned before that.
+    pub items: Option<BTreeMap<String, T>>,
+    /// Why `items` is missing or no longer followed.
+    pub failure: Option<Failure>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Failure {
+    /// The API has no such kind.
+    NotInstalled,
+    Forbidden(String),
+    Unavailable(String),
+}
+
+impl<T> Default for Listing<T> {
+    fn default() -> Self {
+        Self {
+            items: None,
+            failure: None,
+        }
+    }
+}
+
+impl<T> Listing<T> {
+    pub fn of(items: BTreeMap<String, T>) -> Self {
+        Self {
+            items: Some(items),
+            failure: None,
+        }
+    }
+
+    pub fn empty() -> Self {
+        Self::of(BTreeMap::new())
+    }
+
+    /// Whether it is being followed, and so fit to base API writes on.
+    pub fn is_current(&self) -> bool {
+        self.items.is_some() && self.failure.is_none()
+    }
+
+    fn restore(&mut self, saved: Self) {
+        if !self.has_answered() {
+            let silence = || Failure::Unavailable("it has not answered yet".into());
+            self.failure = saved
+                .failure
+                .or(self.failure.take())
+                .or_else(|| Some(silence()));
+            self.items = saved.items;
+        }
+    }
+
+    pub fn has_answered(&self) -> bool {
+        self.items.is_some()
+            || matches!(
+                self.failure,
+                Some(Failure::NotInstalled | Failure::Forbidden(_))
+            )
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&String, &T)> + Clone {
+        self.items.iter().flatten()
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &T> + Clone {
+        self.iter().map(|(_, value)| value)
+    }
+}
+
+/// The ranges that the cluster's own configuration names.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Declared {
+    pub pod_networks: Vec<Subnet>,
+    /// Where `pod_networks` was read.
+    pub origin: String,
+    pub service_networks: Vec<Subnet>,
+}
+
+/// A SubnetClaim object. It counts only once confirmed: see [`crate::compile::allocation`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub uid: String,
+    pub node: String,
+    pub node_uid: String,
+    pub subnet: Subnet,
+    pub confirmed: bool,
+}
+
+impl Claim {
+    /// Two claims for the very same range cannot both be created.
+    pub fn name_for(subnet: Subnet) -> String {
+        subnet.to_string().replace(['.', ':', '/'], "-")
+    }
+
+    /// A Node that is deleted and registers again is another Node.
+    pub fn belongs_to(&self, node: &Node) -> bool {
+        self.node == node.name && self.node_uid == node.uid
+    }
+}

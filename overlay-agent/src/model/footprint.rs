@@ -1,0 +1,58 @@
+//! What overlay changed on a host and what it took over, so that removal can undo exactly that.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use super::config::TunnelChoice;
+use super::paths::StateDir;
+use crate::files::{Durability, Stored};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Footprint {
+    /// The boot that `sysctls` is about.
+    pub boot_id: String,
+    /// The values that were there before, by path under `/proc/sys/net`.
+    pub sysctls: BTreeMap<String, String>,
+    /// Other projects' plugins that the host lacked.
+    pub installed_plugins: BTreeSet<String>,
+    pub created_directories: BTreeSet<PathBuf>,
+    pub predecessor: Option<Predecessor>,
+    /// The tunnel device's address, where an IPAM plugin gave it out.
+    pub tunnel_address: Option<IpAddr>,
+}
+
+/// The settings of the network that ran here before. They are saved because its device does not
+/// survive a reboot.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Predecessor {
+    #[serde(flatten)]
+    pub tunnel: TunnelChoice,
+    pub address: Option<IpAddr>,
+}
+
+impl Stored for Footprint {
+    const VERSION: u32 = 1;
+    const DURABILITY: Durability = Durability::Synced;
+}
+
+impl Footprint {
+    /// A damaged file must not keep pods off the network; it only makes removal less exact.
+    pub fn read(state: &StateDir) -> Self {
+        Self::load(&state.footprint())
+            .ok()
+            .flatten()
+            .unwrap_or_default()
+    }
+
+    /// Call before making the change that it records.
+    pub fn record(state: &StateDir, change: impl FnOnce(&mut Self)) -> Result<()> {
+        let mut footprint = Self::read(state);
+        change(&mut footprint);
+        footprint.save(&state.footprint()).map(drop)
+    }
+}

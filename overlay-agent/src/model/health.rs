@@ -1,0 +1,108 @@
+//! What probing the peers found.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::plan::Peer;
+use super::problem::Problem;
+use crate::files::Stored;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Health {
+    pub peers: BTreeMap<String, PeerHealth>,
+}
+
+impl Stored for Health {
+    const VERSION: u32 = 1;
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PeerHealth {
+    pub reach: Reach,
+    pub round_trip_micros: Option<u32>,
+    /// The largest tunnel packet that gets there, if that is less than this node would send.
+    pub path_mtu: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reach {
+    /// Not probed yet, or it has no address to probe.
+    #[default]
+    Unknown,
+    Up,
+    /// It answers neither through the tunnel nor beside it.
+    HostDown,
+    /// Its tunnel packets arrive here, and ours do not arrive there.
+    BlockedOutbound,
+    BlockedInbound,
+    /// In both directions, or it runs no agent that could say which.
+    Blocked,
+}
+
+impl Reach {
+    pub const ALL: [Self; 6] = [
+        Self::Unknown,
+        Self::Up,
+        Self::HostDown,
+        Self::BlockedOutbound,
+        Self::BlockedInbound,
+        Self::Blocked,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unknown => "unknown",
+            Self::Up => "up",
+            Self::HostDown => "host_down",
+            Self::BlockedOutbound => "blocked_outbound",
+            Self::BlockedInbound => "blocked_inbound",
+            Self::Blocked => "blocked",
+        }
+    }
+}
+
+impl PeerHealth {
+    /// `own` is this node's name.
+    pub fn problem(&self, peer: &Peer, own: &str, port: u16) -> Option<Problem> {
+        let Peer { name, endpoint, .. } = peer;
+        let blocked = |direction: String| {
+            Problem::error(
+                "TunnelBlocked",
+                format!("UDP {port} is blocked {direction}"),
+                format!(
+                    "allow UDP port {port} in the firewalls on and between them, and check that both use that --port"
+                ),
+            )
+        };
+        let problem = match (self.reach, self.path_mtu) {
+            (Reach::HostDown, _) => Problem::error(
+                "PeerDown",
+                format!("node {name} is down: {endpoint} does not answer"),
+                "check its power and network, or delete its Node if it is gone for good",
+            ),
+            (Reach::BlockedOutbound, _) => {
+                blocked(format!("outbound, from {own} to {name} ({endpoint})"))
+            }
+            (Reach::BlockedInbound, _) => {
+                blocked(format!("inbound, from {name} ({endpoint}) to {own}"))
+            }
+            (Reach::Blocked, _) => blocked(format!(
+                "between {own} and {name} ({endpoint}), in one direction or both"
+            )),
+            (_, Some(mtu)) => Problem::warning(
+                "NarrowPath",
+                format!(
+                    "the path to node {name} carries only {mtu} bytes; the MTU towards it is lowered to fit"
+                ),
+                "raise the MTU of the narrow hop, or set --mtu to that size on every node",
+            ),
+            _ => return None,
+        };
+        Some(Problem {
+            peer: Some(name.clone()),
+            ..problem
+        })
+    }
+}

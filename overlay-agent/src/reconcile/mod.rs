@@ -1,0 +1,80 @@
+//! The one loop: wait, read, compile, apply, publish.
+
+mod pass;
+mod report;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use futures::{FutureExt, StreamExt};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use self::pass::{Reconciler, Scope};
+use crate::metrics::PassMetrics;
+use crate::model::cluster::Cluster;
+use crate::model::config::Config;
+use crate::model::status::Status;
+use crate::source::changes::{self, HostChange};
+
+/// How often the things that no event announces are looked at.
+const TICK: Duration = Duration::from_millis(500);
+/// How often everything is read back from the kernel, whatever the events said.
+const AUDIT_PERIOD: Duration = Duration::from_secs(30);
+/// Lets a burst of netlink events end.
+const SETTLE: Duration = Duration::from_millis(20);
+/// On a host whose routes or rules never rest, looking takes at most one part in this many.
+const DUTY: u32 = 5;
+
+pub struct Inputs {
+    pub cluster: watch::Receiver<Cluster>,
+    /// The largest tunnel packet that reaches a peer, by name, where probes found a limit.
+    pub path_mtus: watch::Receiver<BTreeMap<String, u32>>,
+}
+
+pub async fn run(
+    config: Config,
+    mut inputs: Inputs,
+    published: watch::Sender<Status>,
+    metrics: PassMetrics,
+) -> Result<()> {
+    let mut host_changes = changes::subscribe(&changes::EVERYTHING)?;
+    let mut reconciler = Reconciler::new(config)?;
+    // What is due at once, and what can wait for the tick.
+    let (mut now, mut soon) = (Some(Scope::Everything), None);
+    let (mut next_tick, mut next_audit) = (Instant::now() + TICK, Instant::now());
+    loop {
+        if let Some(scope) = now.take() {
+            let began = Instant::now();
+            let (status, failed) = reconciler.pass(scope, &mut inputs).await;
+            metrics.observe(began.elapsed(), failed);
+            report::publish(status, &reconciler.config, &published);
+            soon = soon
+                .filter(|&waiting| waiting > scope)
+                .max(failed.then_some(Scope::Everything));
+            if scope == Scope::Everything {
+                next_audit = Instant::now() + AUDIT_PERIOD;
+                next_tick = next_tick.max(Instant::now() + began.elapsed().min(TICK * 2));
+            }
+        }
+        tokio::select! {
+            changed = inputs.cluster.changed() => now = changed.map(|()| Some(Scope::Peers))?,
+            changed = inputs.path_mtus.changed() => now = changed.map(|()| Some(Scope::Peers))?,
+            change = host_changes.next() => match change.context("netlink events ended")? {
+                HostChange::Device | HostChange::AddressRemoved(_) => {
+                    sleep(SETTLE).await;
+                    while let Some(Some(_)) = host_changes.next().now_or_never() {}
+                    now = Some(Scope::Everything);
+                }
+                other => soon = soon.max(reconciler.scope_of(other)),
+            },
+            () = sleep_until(next_tick) => {
+                let began = Instant::now();
+                now = soon.take().max(reconciler.look_for_drift());
+                now = now.max((began >= next_audit).then_some(Scope::Everything));
+                next_tick = Instant::now() + TICK.max(began.elapsed() * DUTY);
+            }
+        }
+    }
+}
