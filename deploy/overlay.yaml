@@ -13,6 +13,57 @@ metadata:
   name: overlay
   namespace: overlay-system
 ---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: subnetclaims.overlay.internal
+spec:
+  group: overlay.internal
+  scope: Cluster
+  names:
+    kind: SubnetClaim
+    plural: subnetclaims
+    singular: subnetclaim
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          description: A node's claim to a block of the pod network. Agents make and release these.
+          type: object
+          required: [spec]
+          properties:
+            spec:
+              type: object
+              required: [node, nodeUID, subnet]
+              properties:
+                node:
+                  type: string
+                  maxLength: 253
+                  x-kubernetes-validations:
+                    - rule: self == oldSelf
+                      message: cannot be changed; delete the claim instead
+                nodeUID:
+                  type: string
+                  maxLength: 253
+                  x-kubernetes-validations:
+                    - rule: self == oldSelf
+                      message: cannot be changed; delete the claim instead
+                subnet:
+                  type: string
+                  maxLength: 253
+                  x-kubernetes-validations:
+                    - rule: self == oldSelf
+                      message: cannot be changed; delete the claim instead
+                confirmed:
+                  type: boolean
+      additionalPrinterColumns:
+        - { name: Node, type: string, jsonPath: .spec.node }
+        - { name: Subnet, type: string, jsonPath: .spec.subnet }
+        - { name: Confirmed, type: boolean, jsonPath: .spec.confirmed }
+        - { name: Age, type: date, jsonPath: .metadata.creationTimestamp }
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
@@ -20,7 +71,10 @@ metadata:
 rules:
   # The peers, and the pods that must take the kernel path.
   - apiGroups: [""]
-    resources: [nodes, pods]
+    resources: [nodes]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [pods]
     verbs: [list, watch]
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
@@ -37,6 +91,13 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]
     verbs: [list]
+  # Subnets that the agents allocate, or that Calico has.
+  - apiGroups: [overlay.internal]
+    resources: [subnetclaims]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [crd.projectcalico.org, projectcalico.org]
+    resources: [ipamblocks, blockaffinities, ippools]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -69,7 +130,7 @@ metadata:
   namespace: default
 rules:
   # Events about Nodes live in this namespace.
-  - apiGroups: ["", events.k8s.io]
+  - apiGroups: [""]
     resources: [events]
     verbs: [create]
 ---
@@ -143,6 +204,10 @@ spec:
         - name: state
           hostPath:
             path: /var/lib/overlay
+            type: DirectoryOrCreate
+        - name: flannel-leases
+          hostPath:
+            path: /var/lib/cni
             type: DirectoryOrCreate
         - name: bpffs
           hostPath:
@@ -234,6 +299,8 @@ spec:
               mountPath: /host/sysctl
             - name: state
               mountPath: /var/lib/overlay
+            - name: flannel-leases
+              mountPath: /var/lib/cni
             - name: bpffs
               mountPath: /sys/fs/bpf
               mountPropagation: HostToContainer

@@ -50,6 +50,10 @@ spec:
           hostPath:
             path: /var/lib
             type: DirectoryOrCreate
+        - name: flannel-leases
+          hostPath:
+            path: /var/lib/cni
+            type: DirectoryOrCreate
         - name: bpffs
           hostPath:
             path: /sys/fs/bpf
@@ -101,6 +105,8 @@ spec:
               mountPath: /host/sysctl
             - name: state
               mountPath: /var/lib
+            - name: flannel-leases
+              mountPath: /var/lib/cni
             - name: bpffs
               mountPath: /sys/fs/bpf
               mountPropagation: HostToContainer
@@ -146,6 +152,8 @@ spec:
               mountPath: /host/sysctl
             - name: state
               mountPath: /var/lib
+            - name: flannel-leases
+              mountPath: /var/lib/cni
             - name: bpffs
               mountPath: /sys/fs/bpf
               mountPropagation: HostToContainer

@@ -13,10 +13,21 @@ apiServer: ""
 # The ranges that pods' addresses come from. Empty means that they are discovered.
 podNetwork: []
 
+# Where each node's subnets come from: node, allocate or calico. Empty means auto.
+subnetSource: ""
+
+# The NICs to choose from, by name, address or CIDR. Empty means the one with the Node's InternalIP.
+iface: []
+
+# The tunnel's VXLAN identifier and UDP port. Empty means those of the network that ran before, else
+# 1 and 8472.
+vni: ""
+port: ""
+
 # auto, tc, xdp or kernel.
 datapath: auto
 
-# Further flags of overlay-agent, such as --iface=bond0.
+# Further flags of overlay-agent, such as --mtu=9000.
 extraArgs: []
 
 # Directories on the host.
@@ -24,7 +35,8 @@ cniConfDir: /etc/cni/net.d
 cniBinDir: /opt/cni/bin
 stateDir: /var/lib/overlay
 
-# Where each agent serves /healthz and /readyz, on its host.
+# Where each agent serves /healthz, /readyz and /metrics, on its host. To let Prometheus scrape it,
+# set the host to 0.0.0.0; the port has no authentication.
 http:
   host: 127.0.0.1
   port: 9473

@@ -58,6 +58,8 @@ volumeMounts:
     mountPath: /host/sysctl
   - name: state
     mountPath: {{ include "overlay.stateMount" . }}
+  - name: flannel-leases
+    mountPath: /var/lib/cni
   - name: bpffs
     mountPath: /sys/fs/bpf
     mountPropagation: HostToContainer
@@ -87,6 +89,10 @@ volumes:
   - name: state
     hostPath:
       path: {{ include "overlay.stateMount" . }}
+      type: DirectoryOrCreate
+  - name: flannel-leases
+    hostPath:
+      path: /var/lib/cni
       type: DirectoryOrCreate
   - name: bpffs
     hostPath:

@@ -31,13 +31,13 @@
               value: {{ .Values.datapath }}
             - name: OVERLAY_HTTP_ADDRESS
               value: {{ printf (ternary "[%s]:%v" "%s:%v" (contains ":" .Values.http.host)) .Values.http.host .Values.http.port | quote }}
-            {{- with .Values.apiServer }}
-            - name: OVERLAY_API_SERVER
-              value: {{ quote . }}
+            {{- range list "apiServer" "podNetwork" "subnetSource" "iface" "vni" "port" }}
+            {{- $name := snakecase . | upper }}
+            {{- with get $.Values . }}
+            - name: OVERLAY_{{ $name }}
+              {{- /* A values file's numbers are floats, and large ones would print with an exponent. */}}
+              value: {{ ternary (int64 .) . (kindIs "float64" .) | join "," | quote }}
             {{- end }}
-            {{- with .Values.podNetwork }}
-            - name: OVERLAY_POD_NETWORK
-              value: {{ join "," . | quote }}
             {{- end }}
             {{- include "overlay.directories" . | nindent 12 }}
           {{- /* Without a host, the kubelet asks the node's address. */}}

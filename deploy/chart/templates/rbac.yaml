@@ -12,7 +12,10 @@ metadata:
 rules:
   # The peers, and the pods that must take the kernel path.
   - apiGroups: [""]
-    resources: [nodes, pods]
+    resources: [nodes]
+    verbs: [get, list, watch]
+  - apiGroups: [""]
+    resources: [pods]
     verbs: [list, watch]
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
@@ -29,6 +32,13 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [servicecidrs]
     verbs: [list]
+  # Subnets that the agents allocate, or that Calico has.
+  - apiGroups: [overlay.internal]
+    resources: [subnetclaims]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [crd.projectcalico.org, projectcalico.org]
+    resources: [ipamblocks, blockaffinities, ippools]
+    verbs: [list, watch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -60,7 +70,7 @@ metadata:
   namespace: default
 rules:
   # Events about Nodes live in this namespace.
-  - apiGroups: ["", events.k8s.io]
+  - apiGroups: [""]
     resources: [events]
     verbs: [create]
 ---

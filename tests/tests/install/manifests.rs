@@ -56,13 +56,18 @@ fn the_image_is_small_and_has_the_name_that_the_manifests_use() {
 fn the_charts_values_reach_the_daemonset() {
     let rendered = render(
         "--namespace overlay-system --set image.repository=mine/overlay,image.tag=7 \
-         --set 'podNetwork={10.1.0.0/16,10.2.0.0/16},extraArgs={--iface=bond0}' \
+         --set 'podNetwork={10.1.0.0/16,10.2.0.0/16},extraArgs={--mtu=9000}' \
+         --set subnetSource=allocate,iface=bond0,port=4789 --set-json vni=16000000 \
          --set cniBinDir=/data/cni,stateDir=/data/overlay/,http.host=::,http.port=9000",
     );
     for line in [
         "image: mine/overlay:7",
         r#"value: "10.1.0.0/16,10.2.0.0/16""#,
-        "- --iface=bond0",
+        "- --mtu=9000",
+        "- name: OVERLAY_SUBNET_SOURCE",
+        r#"value: "bond0""#,
+        r#"value: "4789""#,
+        r#"value: "16000000""#,
         "path: /data/cni",
         "mountPath: /data/overlay",
         r#"value: "[::]:9000""#,
