@@ -1,0 +1,21 @@
+//! Where nodes' subnets come from: podCIDRs, the agents' own claims, and Calico's blocks. Also the
+//! move from flannel and back, and the peers of other networks.
+
+mod allocate;
+mod calico;
+mod cluster;
+mod conflicts;
+#[path = "../install/footprint.rs"]
+mod footprint;
+mod kernel_peer;
+mod leftovers;
+mod migration;
+mod migration_settings;
+mod mismatches;
+mod no_pod_cidr;
+mod node_list;
+mod observe;
+mod race;
+mod saved_files;
+mod survey;
+mod workstation;
