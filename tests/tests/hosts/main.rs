@@ -1,0 +1,28 @@
+//! The product on hosts as people have them: damaged, oddly wired, firewalled and cut off. A test
+//! whose name starts with a case such as `u6` is that row of the table in docs/hosts.md.
+
+#[allow(dead_code, reason = "the packet tests use the rest")]
+#[path = "../datapath/frames.rs"]
+mod frames;
+
+mod agreement;
+mod checks;
+mod checksums;
+mod coexistence;
+mod damage;
+mod dice;
+mod expired_watch;
+mod firewalls;
+mod foreign;
+mod hardened;
+mod next_hops;
+mod outage;
+mod path_mtu;
+mod repair;
+mod senders;
+mod sizes;
+mod soak;
+mod soak_traffic;
+mod storage;
+mod underlays;
+mod wire;

@@ -1,0 +1,38 @@
+//! `cargo xtask soak`
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+
+use crate::setup::{self, Need};
+use crate::{build, process, workspace};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Fixes the order of the faults [default: from the clock]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// How long to go on causing them
+    #[arg(long, value_name = "N", default_value_t = 300)]
+    seconds: u64,
+}
+
+pub fn run(&Options { seed, seconds }: &Options) -> Result<()> {
+    let seed = seed.unwrap_or(SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs());
+    // The prefix ends in the variables that `env` sets.
+    let mut prefix = workspace::lab_prefix()?;
+    prefix.push(format!("OVERLAY_SOAK_SEED={seed}"));
+    prefix.push(format!("OVERLAY_SOAK_SECONDS={seconds}"));
+    setup::ensure(&[
+        Need::EbpfToolchain,
+        Need::Lab,
+        Need::Bpftool,
+        Need::Inspection,
+    ])?;
+    build::product_and(&[])?;
+    let runner = format!("target.'cfg(all())'.runner = {prefix:?}");
+    let mut test = workspace::cargo_on_host_crates("test");
+    test.args(["--config", &runner, "--test", "hosts"]);
+    process::run(test.args(["--", "--nocapture", "soak::"]))
+        .with_context(|| format!("the soak failed; repeat it with --seed {seed}"))
+}
