@@ -62,7 +62,7 @@ pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -
         let outputs = probe::Outputs {
             health: health_sender,
             path_mtus: path_mtus_sender.clone(),
-            file: config.paths.state.health(),
+            file: Some(config.paths.state.health()),
         };
         tokio::spawn(probe::run(status.clone(), outputs));
     }

@@ -8,6 +8,7 @@ pub mod apply;
 pub mod cni;
 pub mod compile;
 pub mod ctl;
+pub mod doctor;
 pub mod files;
 pub mod flags;
 pub mod http;

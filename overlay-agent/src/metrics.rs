@@ -17,8 +17,10 @@ use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 
 use crate::apply::flow_sweep;
+use crate::compile::ruleset::TABLE;
 use crate::ipam::store::Store;
 use crate::kernel::maps::Tables;
+use crate::kernel::nft;
 use crate::model::health::{Health, Reach};
 use crate::model::paths::StateDir;
 use crate::model::status::Status;
@@ -320,6 +322,15 @@ fn packet_metrics(out: &mut Families, status: &Status) -> fmt::Result {
         "drops",
         "Packets that the programs dropped.",
         with(&[Action::Drop]).map(|(o, c)| (reason(o), c.packets)),
+    )?;
+    let by_rules = nft::counters(TABLE).unwrap_or_default();
+    let by_rules = by_rules
+        .iter()
+        .map(|(name, count)| (vec![("reason", name.as_str())], count.packets));
+    out.counters(
+        "kernel_path_drops",
+        "Packets that overlay's nftables rules dropped.",
+        by_rules,
     )?;
     out.counters(
         "notes",

@@ -10,6 +10,7 @@ pub mod ecn;
 pub mod flows;
 pub mod outcome;
 pub mod tables;
+pub mod tap;
 pub mod wire;
 
 /// Declares types that go in maps, with their size as proof that no padding hides in them.

@@ -5,8 +5,8 @@ use aya_ebpf::bindings::{
     bpf_fib_lookup as FibLookup, bpf_redir_neigh,
 };
 use aya_ebpf::helpers::{
-    bpf_fib_lookup, bpf_get_prandom_u32, bpf_ktime_get_coarse_ns, bpf_redirect, bpf_redirect_neigh,
-    bpf_redirect_peer, bpf_sk_lookup_tcp, bpf_sk_release,
+    bpf_fib_lookup, bpf_get_prandom_u32, bpf_ktime_get_coarse_ns, bpf_ktime_get_ns, bpf_redirect,
+    bpf_redirect_neigh, bpf_redirect_peer, bpf_sk_lookup_tcp, bpf_sk_release,
 };
 use overlay_common::address::{Ipv4, Mac};
 use overlay_common::flows::Dial;
@@ -20,6 +20,12 @@ use crate::packet::Skb;
 pub fn now() -> u64 {
     // SAFETY: the helper takes no argument.
     unsafe { bpf_ktime_get_coarse_ns() }
+}
+
+#[inline(always)]
+pub fn exact_now() -> u64 {
+    // SAFETY: the helper takes no argument.
+    unsafe { bpf_ktime_get_ns() }
 }
 
 #[inline(always)]

@@ -23,6 +23,7 @@ use overlay_common::outcome::{Action, Outcome};
 use overlay_common::wire::ETHERTYPE_IPV4;
 
 use crate::packet::{Skb, XdpBuffer};
+use crate::report::Report;
 
 /// `TC_ACT_UNSPEC`. Unlike `TC_ACT_OK`, it lets the next program on the hook see the packet.
 const NEXT: i32 = -1;
@@ -32,6 +33,21 @@ const SHOT: i32 = 2;
 struct Verdict {
     outcome: Outcome,
     code: i32,
+}
+
+impl Verdict {
+    #[inline(always)]
+    fn conclude(self, context: &TcContext, length: u32, is_from_wire: bool) -> i32 {
+        let (outcome, length_now) = (self.outcome, || Skb::new(context).length());
+        Report {
+            outcome,
+            length,
+            length_now,
+            is_from_wire,
+        }
+        .send(context);
+        self.code
+    }
 }
 
 impl From<Outcome> for Verdict {
@@ -52,8 +68,7 @@ pub fn overlay_pod(context: TcContext) -> i32 {
     let skb = Skb::new(&context);
     let length = skb.length();
     let verdict = from_pod::handle(&skb).unwrap_or_else(Verdict::from);
-    report::packet(&context, verdict.outcome, length);
-    verdict.code
+    verdict.conclude(&context, length, false)
 }
 
 /// TC ingress of the NIC.
@@ -72,8 +87,7 @@ pub fn overlay_wire(context: TcContext) -> i32 {
         return NEXT;
     };
     let verdict = result.unwrap_or_else(Verdict::from);
-    report::packet(&context, verdict.outcome, length);
-    verdict.code
+    verdict.conclude(&context, length, true)
 }
 
 /// Native XDP on the NIC. What it does not strip or drop goes on to [`overlay_wire`], which counts it.
@@ -86,7 +100,14 @@ pub fn overlay_xdp(context: XdpContext) -> u32 {
         Some(Err(outcome)) if outcome.action() == Action::Drop => (outcome, XDP_DROP),
         _ => return XDP_PASS,
     };
-    report::packet(&context, outcome, length);
+    let length_now = || buffer.length();
+    Report {
+        outcome,
+        length,
+        length_now,
+        is_from_wire: true,
+    }
+    .send(&context);
     code
 }
 
@@ -97,8 +118,7 @@ pub fn overlay_stack(context: TcContext) -> i32 {
     let Err(outcome) = from_stack::handle(&skb) else {
         return NEXT;
     };
-    report::packet(&context, outcome, skb.length());
-    Verdict::from(outcome).code
+    Verdict::from(outcome).conclude(&context, skb.length(), false)
 }
 
 #[cfg(target_arch = "bpf")]

@@ -6,9 +6,10 @@
     reason = "these are the names that bpftool shows"
 )]
 
+use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC};
 use aya_ebpf::btf_maps::lpm_trie::Key;
-use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, PerCpuArray};
+use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, PerCpuArray, PerfEventArray};
 use aya_ebpf::macros::btf_map;
 use overlay_common::abi::{
     COUNTER_SLOTS, MAX_NODES, MAX_PODS, MAX_STACK_FLOWS, MAX_SUBNETS, PORT_SLOTS, ROUTE_SLOTS,
@@ -18,6 +19,7 @@ use overlay_common::address::Ipv4;
 use overlay_common::flows::{Dials, FlowKey, Socket, spill_slot};
 use overlay_common::outcome::Outcome;
 use overlay_common::tables::{Count, Peer, Pod, Route, Settings};
+use overlay_common::tap::{CAPTURE, Tap, TapEvent};
 
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 
@@ -33,6 +35,13 @@ static pods_v4: HashMap<Ipv4, Pod, MAX_PODS, ON_DEMAND> = HashMap::new();
 static routes_v4: PerCpuArray<Route, ROUTE_SLOTS> = PerCpuArray::new();
 #[btf_map]
 static counters: PerCpuArray<Count, COUNTER_SLOTS> = PerCpuArray::new();
+
+#[btf_map]
+static taps: Array<Tap, 2> = Array::new();
+#[btf_map]
+static trace_events: PerfEventArray = PerfEventArray::new();
+#[btf_map]
+static capture_events: PerfEventArray = PerfEventArray::new();
 
 /// Flows that must cross the host stack, and when each last left it.
 #[btf_map]
@@ -116,4 +125,18 @@ pub fn spilled_at(pod: Ipv4) -> Option<&'static mut u64> {
 #[inline(always)]
 pub fn last_sweep() -> u64 {
     swept_at.get(0).copied().unwrap_or(0)
+}
+
+#[inline(always)]
+pub fn tap(index: u32) -> Option<&'static Tap> {
+    taps.get(index)
+}
+
+/// The kernel appends the packet's bytes.
+#[inline(always)]
+pub fn send_tap_event(context: &impl EbpfContext, index: u32, event: &TapEvent) {
+    match index {
+        CAPTURE => capture_events.output(context, event, event.copied),
+        _ => trace_events.output(context, event, event.copied),
+    }
 }

@@ -85,7 +85,7 @@ impl FastPath {
         }
         let is_fresh = match self.state {
             State::NotLoaded => true,
-            State::Loaded { .. } => !self.pins_are_whole(),
+            State::Loaded { .. } => !missing_pins(&self.pins).is_empty(),
             State::Unavailable(_) => false,
         };
         if is_fresh {
@@ -97,7 +97,7 @@ impl FastPath {
 
         let (mut tables, mut flows) = (Tables::open(&self.pins)?, Flows::open(&self.pins)?);
         if is_fresh {
-            changes.note("eBPF programs", 1);
+            changes.note("pinned eBPF programs and maps", 1);
             changes.note("eBPF maps", self.apply_peers(local, None, wanted.maps)?);
             stop_fast_paths(&self.pins, |path| path != self.pins.flows())?;
         }
@@ -109,7 +109,7 @@ impl FastPath {
         let mut hooks = tc_hooks(local, wanted.tunnel_index, wanted.pods);
         match self.attach_tc(&hooks, is_off) {
             Ok(attached) => {
-                changes.note("eBPF attachments", attached);
+                changes.note("pinned eBPF attachments", attached);
                 unseen += attached;
             }
             // A kernel that takes no first hook takes none.
@@ -161,7 +161,7 @@ impl FastPath {
     pub fn is_intact(&self) -> bool {
         let is_live = |(hook, _): (&Hook, &String)| hook.is_attached(&self.pins);
         !matches!(self.state, State::Loaded { .. })
-            || self.pins_are_whole() && self.hooks.iter().all(is_live)
+            || missing_pins(&self.pins).is_empty() && self.hooks.iter().all(is_live)
     }
 
     fn load(&self, local: &Local) -> Result<State> {
@@ -199,13 +199,6 @@ impl FastPath {
             tracing::info!("attaching with clsact, since this kernel has no tcx");
         }
         Ok(State::Loaded { xdp_refusal })
-    }
-
-    fn pins_are_whole(&self) -> bool {
-        let (tables, flows) = (self.pins.tables(), self.pins.flows());
-        let mut in_tables = TABLE_MAPS.into_iter().chain(Role::TC.map(Role::program));
-        in_tables.all(|name| tables.join(name).exists())
-            && FLOW_MAPS.iter().all(|name| flows.join(name).exists())
     }
 
     /// Returns how many hooks had no program of ours.
@@ -246,7 +239,7 @@ impl FastPath {
             };
             match xdp_refusal.clone().map_or_else(attach, Err) {
                 Ok(is_new) => {
-                    changes.note("eBPF attachments", is_new.into());
+                    changes.note("pinned eBPF attachments", is_new.into());
                     hooks.insert(hook, name.clone());
                     in_use.datapath = Datapath::Xdp;
                 }
@@ -282,7 +275,7 @@ impl FastPath {
         if matches!(self.state, State::Loaded { .. }) {
             self.state = State::NotLoaded;
         }
-        changes.note("eBPF attachments", remove(&self.pins)?);
+        changes.note("pinned eBPF attachments", remove(&self.pins)?);
         let datapath = Datapath::Kernel;
         Ok(InUse { datapath, problem })
     }
@@ -294,6 +287,16 @@ fn kernel_path(why: String, fix: &str) -> Problem {
         format!("all pod traffic takes the slower kernel path: {why}"),
         format!("{fix}; or pass --datapath kernel to accept this"),
     )
+}
+
+/// The maps and programs that should be pinned and are not.
+pub fn missing_pins(pins: &PinDir) -> Vec<std::path::PathBuf> {
+    let (tables, flows) = (pins.tables(), pins.flows());
+    let in_tables = TABLE_MAPS.into_iter().chain(Role::TC.map(Role::program));
+    let all = in_tables
+        .map(|name| tables.join(name))
+        .chain(FLOW_MAPS.map(|name| flows.join(name)));
+    all.filter(|path| !path.exists()).collect()
 }
 
 /// The directories of maps and programs, of every release.

@@ -2,11 +2,13 @@
 
 use anyhow::Result;
 
+use crate::compile::ruleset::TABLE;
 use crate::kernel::iptables::Backend;
 use crate::kernel::nft;
 use crate::model::lease::POD_DEVICE_PREFIX;
 use crate::model::problem::Problem;
 
+pub const DROPS_FORWARDING: &str = "FirewallDropsForwarding";
 const ENDING: &str = "-m comment --comment overlay -j ACCEPT";
 const DROP_POLICY: &str = "-P FORWARD DROP";
 
@@ -37,7 +39,8 @@ pub fn drift(tunnel: &str, is_enabled: bool) -> Result<(Vec<Command>, Vec<Proble
         let drops = |chain: &nft::ForwardChain| Backend::owns(chain) && chain.drops_by_default;
         match backend.forward_chain() {
             Ok(held) => {
-                commands.extend(differences(&held, &wanted).map(|command| (backend, command)))
+                commands.extend(differences(&held, &wanted).map(|command| (backend, command)));
+                problems.extend(blanket_rule(backend, &held, tunnel));
             }
             Err(error) if backend == Backend::Legacy || chains.iter().any(drops) => {
                 problems.push(Problem::warning(
@@ -79,18 +82,54 @@ fn differences<'a>(held: &'a [String], wanted: &'a [String]) -> impl Iterator<It
         .chain(unwanted.map(|rule| rule.replacen("-A", "-D", 1)))
 }
 
+/// A rule that drops everything comes before any that we append.
+fn blanket_rule(backend: Backend, held: &[String], tunnel: &str) -> Option<Problem> {
+    let mut before_pods = held
+        .iter()
+        .take_while(|rule| !rule.contains(&format!("{POD_DEVICE_PREFIX}+")));
+    let is_blanket = |rule: &&String| {
+        ["-A FORWARD -j DROP", "-A FORWARD -j REJECT"]
+            .iter()
+            .any(|start| rule.starts_with(start))
+    };
+    let rule = before_pods.find(is_blanket)?;
+    let program = backend.program();
+    let insert = |rule: &String| {
+        format!(
+            "{program} {}",
+            rule.replacen("-A", "-I", 1).replace(ENDING, "-j ACCEPT")
+        )
+    };
+    Some(Problem::warning(
+        DROPS_FORWARDING,
+        format!("the {program} rule `{rule}` drops forwarded packets"),
+        wanted(tunnel)
+            .iter()
+            .map(insert)
+            .collect::<Vec<_>>()
+            .join("; "),
+    ))
+}
+
 /// An accept in our table cannot override a drop in another, and that table is not ours to edit.
 fn foreign_drop(chain: &nft::ForwardChain, tunnel: &str) -> Option<Problem> {
     let nft::ForwardChain { table, name, .. } = chain;
-    let accepts_pods = || {
-        let rules = nft::run(&format!("list chain {table} {name}")).unwrap_or_default();
-        rules.contains(&format!("\"{POD_DEVICE_PREFIX}*\""))
+    if Backend::owns(chain) || [TABLE, "ip kube-proxy"].contains(&table.as_str()) {
+        return None;
+    }
+    let rules = nft::run(&format!("list chain {table} {name}")).unwrap_or_default();
+    let is_blanket = |rule: &str| {
+        let verdict = rule.trim().trim_start_matches("counter").trim_start();
+        verdict.starts_with("drop") || verdict.starts_with("reject")
     };
-    (chain.drops_by_default && !Backend::owns(chain) && !accepts_pods()).then(|| {
+    // firewalld decides in chains of its own, which cannot be judged from here.
+    let is_zoned = table == "inet firewalld";
+    let drops = chain.drops_by_default || !is_zoned && rules.lines().any(is_blanket);
+    (drops && !rules.contains(&format!("\"{POD_DEVICE_PREFIX}*\""))).then(|| {
         let devices = format!("{{ \"{POD_DEVICE_PREFIX}*\", \"{tunnel}\" }}");
-        let rule = |side| format!("add rule {table} {name} {side} {devices} accept");
+        let rule = |side| format!("insert rule {table} {name} {side} {devices} accept");
         Problem::warning(
-            "FirewallDropsForwarding",
+            DROPS_FORWARDING,
             format!("nftables table {table}, chain {name}, drops forwarded packets by default"),
             format!("nft '{}; {}'", rule("iifname"), rule("oifname")),
         )

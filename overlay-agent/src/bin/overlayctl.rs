@@ -1,15 +1,20 @@
+use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, value_parser};
 use overlay_agent::agent::block_on;
 use overlay_agent::apply::uninstall;
+use overlay_agent::ctl::drops::Drops;
 use overlay_agent::ctl::peers::Peers;
 use overlay_agent::ctl::pods::Pods;
-use overlay_agent::ctl::render::{Format, print};
+use overlay_agent::ctl::render::{Format, emit, print, show};
+use overlay_agent::ctl::route::Route;
 use overlay_agent::ctl::status::NodeStatus;
 use overlay_agent::ctl::subnets::Subnets;
-use overlay_agent::ctl::{plan, survey};
+use overlay_agent::ctl::{Selection, capture, plan, survey, trace};
+use overlay_agent::doctor;
 use overlay_agent::flags::{AddressingFlags, ClusterFlags, PathFlags, exit_code};
 use overlay_agent::kernel::loader::ensure_bpffs;
 
@@ -30,11 +35,43 @@ struct Flags {
 #[derive(Subcommand)]
 enum Command {
     /// This node's subnets, datapath, problems and packet counters
-    Status,
+    Status(Watch),
     /// The other nodes, with their subnets and tunnel ends
-    Peers,
+    Peers(Watch),
     /// This node's pods, and which path each takes
-    Pods,
+    Pods(Watch),
+    /// Dropped packets, by reason
+    Drops(Watch),
+    /// Finds what is wrong with this node's network; exits 1 if there is an error
+    Doctor,
+    /// Explains the way a packet would take
+    Route {
+        /// An address, or a pod on this node as NAME or NAMESPACE/NAME
+        source: String,
+        destination: String,
+    },
+    /// Streams drops and hand-offs to the kernel path, until Ctrl-C
+    Trace {
+        #[command(flatten)]
+        selection: SelectionFlags,
+        /// Only this counter, as `overlayctl status` names it; repeatable
+        #[arg(long, value_delimiter = ',')]
+        reason: Vec<String>,
+        /// Only drops
+        #[arg(long)]
+        drops: bool,
+    },
+    /// Writes the fast path's packets, as pods see them, in pcap format, until Ctrl-C
+    Capture {
+        #[command(flatten)]
+        selection: SelectionFlags,
+        /// The file to write [default: standard output, for `| tcpdump -nr -`]
+        #[arg(short, long, value_name = "FILE")]
+        write: Option<PathBuf>,
+        /// How much of each packet to keep
+        #[arg(long, default_value_t = 65_000, value_parser = value_parser!(u32).range(64..=65_000))]
+        snap_length: u32,
+    },
     /// Which node owns which subnet, and pods that are outside their node's; needs no root
     Subnets(Survey),
     /// What each node would get, before installing; changes nothing and needs no root
@@ -45,9 +82,53 @@ enum Command {
         #[arg(long)]
         stay: bool,
     },
+    /// Prints completions for a shell
+    Completions { shell: clap_complete::Shell },
     /// Mounts the BPF file system, if the host has not
     #[command(hide = true)]
     MountBpffs,
+}
+
+#[derive(Args)]
+struct Watch {
+    /// Print again whenever it changes
+    #[arg(short, long)]
+    watch: bool,
+}
+
+#[derive(Args)]
+struct SelectionFlags {
+    /// Only packets from or to this address, or this pod on this node; repeatable
+    #[arg(long, visible_alias = "address", value_name = "POD|ADDRESS")]
+    pod: Vec<String>,
+    /// Only packets from or to this TCP or UDP port
+    #[arg(long)]
+    port: Option<u16>,
+    /// Stop after this many packets
+    #[arg(short, long, value_parser = value_parser!(u64).range(1..))]
+    count: Option<u64>,
+    /// Stop after this many seconds
+    #[arg(long)]
+    seconds: Option<u32>,
+}
+
+impl From<SelectionFlags> for Selection {
+    fn from(
+        SelectionFlags {
+            pod,
+            port,
+            count,
+            seconds,
+        }: SelectionFlags,
+    ) -> Self {
+        let duration = seconds.map(|seconds| Duration::from_secs(seconds.into()));
+        Self {
+            ends: pod,
+            port,
+            count,
+            duration,
+        }
+    }
 }
 
 #[derive(Args)]
@@ -72,9 +153,38 @@ async fn run(flags: Flags) -> Result<ExitCode> {
         Output::Json => Format::Json,
     };
     match flags.command {
-        Command::Status => print(&NodeStatus::read(state)?, format)?,
-        Command::Peers => print(&Peers::read(state)?, format)?,
-        Command::Pods => print(&Pods::read(state)?, format)?,
+        Command::Status(Watch { watch }) => show(|| NodeStatus::read(state), format, watch)?,
+        Command::Peers(Watch { watch }) => show(|| Peers::read(state), format, watch)?,
+        Command::Pods(Watch { watch }) => show(|| Pods::read(state), format, watch)?,
+        Command::Drops(Watch { watch }) => show(|| Drops::read(state), format, watch)?,
+        Command::Doctor => {
+            let report = doctor::examine(&paths).await?;
+            print(&report, format)?;
+            return Ok(if report.healthy {
+                ExitCode::SUCCESS
+            } else {
+                ExitCode::FAILURE
+            });
+        }
+        Command::Route {
+            source,
+            destination,
+        } => print(&Route::explain(state, &source, &destination)?, format)?,
+        Command::Trace {
+            selection,
+            reason,
+            drops,
+        } => trace::run(state, &selection.into(), &reason, drops, format).await?,
+        Command::Capture {
+            selection,
+            write,
+            snap_length,
+        } => capture::run(state, &selection.into(), write.as_deref(), snap_length).await?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Flags::command(), "overlayctl", &mut script);
+            emit(&String::from_utf8_lossy(&script), Format::Json)?;
+        }
         Command::Subnets(Survey { cluster, .. })
             if !cluster.is_given() && state.status().exists() =>
         {

@@ -19,6 +19,25 @@ pub fn refine(plan: &mut Plan, host: &Host, ways: &Ways, measured: &BTreeMap<Str
         return;
     };
     let by_index: BTreeMap<u32, &Device> = host.devices.iter().map(|d| (d.index, d)).collect();
+    if let Some(nic) = by_index
+        .get(&local.nic.index)
+        .filter(|nic| !nic.is_up || !nic.has_carrier)
+    {
+        let state = if nic.is_up {
+            "has no carrier"
+        } else {
+            "is down"
+        };
+        let fix = "bring it up, and check its cable and switch port";
+        plan.problems.push(Problem::error(
+            "InterfaceDown",
+            format!("{} {state}", nic.name),
+            fix,
+        ));
+        // Every route through it is gone, which says nothing about the peers.
+        plan.local = None;
+        return;
+    }
     let mut used = BTreeSet::new();
     for peer in &mut plan.peers {
         let Some(Some(way)) = ways.get(&peer.endpoint) else {

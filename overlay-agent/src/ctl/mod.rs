@@ -1,16 +1,24 @@
 //! `overlayctl`'s views. They read the agent's saved status and the pinned maps, so they work while
 //! the agent is down.
 
+pub mod capture;
+pub mod doctor;
+pub mod drops;
+mod names;
 pub mod peers;
 pub mod plan;
 pub mod pods;
 pub mod render;
+pub mod route;
 pub mod status;
 pub mod subnets;
 pub mod survey;
+mod tapped;
+pub mod trace;
 
 use anyhow::{Context, Result};
 
+pub use self::tapped::Selection;
 use crate::files::Stored;
 use crate::model::health::Health;
 use crate::model::paths::StateDir;

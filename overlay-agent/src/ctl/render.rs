@@ -1,6 +1,6 @@
 //! Prints a view for people or for scripts.
 
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use anyhow::Result;
 use comfy_table::Table;
@@ -25,11 +25,75 @@ pub fn print(view: &impl View, format: Format) -> Result<()> {
         Format::Table => view.text(),
         Format::Json => serde_json::to_string_pretty(view)?,
     };
-    match writeln!(io::stdout(), "{}", text.trim_end()) {
-        // The reader, such as `head`, has what it wanted.
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
-        other => Ok(other?),
+    emit(&text, format).map(drop)
+}
+
+/// Prints the view once, or with `watch` whenever it changes: on a terminal in place, and JSON on
+/// one line each time.
+pub fn show<V: View>(read: impl Fn() -> Result<V>, format: Format, watch: bool) -> Result<()> {
+    const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+    if !watch {
+        return print(&read()?, format);
     }
+    let mut shown = String::new();
+    loop {
+        let text = match (read(), format) {
+            (Ok(view), Format::Table) => view.text(),
+            (Ok(view), Format::Json) => serde_json::to_string(&view)?,
+            // An upgrade takes the pins away for a moment.
+            (Err(_), _) if !shown.is_empty() => shown.clone(),
+            (Err(error), _) => return Err(error),
+        };
+        if text != shown {
+            let before = match format {
+                Format::Table if io::stdout().is_terminal() => CLEAR_SCREEN,
+                Format::Table if !shown.is_empty() => "\n",
+                _ => "",
+            };
+            if !emit(&format!("{before}{text}"), format)? {
+                return Ok(());
+            }
+            shown = text;
+        }
+        std::thread::sleep(std::time::Duration::from_secs(1));
+    }
+}
+
+/// Writes a line or more. False if the reader, such as `head`, has what it wanted.
+pub fn emit(text: &str, format: Format) -> Result<bool> {
+    let wants_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let text = match format == Format::Table && io::stdout().is_terminal() && wants_colour {
+        true => coloured(text),
+        false => text.to_owned(),
+    };
+    match writeln!(io::stdout(), "{}", text.trim_end()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        other => Ok(other.map(|()| true)?),
+    }
+}
+
+/// Colours the cells that give a verdict. It comes after the layout, which escapes would upset.
+fn coloured(text: &str) -> String {
+    const RED: u8 = 31;
+    const GREEN: u8 = 32;
+    const YELLOW: u8 = 33;
+    let paint = |cell: &str| {
+        let word = cell
+            .trim_start()
+            .split([':', ' '])
+            .next()
+            .unwrap_or_default();
+        let colour = match word {
+            "Error" | "drop" | "skipped" | "host_down" => RED,
+            _ if word.starts_with("blocked") => RED,
+            "Warning" | "kernel" => YELLOW,
+            "ready" | "up" | "fast" => GREEN,
+            _ => return cell.to_owned(),
+        };
+        cell.replacen(word, &format!("\x1b[{colour}m{word}\x1b[0m"), 1)
+    };
+    let line = |line: &str| line.split("  ").map(paint).collect::<Vec<_>>().join("  ");
+    text.lines().map(line).collect::<Vec<_>>().join("\n")
 }
 
 /// Aligned columns with no borders. An empty `header` prints none.
@@ -51,7 +115,9 @@ pub fn table<const N: usize>(
 
 /// Text from the cluster must not steer the terminal.
 pub fn printable(text: &str) -> String {
-    let escaped = |c: char| match c.is_control() {
+    let escaped = |c: char| match c.is_control()
+        || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    {
         true => c.escape_default().to_string(),
         false => c.to_string(),
     };

@@ -52,10 +52,10 @@ struct Tunnel {
 }
 
 #[derive(Serialize)]
-struct Counter {
+pub(super) struct Counter {
     action: &'static str,
-    packets: u64,
-    bytes: u64,
+    pub packets: u64,
+    pub bytes: u64,
 }
 
 impl NodeStatus {
@@ -172,7 +172,7 @@ impl NodeStatus {
 }
 
 /// All zero on the kernel path, where there are no maps.
-fn counters(pins: &PinDir) -> Result<BTreeMap<&'static str, Counter>> {
+pub(super) fn counters(pins: &PinDir) -> Result<BTreeMap<&'static str, Counter>> {
     let tables = pins
         .tables()
         .try_exists()?

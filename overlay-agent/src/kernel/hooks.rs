@@ -123,7 +123,7 @@ impl Hook {
         attach().with_context(|| format!("cannot attach {} to {name}", self.role.program()))
     }
 
-    fn pin(self, pins: &PinDir) -> PathBuf {
+    pub fn pin(self, pins: &PinDir) -> PathBuf {
         pins.links()
             .join(format!("{}-{}", self.ifindex, self.role.program()))
     }

@@ -105,6 +105,7 @@ fn device(link: LinkMessage) -> Device {
     let mut device = Device {
         index: link.header.index,
         is_up: link.header.flags.contains(LinkFlags::Up),
+        has_carrier: link.header.flags.contains(LinkFlags::LowerUp),
         is_ethernet: link.header.link_layer_type == LinkLayerType::Ether,
         ..Device::default()
     };

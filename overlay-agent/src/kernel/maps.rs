@@ -16,13 +16,16 @@ use crate::compile::tables::ipv4;
 use crate::model::paths::PinDir;
 use crate::model::subnet::Subnet;
 
-pub const TABLE_MAPS: [&str; 6] = [
+pub const TABLE_MAPS: [&str; 9] = [
     "settings",
     "peers_v4",
     "nodes_v4",
     "pods_v4",
     "routes_v4",
     "counters",
+    "taps",
+    "trace_events",
+    "capture_events",
 ];
 pub const FLOW_MAPS: [&str; 5] = [
     "stack_flows_v4",
@@ -34,7 +37,7 @@ pub const FLOW_MAPS: [&str; 5] = [
 /// The one map whose name and layout never change: any release can turn another's fast path off.
 const SWEPT_AT: &str = "swept_at";
 
-fn open<M: TryFrom<Map, Error = MapError>>(directory: &Path, name: &str) -> Result<M> {
+pub(super) fn open<M: TryFrom<Map, Error = MapError>>(directory: &Path, name: &str) -> Result<M> {
     let path = directory.join(name);
     MapData::from_pin(&path)
         .and_then(Map::from_map_data)

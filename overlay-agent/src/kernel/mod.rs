@@ -13,3 +13,4 @@ pub mod nft;
 pub mod program_log;
 pub mod routes;
 pub mod system;
+pub mod tap;

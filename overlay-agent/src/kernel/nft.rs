@@ -4,14 +4,40 @@ use std::io::{ErrorKind, Write};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use overlay_common::tables::Count;
 use rtnetlink::packet_core::NLM_F_REQUEST;
 use rtnetlink::sys::Socket;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 /// Runs `script`, and returns what it printed, without counter values.
 pub fn run(script: &str) -> Result<String> {
+    run_with(&["--stateless"], script)
+}
+
+/// The packets and bytes of each named counter in a table.
+pub fn counters(table: &str) -> Result<Vec<(String, Count)>> {
+    let listing = run_with(&["--json"], &format!("list counters table {table}"))?;
+    let listing: serde_json::Value = serde_json::from_str(&listing)?;
+    let read = |entry: &serde_json::Value| {
+        let counter = &entry["counter"];
+        let (packets, bytes) = counter["packets"].as_u64().zip(counter["bytes"].as_u64())?;
+        Some((
+            counter["name"].as_str()?.to_owned(),
+            Count { packets, bytes },
+        ))
+    };
+    Ok(listing["nftables"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(read)
+        .collect())
+}
+
+fn run_with(options: &[&str], script: &str) -> Result<String> {
     let mut child = Command::new("nft")
-        .args(["--stateless", "--file", "-"])
+        .args(options)
+        .args(["--file", "-"])
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())

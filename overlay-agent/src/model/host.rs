@@ -43,6 +43,7 @@ pub struct Device {
     pub alias: Option<String>,
     pub mtu: u32,
     pub is_up: bool,
+    pub has_carrier: bool,
     pub is_ethernet: bool,
     pub mac: Option<Mac>,
     /// Primary addresses come first.

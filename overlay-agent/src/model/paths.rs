@@ -65,8 +65,13 @@ impl StateDir {
         self.0.join("health.json")
     }
 
+    /// Locked by a running `overlayctl trace` or `capture`.
+    pub fn tap_lock(&self, name: &str) -> PathBuf {
+        self.0.join(format!("{name}.lock"))
+    }
+
     /// Everything that overlay keeps here.
-    pub fn contents(&self) -> [PathBuf; 7] {
+    pub fn contents(&self) -> [PathBuf; 9] {
         [
             self.leases(),
             self.pod_setup(),
@@ -74,6 +79,8 @@ impl StateDir {
             self.cluster(),
             self.health(),
             self.agent_lock(),
+            self.tap_lock("trace"),
+            self.tap_lock("capture"),
             self.footprint(),
         ]
     }

@@ -59,7 +59,9 @@ impl Problem {
 
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}. Fix: {}", self.message, self.fix)
+        let text = format!("{}. Fix: {}", self.message, self.fix);
+        // It quotes the cluster, and logs are read on terminals.
+        f.write_str(&text.replace(char::is_control, "\u{fffd}"))
     }
 }
 

@@ -1,6 +1,7 @@
 //! What the agent publishes for `overlayctl` and `/readyz`.
 
 use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
@@ -30,11 +31,12 @@ pub struct Repair {
     /// Counts up from 1 while the agent runs.
     pub number: u64,
     pub what: String,
+    pub at: SystemTime,
 }
 
 impl Repair {
     pub fn as_problem(&self) -> Problem {
-        let Self { number, what } = self;
+        let Self { number, what, .. } = self;
         Problem::warning(
             "Repaired",
             format!("put back {what}, which something else had changed (repair {number})"),

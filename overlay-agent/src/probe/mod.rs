@@ -28,7 +28,7 @@ const PUBLISH_PERIOD: Duration = Duration::from_secs(10);
 pub struct Outputs {
     pub health: watch::Sender<Health>,
     pub path_mtus: watch::Sender<BTreeMap<String, u32>>,
-    pub file: PathBuf,
+    pub file: Option<PathBuf>,
 }
 
 struct Prober {
@@ -81,6 +81,38 @@ pub async fn run(mut status: watch::Receiver<Status>, outputs: Outputs) {
             }
         }
     }
+}
+
+/// Probes until every peer has a verdict, for `overlayctl doctor` while no agent does.
+pub async fn once(status: &Status) -> Health {
+    const PATIENCE: Duration = Duration::from_secs(8);
+    let (sender, mut receiver) = watch::channel(status.clone());
+    receiver.mark_changed();
+    let (health, mut found) = watch::channel(Health::default());
+    let outputs = Outputs {
+        health,
+        path_mtus: watch::Sender::default(),
+        file: None,
+    };
+    let expected = status
+        .peers
+        .iter()
+        .filter(|peer| peer.tunnel_address.is_some())
+        .count();
+    let is_complete = |health: &Health| {
+        health
+            .peers
+            .values()
+            .filter(|peer| peer.reach != Reach::Unknown)
+            .count()
+            >= expected
+    };
+    tokio::select! {
+        () = run(receiver, outputs) => {}
+        _ = tokio::time::timeout(PATIENCE, found.wait_for(is_complete)) => {}
+    }
+    drop(sender);
+    found.borrow().clone()
 }
 
 impl Prober {
@@ -181,6 +213,6 @@ impl Prober {
             .path_mtus
             .send_if_modified(|held| std::mem::replace(held, limits) != *held);
         // The reconciler reports a state directory that cannot be written.
-        let _ = health.save(&outputs.file);
+        let _ = outputs.file.as_ref().map(|path| health.save(path));
     }
 }

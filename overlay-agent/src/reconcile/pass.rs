@@ -1,7 +1,7 @@
 //! One pass from sources to kernel, as deep as the change calls for.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 
@@ -288,6 +288,7 @@ impl Reconciler {
             let repair = self.last_repair.insert(Repair {
                 number,
                 what: changes.to_string(),
+                at: SystemTime::now(),
             });
             tracing::warn!(code = %"Repaired", "{}", repair.as_problem());
         } else if !changes.is_empty() {

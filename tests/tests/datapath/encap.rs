@@ -9,7 +9,7 @@ use crate::frames::{Flow, IP, Packet, arp_request, ipv6_datagram, with_bad_check
 use crate::maps;
 use crate::program::Verdict;
 use crate::rig::{
-    ALDER, BIRCH, CEDAR, CUT_OFF, GATEWAY, NARROW, NARROW_MTU, NARROW_UNLOCKED, Peer, Rig, SERVICE,
+    ALDER, BEHIND_VPN, BIRCH, CEDAR, CUT_OFF, GATEWAY, NARROW, NARROW_MTU, NARROW_UNLOCKED, Peer, Rig, SERVICE,
     STRANGER, VACANT,
 };
 use crate::table::{Row, row};
@@ -297,6 +297,7 @@ pub fn hand_offs(rig: &Rig) -> Vec<Row> {
     rows.extend([
         to(limited.address).gets_handed_on(KernelPathPod),
         to(CUT_OFF.pod(2)).gets_handed_on(NoUnderlayRoute),
+        to(BEHIND_VPN.pod(2)).gets_handed_on(KernelPathPeer),
         row("ARP", framed(EtherType::ARP, arp)).gets_handed_on(OtherProtocol),
         row("IPv6", framed(EtherType::IPV6, ipv6_datagram())).gets_handed_on(OtherProtocol),
     ]);

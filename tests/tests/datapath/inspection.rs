@@ -25,6 +25,9 @@ const FIELDS: &[(&str, &[&str])] = &[
     ("dials_v4", &["pod_port", "remote_port"]),
 ];
 
+/// Perf event arrays, which bpftool cannot dump.
+const EVENT_MAPS: [&str; 2] = ["trace_events", "capture_events"];
+
 #[test]
 fn bpftool_shows_the_fields_of_every_pinned_map() {
     Rig::shared(|rig| {
@@ -32,7 +35,8 @@ fn bpftool_shows_the_fields_of_every_pinned_map() {
         let mut unseen: Vec<_> = FIELDS.iter().map(|(name, _)| *name).collect();
         for directory in [tables_directory(), flows_directory()] {
             let pins = rig.node.list(&directory).expect("the pins");
-            for name in pins.iter().filter(|name| !name.starts_with("overlay_")) {
+            let maps = pins.iter().filter(|name| !name.starts_with("overlay_"));
+            for name in maps.filter(|name| !EVENT_MAPS.contains(&name.as_str())) {
                 let dump = start_of_dump(rig, &directory.join(name));
                 let fields = FIELDS.iter().filter(|(map, _)| map == name);
                 // Without BTF, bpftool prints `key:` and bytes, and no quoted name.

@@ -46,7 +46,9 @@ pub const NARROW_MTU: usize = 1300;
 pub const NARROW_UNLOCKED: Peer = Peer::on_link(7);
 /// No route leads to it.
 pub const CUT_OFF: Peer = Peer::on_link(5);
-pub const PEERS: [Peer; 5] = [BIRCH, CEDAR, NARROW, NARROW_UNLOCKED, CUT_OFF];
+/// The route to it leads through a device without Ethernet headers.
+pub const BEHIND_VPN: Peer = Peer::on_link(8);
+pub const PEERS: [Peer; 6] = [BIRCH, CEDAR, NARROW, NARROW_UNLOCKED, CUT_OFF, BEHIND_VPN];
 
 impl Peer {
     const fn on_link(subnet: u8) -> Self {
@@ -194,6 +196,12 @@ impl Rig {
                 peer.address
             ));
         }
+        node.sh(&format!(
+            "ip tuntap add vpn0 mode tun
+             ip link set vpn0 up
+             ip route add {} dev vpn0",
+            BEHIND_VPN.address
+        ));
         let agent = Agent::start(&node, &[&["--nodes-file", NODES_FILE], flags].concat());
         let neighbours = PEERS.map(|peer| {
             let mac = mac_text(peer.next_hop_mac());

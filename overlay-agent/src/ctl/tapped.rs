@@ -1,0 +1,210 @@
+//! What `trace` and `capture` share: reading a tap until told to stop, and choosing packets.
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Result, ensure};
+use etherparse::{LaxNetSlice, LaxSlicedPacket, TransportSlice};
+use nix::time::{ClockId, clock_gettime};
+use overlay_common::outcome::{Action, Outcome};
+use overlay_common::tap::{CAPTURE, TapEvent};
+use overlay_common::wire::OVERHEAD_V4;
+use serde::Serialize;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::sleep;
+
+use super::names::Names;
+use crate::kernel::maps::Tables;
+use crate::kernel::tap::Reader;
+use crate::model::config::Datapath;
+use crate::model::paths::StateDir;
+
+const POLL: Duration = Duration::from_millis(10);
+const NAMES_PERIOD: Duration = Duration::from_secs(1);
+
+pub struct Selection {
+    /// Addresses or pod names. Empty selects all.
+    pub ends: Vec<String>,
+    pub port: Option<u16>,
+    pub count: Option<u64>,
+    pub duration: Option<Duration>,
+}
+
+pub struct Packet<'a> {
+    pub time: SystemTime,
+    pub outcome: Outcome,
+    /// The start of the frame that a pod sent or would get.
+    pub frame: &'a [u8],
+    /// Of that whole frame.
+    pub length: u32,
+    pub flow: Option<Flow>,
+    /// The outer source, if it came in the tunnel.
+    pub sender: Option<IpAddr>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Flow {
+    pub protocol: String,
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    pub source_port: Option<u16>,
+    pub destination_port: Option<u16>,
+}
+
+pub enum Taken {
+    Yes,
+    No,
+    /// Nobody reads the output any more.
+    Stop,
+}
+
+/// Gives `take` each selected packet of a tap, and ends by saying how many were lost.
+pub async fn read(
+    state: &StateDir,
+    tap: u32,
+    snap_length: u32,
+    selection: &Selection,
+    mut take: impl FnMut(&Packet, &Names) -> Result<Taken>,
+) -> Result<()> {
+    let (mut interrupt, mut terminate) = (
+        signal(SignalKind::interrupt())?,
+        signal(SignalKind::terminate())?,
+    );
+    let mut names = Names::read(state)?;
+    let pins = names.status.pin_dir.clone();
+    ensure!(
+        names.status.datapath != Some(Datapath::Kernel),
+        "this node is on the kernel path, where tcpdump sees every packet; use that"
+    );
+    let ends: Vec<IpAddr> = selection
+        .ends
+        .iter()
+        .map(|end| names.resolve(end))
+        .collect::<Result<_>>()?;
+    let mut reader = Reader::open(&pins, state, tap, snap_length + OVERHEAD_V4 as u32)?;
+    let tables = Tables::open(&pins)?;
+    let tapped = Outcome::ALL
+        .iter()
+        .filter(|outcome| (outcome.action() == Action::Fast) == (tap == CAPTURE));
+    let counted = || {
+        tapped
+            .clone()
+            .map(|&o| Ok(tables.count(o)?.packets))
+            .sum::<Result<u64>>()
+    };
+    let boot = SystemTime::now() - Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?);
+
+    reader.renew()?;
+    let (began, counted_before) = (Instant::now(), counted()?);
+    eprintln!("Listening; press Ctrl-C to stop.");
+    let (mut seen, mut taken, mut named_at) = (0, 0, began);
+    let mut counted_after = None;
+    let mut is_satisfied = false;
+    loop {
+        for (event, bytes) in reader.drain() {
+            seen += 1;
+            let packet = Packet::new(&event, &bytes, boot);
+            if let Some(packet) =
+                packet.filter(|packet| !is_satisfied && packet.is_selected(&ends, selection.port))
+            {
+                match take(&packet, &names)? {
+                    Taken::Yes => taken += 1,
+                    Taken::No => {}
+                    Taken::Stop => is_satisfied = true,
+                }
+                is_satisfied |= Some(taken) == selection.count;
+            }
+        }
+        if let Some(after) = counted_after {
+            let lost = u64::saturating_sub(after - counted_before, seen).max(reader.overflowed);
+            eprintln!("{taken} packets shown, {lost} lost.");
+            return Ok(());
+        }
+        let is_over = is_satisfied
+            || selection
+                .duration
+                .is_some_and(|limit| began.elapsed() >= limit);
+        let is_signalled = tokio::select! {
+            _ = interrupt.recv() => true,
+            _ = terminate.recv() => true,
+            () = sleep(POLL) => false,
+        };
+        if is_over || is_signalled {
+            counted_after = Some(counted()?);
+            reader.stop();
+        } else if named_at.elapsed() >= NAMES_PERIOD {
+            reader.renew()?;
+            names = Names::read(state).unwrap_or(names);
+            named_at = Instant::now();
+        }
+    }
+}
+
+impl<'a> Packet<'a> {
+    /// `None` for an outcome that a newer release added.
+    fn new(event: &TapEvent, bytes: &'a [u8], boot: SystemTime) -> Option<Self> {
+        let outer = if event.is_tunnelled != 0 {
+            OVERHEAD_V4
+        } else {
+            0
+        };
+        let frame = bytes.get(outer..).unwrap_or_default();
+        Some(Self {
+            time: boot + Duration::from_nanos(event.time),
+            outcome: *Outcome::ALL.get(event.outcome as usize)?,
+            length: event.length.saturating_sub(outer as u32),
+            flow: Flow::of(frame),
+            sender: Flow::of(bytes)
+                .filter(|_| outer > 0)
+                .map(|flow| flow.source),
+            frame,
+        })
+    }
+
+    fn is_selected(&self, ends: &[IpAddr], port: Option<u16>) -> bool {
+        let flow = self.flow.as_ref();
+        let addresses = flow
+            .into_iter()
+            .flat_map(|flow| [flow.source, flow.destination]);
+        let has_port = |flow: &Flow| [flow.source_port, flow.destination_port].contains(&port);
+        (ends.is_empty()
+            || addresses
+                .chain(self.sender)
+                .any(|address| ends.contains(&address)))
+            && (port.is_none() || flow.is_some_and(has_port))
+    }
+}
+
+impl Flow {
+    fn of(frame: &[u8]) -> Option<Self> {
+        let packet = LaxSlicedPacket::from_ethernet(frame).ok()?;
+        let (source, destination, protocol) = match &packet.net? {
+            LaxNetSlice::Ipv4(ip) => (
+                ip.header().source_addr().into(),
+                ip.header().destination_addr().into(),
+                ip.payload().ip_number,
+            ),
+            LaxNetSlice::Ipv6(ip) => (
+                ip.header().source_addr().into(),
+                ip.header().destination_addr().into(),
+                ip.payload().ip_number,
+            ),
+            _ => return None,
+        };
+        let (source_port, destination_port) = match &packet.transport {
+            Some(TransportSlice::Tcp(tcp)) => Some((tcp.source_port(), tcp.destination_port())),
+            Some(TransportSlice::Udp(udp)) => Some((udp.source_port(), udp.destination_port())),
+            _ => None,
+        }
+        .unzip();
+        Some(Self {
+            protocol: protocol
+                .keyword_str()
+                .map_or_else(|| protocol.0.to_string(), str::to_lowercase),
+            source,
+            destination,
+            source_port,
+            destination_port,
+        })
+    }
+}

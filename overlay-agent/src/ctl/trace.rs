@@ -1,0 +1,116 @@
+//! `overlayctl trace`: drops and hand-offs, as they happen.
+
+use std::net::IpAddr;
+
+use anyhow::{Result, ensure};
+use k8s_openapi::jiff::Timestamp;
+use overlay_common::outcome::{Action, Outcome};
+use overlay_common::tap::TRACE;
+use serde::Serialize;
+
+use super::names::Names;
+use super::render::{Format, emit, printable};
+use super::tapped::{self, Flow, Packet, Selection, Taken};
+use crate::model::paths::StateDir;
+use crate::model::subnet::listed;
+
+/// Enough for the longest IP and TCP headers.
+const SNAP_LENGTH: u32 = 160;
+
+#[derive(Serialize)]
+struct Line {
+    time: String,
+    action: &'static str,
+    reason: &'static str,
+    #[serde(flatten)]
+    flow: Option<Flow>,
+    source_name: Option<String>,
+    destination_name: Option<String>,
+    /// The outer source of a tunnel packet.
+    sender: Option<IpAddr>,
+    length: u32,
+}
+
+pub async fn run(
+    state: &StateDir,
+    selection: &Selection,
+    reasons: &[String],
+    only_drops: bool,
+    format: Format,
+) -> Result<()> {
+    let traced = Outcome::ALL
+        .iter()
+        .filter(|outcome| outcome.action() != Action::Fast);
+    let known: Vec<&str> = traced.map(|outcome| outcome.name()).collect();
+    for reason in reasons {
+        ensure!(
+            known.contains(&reason.as_str()),
+            "{reason:?} is no reason; choose from {}",
+            listed(&known)
+        );
+    }
+    tapped::read(state, TRACE, SNAP_LENGTH, selection, |packet, names| {
+        let outcome = packet.outcome;
+        if only_drops && outcome.action() != Action::Drop
+            || !reasons.is_empty() && !reasons.iter().any(|reason| reason == outcome.name())
+        {
+            return Ok(Taken::No);
+        }
+        let line = Line::new(packet, names)?;
+        let text = match format {
+            Format::Table => printable(&line.text(names)),
+            Format::Json => serde_json::to_string(&line)?,
+        };
+        Ok(if emit(&text, format)? {
+            Taken::Yes
+        } else {
+            Taken::Stop
+        })
+    })
+    .await
+}
+
+impl Line {
+    fn new(packet: &Packet, names: &Names) -> Result<Self> {
+        let flow = packet.flow.as_ref();
+        Ok(Self {
+            time: format!("{:.6}", Timestamp::try_from(packet.time)?),
+            action: packet.outcome.action().name(),
+            reason: packet.outcome.name(),
+            source_name: flow.and_then(|flow| names.describe(flow.source)),
+            destination_name: flow.and_then(|flow| names.describe(flow.destination)),
+            flow: flow.cloned(),
+            sender: packet.sender,
+            length: packet.length,
+        })
+    }
+
+    fn text(&self, names: &Names) -> String {
+        let end = |address: IpAddr, port: Option<u16>| {
+            let port = port.map(|port| format!(":{port}")).unwrap_or_default();
+            let name = names.describe(address).map(|name| format!(" ({name})"));
+            format!("{address}{port}{}", name.unwrap_or_default())
+        };
+        let flow = self.flow.as_ref().map_or("not IP".to_owned(), |flow| {
+            let (from, to) = (
+                end(flow.source, flow.source_port),
+                end(flow.destination, flow.destination_port),
+            );
+            format!("{} {from} -> {to}", flow.protocol)
+        });
+        let sender = self
+            .sender
+            .map(|sender| format!(", tunnelled by {}", end(sender, None)));
+        let Self {
+            time,
+            action,
+            reason,
+            length,
+            ..
+        } = self;
+        format!(
+            "{time}  {action:6}  {reason:17}  {flow}, {length} bytes{}",
+            sender.unwrap_or_default()
+        )
+    }
+}

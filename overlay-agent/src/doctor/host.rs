@@ -1,0 +1,124 @@
+//! What else on the host can break pods: its NIC, firewall, CNI directory and leases.
+
+use std::fs;
+
+use anyhow::Result;
+
+use super::Finding;
+use crate::apply::{forward_rules, pods};
+use crate::files;
+use crate::ipam::store::Store;
+use crate::kernel::netlink::Netlink;
+use crate::model::paths::Paths;
+use crate::model::plan::Local;
+use crate::model::problem::{Problem, Severity};
+use crate::model::subnet::{counted, listed};
+
+pub async fn nic(netlink: &Netlink, local: &Local) -> Result<Option<Finding>> {
+    let (name, address) = (&local.nic.name, local.nic.address);
+    let devices = netlink.devices().await?;
+    let holder = devices
+        .iter()
+        .find(|device| device.addresses.iter().any(|a| a.ip() == address));
+    let (defect, fix) = match holder {
+        None => (
+            format!("no device has {address}"),
+            "restore the address, or correct the kubelet's --node-ip".into(),
+        ),
+        Some(device) if !device.is_up => (
+            format!("{} is down", device.name),
+            format!("ip link set {} up", device.name),
+        ),
+        Some(device) if !device.has_carrier => (
+            format!("{} has no carrier", device.name),
+            "check its cable and switch port".into(),
+        ),
+        Some(_) => return Ok(None),
+    };
+    let evidence = format!("the tunnel uses {name}, which {}", local.nic.reason);
+    Ok(Some(
+        Problem::error("InterfaceDown", defect, fix).shown_by(evidence),
+    ))
+}
+
+pub fn firewall(local: &Local) -> Vec<Finding> {
+    let (commands, mut problems) =
+        forward_rules::drift(&local.tunnel.device, true).unwrap_or_default();
+    if let Some((backend, _)) = commands
+        .iter()
+        .find(|(_, command)| command.starts_with("-A"))
+    {
+        problems.push(Problem::error(
+            forward_rules::DROPS_FORWARDING,
+            format!("the policy of {}'s FORWARD chain is DROP, and overlay's accept rules are not in it", backend.program()),
+            "run the agent with --iptables-forward-rules, or set the policy to ACCEPT",
+        ));
+    }
+    let evidence =
+        "no rule there accepts pods' devices; Services and traffic to the outside cross that chain";
+    let as_error = |problem| {
+        Problem {
+            severity: Severity::Error,
+            ..problem
+        }
+        .shown_by(evidence)
+    };
+    problems.into_iter().map(as_error).collect()
+}
+
+pub fn cni_files(paths: &Paths) -> Result<Vec<Finding>> {
+    let own = paths.cni_conf();
+    let mut findings = Vec::new();
+    for path in [&own, &paths.plugin()]
+        .into_iter()
+        .filter(|path| !path.exists())
+    {
+        let fix = "start overlay-agent, or pass the doctor its --cni-conf-dir and --cni-bin-dir";
+        let problem = Problem::error(
+            "CNIFileMissing",
+            "the container runtime cannot start overlay's pods",
+            fix,
+        );
+        findings.push(problem.shown_by(format!("{} does not exist", path.display())));
+    }
+    for (name, path) in files::list(&paths.cni_conf_dir)? {
+        let is_loaded = [".conf", ".conflist", ".json"]
+            .iter()
+            .any(|ending| name.ends_with(ending));
+        // Multus goes first on purpose, and calls the next configuration.
+        let delegates = || fs::read_to_string(&path).is_ok_and(|text| text.contains("\"multus"));
+        if is_loaded && path < own && !delegates() {
+            let message = format!("new pods use the CNI configuration {name}, not overlay's");
+            let fix = format!(
+                "move {} out of that directory, and restart the pods that it started",
+                path.display()
+            );
+            let evidence = format!(
+                "runtimes take the first file by name, and it sorts before {}",
+                own.display()
+            );
+            findings.push(Problem::error("CompetingCNIConfig", message, fix).shown_by(evidence));
+        }
+    }
+    Ok(findings)
+}
+
+pub async fn leases(netlink: &Netlink, paths: &Paths) -> Result<Option<Finding>> {
+    let mut leased = Store::new(&paths.state).leases()?;
+    let running = pods::devices(netlink).await?;
+    leased.retain(|address, _| !running.contains_key(address));
+    Ok((!leased.is_empty()).then(|| {
+        Problem::warning(
+            "LeakedLeases",
+            format!(
+                "{} for a pod that is gone",
+                counted(leased.len() as u128, "lease")
+            ),
+            "start overlay-agent, which frees them; a full node also frees them by itself",
+        )
+        .shown_by(format!(
+            "no veth exists for {}",
+            listed(leased.keys().map(|address| address.0))
+        ))
+    }))
+}

@@ -1,0 +1,138 @@
+//! `overlayctl doctor`. Checks run from causes to effects, and one that fails hides those that
+//! depend on it. Nothing here changes the host.
+
+mod drift;
+mod host;
+mod reported;
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use crate::files::Stored;
+use crate::kernel::netlink::Netlink;
+use crate::model::health::Health;
+use crate::model::paths::Paths;
+use crate::model::problem::{Problem, Severity};
+use crate::model::status::Status;
+use crate::{agent, probe};
+
+/// A running agent repairs drift, and a running plugin finishes its pod, sooner than this.
+const SECOND_LOOK: Duration = Duration::from_secs(2);
+
+#[derive(Serialize)]
+pub struct Report {
+    /// True if no finding is an error.
+    pub healthy: bool,
+    /// Errors first, and among them causes before effects.
+    pub findings: Vec<Finding>,
+    pub not_checked: Vec<&'static str>,
+}
+
+#[derive(Serialize)]
+pub struct Finding {
+    #[serde(flatten)]
+    pub problem: Problem,
+    pub evidence: String,
+}
+
+impl Problem {
+    fn shown_by(self, evidence: impl Into<String>) -> Finding {
+        Finding {
+            problem: self,
+            evidence: evidence.into(),
+        }
+    }
+}
+
+pub async fn examine(paths: &Paths) -> Result<Report> {
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "the doctor reads eBPF maps and firewall rules; use sudo"
+    );
+    let mut report = Report {
+        healthy: true,
+        findings: Vec::new(),
+        not_checked: Vec::new(),
+    };
+    match Status::load(&paths.state.status()) {
+        Ok(Some(status)) => examine_node(paths, &status, &mut report).await?,
+        unusable => {
+            let path = paths.state.status();
+            let evidence = unusable
+                .err()
+                .map_or(format!("{} does not exist", path.display()), |e| {
+                    format!("{e:#}")
+                });
+            let fix = "start overlay-agent, or pass its --state-dir";
+            let problem = Problem::error(
+                "NoStatus",
+                "overlay-agent has left no status on this node",
+                fix,
+            );
+            report.findings.push(problem.shown_by(evidence));
+            report
+                .not_checked
+                .push("everything else, which needs the agent's plan");
+        }
+    }
+    report
+        .findings
+        .sort_by_key(|finding| finding.problem.severity);
+    report.healthy = report
+        .findings
+        .iter()
+        .all(|f| f.problem.severity != Severity::Error);
+    Ok(report)
+}
+
+async fn examine_node(paths: &Paths, status: &Status, report: &mut Report) -> Result<()> {
+    let is_running = agent::is_running(&paths.state);
+    let netlink = Netlink::open()?;
+    let findings = &mut report.findings;
+    findings.extend(reported::of_this_node(status, is_running));
+    let Some(local) = status.local.as_ref().filter(|_| status.datapath.is_some()) else {
+        findings.extend(reported::stopped_agent(paths, is_running));
+        report
+            .not_checked
+            .push("the kernel's state and the peers, since this node has no plan");
+        return Ok(());
+    };
+    let nic = host::nic(&netlink, local).await?;
+    let has_link = nic.is_none();
+    findings.extend(nic);
+
+    let look = async || {
+        let mut found = drift::find(&netlink, paths, status, local).await?;
+        found.extend(host::firewall(local));
+        found.extend(host::cni_files(paths)?);
+        found.extend(host::leases(&netlink, paths).await?);
+        anyhow::Ok(found)
+    };
+    let mut found = look().await?;
+    if !found.is_empty() && is_running {
+        tokio::time::sleep(SECOND_LOOK).await;
+        found = look().await?;
+    }
+    let has_tunnel = !found
+        .iter()
+        .any(|finding| finding.problem.code == drift::TUNNEL_DRIFT);
+    findings.extend(found);
+    findings.extend(reported::stopped_agent(paths, is_running));
+    let latest = Status::load(&paths.state.status()).ok().flatten();
+    findings.extend(reported::recent_repair(latest.as_ref().unwrap_or(status)));
+
+    if !has_link || !has_tunnel {
+        report
+            .not_checked
+            .push("the peers, since this node's own end of the tunnel is broken");
+        return Ok(());
+    }
+    let health = match Health::load(&paths.state.health()).ok().flatten() {
+        Some(health) if is_running => health,
+        _ => probe::once(status).await,
+    };
+    findings.extend(reported::of_peers(status, local, &health));
+    Ok(())
+}

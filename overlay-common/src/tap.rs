@@ -1,0 +1,30 @@
+//! Copies of packets for `overlayctl trace` and `overlayctl capture`.
+
+/// The taps, by their index in the `taps` map.
+pub const TRACE: u32 = 0;
+pub const CAPTURE: u32 = 1;
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tap {
+    /// The coarse time at which it turns itself off, so that a killed reader leaves nothing on.
+    /// Zero is off.
+    pub until: u64,
+    /// How much of each packet to copy.
+    pub snap_length: u64,
+}
+
+/// Followed by the first `copied` bytes of the frame, as it left the program.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TapEvent {
+    /// Nanoseconds of `CLOCK_MONOTONIC`.
+    pub time: u64,
+    pub outcome: u32,
+    pub length: u32,
+    pub copied: u32,
+    /// Not zero if the frame has its tunnel headers on.
+    pub is_tunnelled: u32,
+}
+
+crate::map_types!(Tap = 16, TapEvent = 24);
