@@ -1,0 +1,238 @@
+//! `overlayctl trace` and `overlayctl capture`.
+
+use std::net::UdpSocket;
+
+use nix::sys::signal::Signal;
+use overlay_tests::{
+    Connection, Daemon, EchoServer, Host, Node, Offloads, Protocol, ping, transfer,
+};
+use serde_json::{Value, json};
+
+use crate::site::{
+    FLAGS, TIMEOUT, assert_mentions, eventually, routed_pair, shell, spawn_overlayctl,
+};
+use crate::views::spoof;
+
+fn listen(node: &Node, arguments: &str) -> Daemon {
+    let mut tap = spawn_overlayctl(node, arguments);
+    tap.wait_for_log("Listening", TIMEOUT);
+    tap
+}
+
+/// Waits for a good exit, and returns all that it printed.
+#[track_caller]
+fn finish(mut tap: Daemon) -> String {
+    let status = eventually("the exit", || tap.exit_status().ok_or("still running"));
+    assert!(status.success(), "{status}");
+    tap.log()
+}
+
+#[track_caller]
+fn interrupt(mut tap: Daemon) -> String {
+    tap.signal(Signal::SIGINT);
+    finish(tap)
+}
+
+/// The packets shown and lost, from the last line.
+fn totals(log: &str) -> [u64; 2] {
+    let words = log.lines().last().unwrap().split(' ');
+    let numbers = Vec::from_iter(words.filter_map(|word| word.parse().ok()));
+    numbers
+        .try_into()
+        .unwrap_or_else(|_| panic!("no totals in {log}"))
+}
+
+fn events(log: &str) -> Vec<Value> {
+    log.lines().filter_map(|line| line.parse().ok()).collect()
+}
+
+#[test]
+fn trace_shows_drops_and_hand_offs_with_names_and_obeys_its_filters() {
+    let network = routed_pair();
+    let visitor = network.fabric.add_visitor();
+    let [alder, cedar] = &network.members;
+    let node = &alder.node;
+    let other = node.add_pod("other");
+    let outside = [7000, 7001].map(|port| EchoServer::start(&visitor, port));
+    let stir = || {
+        spoof(&alder.pod, &cedar.pod);
+        ping(&alder.pod, cedar.pod.address).unwrap();
+        for (pod, server) in [(&alder.pod, &outside[0]), (&other, &outside[1])] {
+            Connection::open(Protocol::Udp, pod, server.address)
+                .unwrap()
+                .echo(100)
+                .unwrap();
+        }
+    };
+
+    let trace = listen(node, "trace");
+    let second = shell(node, "! overlayctl trace --seconds 1 2>&1").unwrap();
+    assert_mentions(&second, &["another `overlayctl trace`"]);
+    stir();
+    let text = interrupt(trace);
+    assert_mentions(
+        &text,
+        &[
+            "spoofed_source",
+            "icmp 10.71.1.200 -> 10.71.3.2 (pod on cedar)",
+        ],
+    );
+    assert_mentions(
+        &text,
+        &[
+            "not_to_pod",
+            "(default/alder-pod) -> 192.0.2.99:7000",
+            " 0 lost",
+        ],
+    );
+    assert!(
+        !text.contains("cap "),
+        "the fast path's packets are not traced"
+    );
+
+    for (filter, field, values) in [
+        (
+            "--drops",
+            "reason",
+            json!(["spoofed_source", "spoofed_source", "spoofed_source"]),
+        ),
+        (
+            "--pod other --reason not_to_pod",
+            "destination_port",
+            json!([7001]),
+        ),
+        ("--port 7000", "source_name", json!(["default/alder-pod"])),
+        ("--address 10.71.1.200 --count 1", "action", json!(["drop"])),
+    ] {
+        let trace = listen(node, &format!("trace --output json {filter}"));
+        stir();
+        let events = events(&interrupt(trace));
+        assert_eq!(
+            Value::from_iter(events.iter().map(|event| event[field].clone())),
+            values,
+            "{filter}"
+        );
+    }
+    let refusal = shell(node, "! overlayctl trace --reason typo 2>&1").unwrap();
+    assert_mentions(&refusal, &["\"typo\"", "spoofed_source"]);
+}
+
+#[test]
+fn trace_names_the_sender_of_a_refused_tunnel_packet() {
+    let mut network = routed_pair();
+    let [alder, cedar] = &mut network.members;
+    cedar.node.write_nodes_file([cedar.node.spec.to_json()]);
+    for datapath in ["--datapath=tc", "--datapath=xdp"] {
+        cedar
+            .agent
+            .restart_with(&[&FLAGS[..], &[datapath]].concat());
+        let trace = listen(
+            &cedar.node,
+            "trace -ojson --pod cedar-pod --drops --count 1",
+        );
+        alder.pod.sh("! ping -c 1 -W 0.05 10.71.3.2");
+        let event = &events(&finish(trace))[0];
+        let found = ["reason", "sender", "source", "destination_name"].map(|field| &event[field]);
+        assert_eq!(
+            found,
+            [
+                "unknown_node",
+                "192.0.2.11",
+                "10.71.1.2",
+                "default/cedar-pod"
+            ]
+        );
+    }
+}
+
+#[test]
+fn tshark_reads_a_capture_of_both_directions() {
+    let mut network = routed_pair();
+    let [alder, cedar] = &mut network.members;
+    alder.node.set_offloads(Offloads::Off);
+    cedar
+        .agent
+        .restart_with(&[&FLAGS[..], &["--datapath=xdp"]].concat());
+    let neighbour = alder.node.add_pod("neighbour");
+    let server = EchoServer::start(&cedar.pod, 7000);
+    let captures = [&alder.node, &cedar.node]
+        .map(|node| (node, listen(node, "capture --write /run/all.pcap")));
+    ping(&alder.pod, cedar.pod.address).unwrap();
+    ping(&alder.pod, neighbour.address).unwrap();
+    transfer(&alder.pod, server.address, 100_000).unwrap();
+
+    for (node, capture) in captures {
+        let [shown, lost] = totals(&interrupt(capture));
+        assert_eq!(node.sh("stat -c %a /run/all.pcap"), "600\n");
+        let decoded = node.sh(
+            "tshark -n -r /run/all.pcap -o ip.check_checksum:TRUE -T fields -E separator=, \
+             -e ip.checksum.status -e ip.src -e ip.dst -e icmp.type -e tcp.len -e _ws.malformed",
+        );
+        let rows: Vec<Vec<&str>> = decoded
+            .lines()
+            .map(|line| line.split(',').collect())
+            .collect();
+        assert_eq!((rows.len() as u64, lost), (shown, 0));
+        assert!(
+            rows.iter().all(|row| row[0] == "1" && row[5].is_empty()),
+            "{decoded}"
+        );
+        assert_mentions(
+            &decoded,
+            &["10.71.1.2,10.71.3.2,8,", "10.71.3.2,10.71.1.2,0,"],
+        );
+        assert_eq!(
+            decoded.contains("10.71.1.2,10.71.1.3,8,"),
+            node.name() == "alder"
+        );
+        let payload: u64 = rows
+            .iter()
+            .filter_map(|row| row[4].parse::<u64>().ok())
+            .sum();
+        assert!(payload >= 200_000, "{decoded}");
+    }
+
+    let piped = format!(
+        "overlayctl capture --pod neighbour --count 1 --snap-length 64 --seconds 30 2>/run/said \
+         | tshark -n -r - -T fields -e ip.dst -e frame.len -e frame.cap_len &
+         until grep -q Listening /run/said; do sleep 0.1; done
+         nsenter --net={} sh -c 'ping -c 1 10.71.3.2; ping -c 1 10.71.1.3' >/dev/null; wait",
+        alder.pod.sandbox.netns_path
+    );
+    assert_eq!(shell(&alder.node, &piped).unwrap(), "10.71.1.3\t98\t64\n");
+}
+
+/// Sends more than the buffers of a tap hold, to a socket that does not answer.
+fn flood(from: &Host, to: &Host, packets: u64) {
+    let sink = to.run(|| UdpSocket::bind(to.at(0))).unwrap();
+    let socket = from.run(|| UdpSocket::bind(from.at(0))).unwrap();
+    for _ in 0..packets {
+        socket
+            .send_to(&[0; 1200], sink.local_addr().unwrap())
+            .unwrap();
+    }
+}
+
+#[test]
+fn a_reader_that_falls_behind_reports_what_it_lost() {
+    let network = routed_pair();
+    let visitor = network.fabric.add_visitor();
+    let [alder, cedar] = &network.members;
+    for (arguments, target, packets) in [
+        ("capture --write /run/flood.pcap", &*cedar.pod, 8_000),
+        ("trace --reason not_to_pod", &visitor, 40_000),
+    ] {
+        ping(&alder.pod, target.address).unwrap();
+        let mut tap = listen(&alder.node, arguments);
+        tap.signal(Signal::SIGSTOP);
+        flood(&alder.pod, target, packets);
+        tap.signal(Signal::SIGCONT);
+        let [shown, lost] = totals(&interrupt(tap));
+        assert!(shown > 0 && lost > 0, "{shown} shown, {lost} lost");
+        // The peer's probes are handed to the kernel too, and a few may be among the lost.
+        assert!(
+            (packets..packets + 50).contains(&(shown + lost)),
+            "{shown} shown, {lost} lost"
+        );
+    }
+}
