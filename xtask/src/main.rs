@@ -11,6 +11,7 @@ mod process;
 #[path = "../../overlay-ebpf/recipe.rs"]
 mod recipe;
 mod setup;
+mod soak;
 mod test;
 #[path = "../../tests/src/tools.rs"]
 mod tools;
@@ -50,6 +51,8 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         options: Vec<String>,
     },
+    /// Cause seeded faults in a three-node network, under checksummed traffic
+    Soak(soak::Options),
     /// Measure each datapath beside a flannel-shaped set-up; `--help` lists the options
     #[command(disable_help_flag = true)]
     Bench {
@@ -78,6 +81,7 @@ fn run(task: Task) -> anyhow::Result<()> {
         Task::Manifests => manifests::run(),
         Task::Test { filters } => test::run(&filters),
         Task::Demo { options } => demo::run(&options),
+        Task::Soak(options) => soak::run(&options),
         Task::Bench { options } => bench::run(&options),
     }
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use etherparse::{IpEcn, Ipv4Header, Ipv4HeaderSlice};
+use etherparse::checksum::Sum16BitWords;
+use etherparse::{IpEcn, Ipv4HeaderSlice};
 use overlay_tests::Datapath::{Kernel, Tc, Xdp};
 use overlay_tests::{Datapath, Host, NIC, Network};
 
@@ -14,7 +15,7 @@ use crate::frames::{Flow, INNER_IP, IP, Link, Packet, VXLAN};
 use crate::wire::{Port, mac, tunnel, v4};
 
 const SEED: u64 = 0x5eed;
-const BATCHES: u16 = 30;
+const BATCHES: u16 = 60;
 /// Few enough for every queue on the way.
 const BATCH: u16 = 50;
 const ECN: [IpEcn; 4] = [
@@ -65,9 +66,11 @@ fn spoil(dice: &mut Dice, mut frame: Vec<u8>, start: usize, ip: usize) -> Vec<u8
         3..=4 => {
             frame[at] ^= 1 << dice.below(8);
             // A sender that means it has a valid checksum.
-            if let Ok((header, _)) = Ipv4Header::from_slice(&frame[ip..]) {
-                frame[ip + 10..ip + 12]
-                    .copy_from_slice(&header.calc_header_checksum().to_be_bytes());
+            let length = usize::from(frame[ip] & 0xf) * 4;
+            if let Some(header) = frame[ip..].get_mut(..length.max(20)) {
+                header[10..12].fill(0);
+                let sum = checksum(header);
+                header[10..12].copy_from_slice(&sum);
             }
         }
         _ => {}
@@ -75,10 +78,18 @@ fn spoil(dice: &mut Dice, mut frame: Vec<u8>, start: usize, ip: usize) -> Vec<u8
     frame
 }
 
+/// Of the bytes themselves: a parsed header has lost its reserved bit.
+fn checksum(header: &[u8]) -> [u8; 2] {
+    Sum16BitWords::new()
+        .add_slice(header)
+        .ones_complement()
+        .to_ne_bytes()
+}
+
 fn accepted(frame: &[u8]) -> Option<Vec<u8>> {
     let header = Ipv4HeaderSlice::from_slice(&frame[IP..]).ok()?;
     let packet = frame[IP..].get(..header.total_len().into())?;
-    let is_sound = header.to_header().calc_header_checksum() == header.header_checksum();
+    let is_sound = checksum(header.slice()) == [0, 0];
     (is_sound && packet.len() >= header.slice().len()).then(|| packet.to_vec())
 }
 
@@ -114,16 +125,7 @@ fn deliveries(
         received.extend(accepted(&frame));
     }
     // A node's errors about packets of an earlier round are no deliveries.
-    received.retain(|packet| {
-        ![
-            [10, 71, 1, 0],
-            [10, 71, 1, 1],
-            [10, 71, 2, 0],
-            [10, 71, 2, 1],
-        ]
-        .iter()
-        .any(|node| packet[12..16] == *node)
-    });
+    received.retain(|packet| !matches!(packet[12..16], [10, 71, _, 0 | 1]));
     received
 }
 

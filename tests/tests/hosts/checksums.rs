@@ -7,21 +7,22 @@ use overlay_tests::{Capture, Connection, EchoServer, Host, Network, Offloads, Pr
 
 use crate::checks::kernel_counter;
 
-/// The mark stays on the tunnel packet, which is therefore masqueraded too, as under older
-/// kube-proxies. That second translation is what has spoiled checksums elsewhere.
+/// Like older kube-proxies, the rules leave the mark on, so the tunnel packet matches them too.
+/// Masquerading that as well would spoil its checksum.
 #[test]
 fn p1_checksums_are_valid_through_a_mark_and_masquerade_service() {
     let network = Network::start([Tc, Kernel]);
     let service = SocketAddr::from(([10, 96, 0, 10], 80));
     let capture = Capture::start(&network.fabric, "alder", "udp port 8472");
     let [alder, birch] = &network.members;
-    for (member, other) in [(alder, birch), (birch, alder)] {
-        member.node.set_offloads(Offloads::Off);
-        other.node.set_offloads(Offloads::Off);
+    for node in [&alder.node, &birch.node] {
+        node.set_offloads(Offloads::Off);
         // GRO in the switch would merge frames, and leave their checksums to be redone.
         network
             .fabric
-            .sh("ethtool -K alder gro off; ethtool -K birch gro off");
+            .sh(&format!("ethtool -K {} gro off", node.name()));
+    }
+    for (member, other) in [(alder, birch), (birch, alder)] {
         let server = EchoServer::start(&other.pod, 0);
         let translate = format!(
             "ip daddr {} meta l4proto {{ tcp, udp }} meta mark set 0x4000 dnat to {}",
@@ -44,10 +45,11 @@ fn p1_checksums_are_valid_through_a_mark_and_masquerade_service() {
         ];
         for (from, to) in ways {
             for (protocol, length) in [(Protocol::Udp, 1001), (Protocol::Tcp, 20_001)] {
-                Connection::open(protocol, from, to)
-                    .unwrap()
-                    .echo(length)
-                    .unwrap();
+                let echoed =
+                    Connection::open(protocol, from, to).and_then(|flow| flow.echo(length));
+                echoed.unwrap_or_else(|error| {
+                    panic!("{protocol:?} from {} to {to}: {error}", from.name())
+                });
             }
         }
     }

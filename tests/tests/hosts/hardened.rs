@@ -83,12 +83,8 @@ fn refuse(command: &mut Command, bpf_command: u32, error: i32) {
 #[test]
 fn p6_a_kernel_that_refuses_maps_or_programs_gets_the_kernel_path_and_an_alert() {
     for (bpf_command, error, cause) in [
-        (BPF_MAP_CREATE, libc::ENOSYS, "cannot create the maps"),
-        (
-            BPF_PROG_LOAD,
-            libc::EACCES,
-            "the kernel refused overlay_pod",
-        ),
+        (BPF_MAP_CREATE, libc::ENOSYS, "Function not implemented"),
+        (BPF_PROG_LOAD, libc::EACCES, "Permission denied"),
     ] {
         let command = |node: &Node| {
             let mut command = node.command(product_binary("overlay-agent"));

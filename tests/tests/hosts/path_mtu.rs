@@ -61,7 +61,8 @@ fn the_path_is_measured(datapath: Datapath, narrows: Narrows) {
         }
         Narrows::Peer => {
             set_mtu(&fabric, &nodes[0], 9000);
-            (1504, &[0][..])
+            fabric.sh("ip link set birch mtu 1496");
+            (1500, &[0][..])
         }
     };
     let flags = ["--datapath", &datapath.to_string(), "--peer-probes=true"];

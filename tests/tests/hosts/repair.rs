@@ -117,13 +117,9 @@ fn u6_a_flapped_renamed_or_recreated_nic_is_taken_up_again() {
             .node
             .sh(&format!("ip link set {NIC} down; ip link set {NIC} up"));
         recovers("a flapped NIC");
-        alder.node.sh(&format!(
-            "ip link set {NIC} down name up0; ip link set up0 up"
-        ));
-        recovers("a renamed NIC");
 
         let reported = repairs(&alder.agent).len();
-        alder.node.sh("ip link del up0");
+        alder.node.sh(&format!("ip link del {NIC}"));
         network.fabric.plug_in(&alder.node);
         recovers("a recreated NIC");
         // The kernel path holds nothing that names the NIC.
@@ -133,6 +129,11 @@ fn u6_a_flapped_renamed_or_recreated_nic_is_taken_up_again() {
                 "no repair is logged"
             );
         }
+
+        alder.node.sh(&format!(
+            "ip link set {NIC} down name up0; ip link set up0 up"
+        ));
+        recovers("a renamed NIC");
         assert_eq!(alder.node.status().datapath, Some(datapath));
     });
 }

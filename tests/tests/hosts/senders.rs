@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 
-use overlay_tests::Datapath::{Kernel, Tc};
+use overlay_tests::Datapath::{Kernel, Tc, Xdp};
 use overlay_tests::{Datapath, Host, NIC, Network, Node, assert_reaches};
 
 use crate::checks::{PATIENCE, assert_refused};
@@ -250,14 +250,24 @@ fn only_those_who_belong_get_in(datapath: Datapath) {
     a_bare_packet_cannot_claim_a_pods_source(&site);
     another_vni_on_the_same_port_is_left_alone(&site);
     let status = site.node(0).status();
-    for counter in ["decap", "unknown_node", "wrong_node", "outer_fragment"] {
-        assert_eq!(status.packets(counter) > 0, datapath == Tc, "{counter}");
+    let decap = if datapath == Xdp {
+        "decap_xdp"
+    } else {
+        "decap"
+    };
+    for counter in [decap, "unknown_node", "wrong_node", "outer_fragment"] {
+        assert_eq!(status.packets(counter) > 0, datapath != Kernel, "{counter}");
     }
 }
 
 #[test]
-fn only_those_who_belong_get_in_by_the_fast_path() {
+fn only_those_who_belong_get_in_with_tc() {
     only_those_who_belong_get_in(Tc);
+}
+
+#[test]
+fn only_those_who_belong_get_in_with_xdp() {
+    only_those_who_belong_get_in(Xdp);
 }
 
 #[test]

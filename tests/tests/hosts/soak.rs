@@ -13,12 +13,15 @@ use overlay_tests::{
     wait_until,
 };
 
-use crate::checks::{PATIENCE, assert_carries, join, list_nodes, set_mtu, status_json};
+use crate::checks::{
+    PATIENCE, assert_carries, join, list_nodes, set_mtu, status_json, wait_for_exchange,
+};
 use crate::damage::{self, DEVICES, EBPF, ROUTING, SETTINGS};
 use crate::dice::Dice;
 use crate::soak_traffic::{Flow, STALL_LIMIT};
 
 const MOST_PASSING_PODS: usize = 12;
+const MTUS: [u32; 2] = [1400, 1500];
 
 struct Chaos {
     dice: Dice,
@@ -26,6 +29,8 @@ struct Chaos {
     pods: Vec<Pod>,
     /// A node that comes and goes, each time with another address and subnet.
     guest: Option<Member>,
+    /// Of every NIC.
+    mtu: u32,
     network: Network<3>,
 }
 
@@ -91,6 +96,7 @@ impl Chaos {
             1 => {
                 node.sh(&format!("ip link del {NIC}"));
                 fabric.plug_in(node);
+                set_mtu(fabric, node, self.mtu);
                 // As a host that announces its new MAC would have it.
                 fabric.sh("ip neighbour flush all");
                 "replace the NIC".into()
@@ -101,7 +107,8 @@ impl Chaos {
                 format!("set offloads to {offloads:?}")
             }
             _ => {
-                let mtu = self.dice.pick(&[1400, 1500]);
+                let mtu = self.dice.pick(&MTUS);
+                self.mtu = mtu;
                 self.members()
                     .for_each(|member| set_mtu(fabric, &member.node, mtu));
                 format!("set every MTU to {mtu}")
@@ -163,6 +170,7 @@ impl Chaos {
                     &format!("10.71.{number}.0/24"),
                 );
                 let node = self.network.fabric.add_node(&spec);
+                set_mtu(&self.network.fabric, &node, self.mtu);
                 cluster.push(spec);
                 self.guest = Some(join(node, &cluster, &[]));
                 "a node joins"
@@ -281,6 +289,8 @@ fn chaos_leaves_no_corrupt_byte_no_leak_and_no_reset() {
     println!("to repeat: cargo xtask soak --seed {seed} --seconds {seconds}");
     let network = Network::start([Tc, Xdp, Kernel]);
     let visitor = network.fabric.add_visitor();
+    // A switch drops in silence what is too long for a port.
+    visitor.sh(&format!("ip link set {NIC} mtu {}", MTUS[0]));
     let mut dice = Dice(seed);
     let mut flows = Vec::new();
     for (index, member) in network.members.iter().enumerate() {
@@ -299,6 +309,7 @@ fn chaos_leaves_no_corrupt_byte_no_leak_and_no_reset() {
         dice,
         pods: Vec::new(),
         guest: None,
+        mtu: MTUS[1],
         network,
     };
 
@@ -325,7 +336,7 @@ fn chaos_leaves_no_corrupt_byte_no_leak_and_no_reset() {
         alder.node.status().datapath.unwrap(),
     );
     for pod in &chaos.pods {
-        crate::checks::wait_for_exchange(pod, &alder.pod, 3000);
+        wait_for_exchange(pod, &alder.pod, 3000);
     }
     for flow in &mut flows {
         let (name, before) = (flow.name.clone(), flow.verified_bytes());

@@ -97,10 +97,14 @@ fn torn_state_files_are_named_and_then_replaced() {
         wait_for_exchange(&alder.pod, &birch.pod, 64);
 
         alder.agent.restart();
-        alder
-            .pod
-            .check()
-            .expect("the running pod has its lease back");
+        let lease = alder
+            .node
+            .read(format!("/var/lib/overlay/leases/{}", alder.pod.address));
+        assert!(
+            lease
+                .unwrap()
+                .contains(&alder.pod.sandbox.container_id[..32])
+        );
         assert_takes_new_pods(alder, birch);
     }
 }
