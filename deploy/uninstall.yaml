@@ -72,9 +72,9 @@ spec:
           imagePullPolicy: IfNotPresent
           env:
             - name: OVERLAY_CNI_CONF_DIR
-              value: /host/cni/conf
+              value: /etc/cni/net.d
             - name: OVERLAY_CNI_BIN_DIR
-              value: /host/cni/bin
+              value: /opt/cni/bin
             - name: OVERLAY_SYSCTL_DIR
               value: /host/sysctl
             - name: OVERLAY_STATE_DIR
@@ -98,9 +98,9 @@ spec:
               type: spc_t
           volumeMounts:
             - name: cni-conf
-              mountPath: /host/cni/conf
+              mountPath: /etc/cni/net.d
             - name: cni-bin
-              mountPath: /host/cni/bin
+              mountPath: /opt/cni/bin
             - name: sysctl
               mountPath: /host/sysctl
             - name: state
@@ -119,9 +119,9 @@ spec:
           imagePullPolicy: IfNotPresent
           env:
             - name: OVERLAY_CNI_CONF_DIR
-              value: /host/cni/conf
+              value: /etc/cni/net.d
             - name: OVERLAY_CNI_BIN_DIR
-              value: /host/cni/bin
+              value: /opt/cni/bin
             - name: OVERLAY_SYSCTL_DIR
               value: /host/sysctl
             - name: OVERLAY_STATE_DIR
@@ -145,9 +145,9 @@ spec:
               type: spc_t
           volumeMounts:
             - name: cni-conf
-              mountPath: /host/cni/conf
+              mountPath: /etc/cni/net.d
             - name: cni-bin
-              mountPath: /host/cni/bin
+              mountPath: /opt/cni/bin
             - name: sysctl
               mountPath: /host/sysctl
             - name: state

@@ -38,22 +38,22 @@ securityContext:
 {{/* Variables rather than flags, so that `kubectl exec ... overlayctl` finds the directories too. */}}
 {{- define "overlay.directories" -}}
 - name: OVERLAY_CNI_CONF_DIR
-  value: /host/cni/conf
+  value: {{ clean .Values.cniConfDir }}
 - name: OVERLAY_CNI_BIN_DIR
-  value: /host/cni/bin
+  value: {{ clean .Values.cniBinDir }}
 - name: OVERLAY_SYSCTL_DIR
   value: /host/sysctl
 - name: OVERLAY_STATE_DIR
   value: {{ clean .Values.stateDir }}
 {{- end }}
 
-{{/* The plugin reads the state and the pins on the host, so they keep their paths. */}}
+{{/* The plugin, Calico's configuration and the doctor's findings name host paths, so they are kept. */}}
 {{- define "overlay.mounts" -}}
 volumeMounts:
   - name: cni-conf
-    mountPath: /host/cni/conf
+    mountPath: {{ clean .Values.cniConfDir }}
   - name: cni-bin
-    mountPath: /host/cni/bin
+    mountPath: {{ clean .Values.cniBinDir }}
   - name: sysctl
     mountPath: /host/sysctl
   - name: state

@@ -117,12 +117,13 @@ fn a_flannel_peer_is_probed_too() {
     flannel.add_peer(&Vtep::of(&alder));
     wait_for_health(&alder, "cedar", "up");
 
-    // Full-sized probes are built by hand, and must be answered as well.
-    filter(&fabric, "ip daddr 192.0.2.11 udp dport 8472 counter");
-    eventually("both kinds of probe", || {
-        (counted(&fabric) >= 2)
-            .then_some(())
-            .ok_or("too few answers")
+    // Small and full-sized probes take turns, so two in a row include one that is built by hand.
+    let rules = ["saddr", "daddr"].map(|end| format!("ip {end} 192.0.2.11 udp dport 8472 counter"));
+    filter(&fabric, &rules.join("\n"));
+    eventually("an answer to every probe", || {
+        let counts = counters(&fabric);
+        ensure!(counts[0] >= 2 && counts[1] >= counts[0], "{counts:?}");
+        Ok(())
     });
     assert_eq!(Report::of(&alder).codes(), [""; 0]);
 
@@ -131,12 +132,13 @@ fn a_flannel_peer_is_probed_too() {
     report.assert_cause("error", &["UDP 8472", "between alder and cedar"]);
 }
 
-/// The packets that the router's one rule has counted.
-fn counted(fabric: &Fabric) -> u64 {
+/// The packets that each of the router's rules has counted.
+fn counters(fabric: &Fabric) -> Vec<u64> {
     let listing = fabric.sh("nft list table ip lab");
-    let words = listing.split_whitespace();
-    let count = words.skip_while(|&word| word != "packets").nth(1);
-    count.and_then(|n| n.parse().ok()).expect("a counter")
+    let counts = listing.split(" packets ").skip(1);
+    counts
+        .filter_map(|rest| rest.split(' ').next()?.parse().ok())
+        .collect()
 }
 
 /// alder's tunnel packets a second that match `selector`, over at least `window`.
@@ -145,7 +147,7 @@ fn probe_rate(fabric: &Fabric, selector: &str, window: Duration) -> f64 {
     let rule = format!("ip saddr 192.0.2.11 udp dport 8472 {selector} counter");
     filter(fabric, &rule);
     thread::sleep(window);
-    let rate = counted(fabric) as f64 / began.elapsed().as_secs_f64();
+    let rate = counters(fabric)[0] as f64 / began.elapsed().as_secs_f64();
     eprintln!("{rate:.1} tunnel probes a second with {selector}");
     rate
 }

@@ -50,7 +50,7 @@ fn assert_logs_pod_network(agent: &mut Agent, range: &str, source: &str) {
             let names_both = |line: &str| {
                 let parts = line
                     .split_once("the pod network is ")
-                    .and_then(|(_, rest)| rest.split_once(", from "));
+                    .and_then(|(_, rest)| rest.split_once(" from "));
                 parts.is_some_and(|(ranges, origin)| {
                     ranges.contains(range) && origin.contains(source)
                 })
@@ -72,7 +72,9 @@ fn the_pod_network_is_discovered_with_the_manifests_rights_alone() {
     plane.install_kubeconfig(&alder, "/run/overlay.conf", &token);
 
     let mut agent = Agent::start(&alder, &["--kubeconfig", "/run/overlay.conf"]);
-    assert_logs_pod_network(&mut agent, "10.71.1.0/24", "subnets");
+    // These could be thousands, so the log names only their source.
+    assert_logs_pod_network(&mut agent, "", "the nodes' subnets");
+    assert!(alder.sh("nft list ruleset").contains("10.71.1.0/24"));
     // Each source outranks those before it.
     for (config, range, source) in [
         (

@@ -1,15 +1,16 @@
 //! From NotReady nodes to a working cluster and back, as docs/install.md tells it. A cluster is
 //! slow to start, so each test takes one through all of its life.
 
-use overlay_tests::{Connection, NumberedStream, POD_NETWORK, Protocol, ProxyMode, VXLAN_DEVICE};
+use overlay_tests::{Datapath, NumberedStream, POD_NETWORK, ProxyMode, VXLAN_DEVICE};
 
 use crate::artifacts::{NAMESPACE, deploy, fixture};
-use crate::cluster::{Cluster, ECHO_PORT, RealNode};
+use crate::cluster::{Cluster, RealNode};
 use crate::discovery::kubeadm_config;
 use crate::footprint::Footprint;
 use crate::kernel_path;
 use crate::releases::layouts;
-use crate::traffic::{Pods, assert_fast_path};
+use crate::rollout::Rollout;
+use crate::traffic::Pods;
 
 #[test]
 fn the_manifest_installs_upgrades_and_uninstalls_under_iptables_kube_proxy() {
@@ -37,16 +38,18 @@ fn the_manifest_installs_upgrades_and_uninstalls_under_iptables_kube_proxy() {
     cluster.passed("installed");
 
     let pods = Pods::start(&cluster);
-    pods.assert_all_traffic(&cluster);
+    let services = pods.assert_all_traffic(&cluster);
+    assert_diagnostics_work_in_the_agents_pod(&cluster, &pods);
     cluster.passed("all traffic passes");
 
+    let rollout = Rollout {
+        cluster: &cluster,
+        pods: &pods,
+        services,
+    };
     let first = layouts(&cluster.nodes[0]);
-    roll_without_loss(&cluster, &pods, "rollout restart daemonset/overlay");
-    roll_without_loss(
-        &cluster,
-        &pods,
-        "set image daemonset/overlay *=overlay:next",
-    );
+    rollout.by_kubectl("rollout restart daemonset/overlay");
+    rollout.by_kubectl("set image daemonset/overlay *=overlay:next");
     for node in &cluster.nodes {
         let next = layouts(node);
         assert!(
@@ -54,7 +57,7 @@ fn the_manifest_installs_upgrades_and_uninstalls_under_iptables_kube_proxy() {
             "{next:?}"
         );
     }
-    roll_without_loss(&cluster, &pods, "rollout undo daemonset/overlay");
+    rollout.by_kubectl("rollout undo daemonset/overlay");
     for node in &cluster.nodes {
         assert_eq!(layouts(node), first);
     }
@@ -72,7 +75,7 @@ fn the_manifest_installs_upgrades_and_uninstalls_under_iptables_kube_proxy() {
 }
 
 #[test]
-fn the_chart_installs_yields_to_policy_and_uninstalls_under_nftables_kube_proxy() {
+fn the_chart_installs_yields_to_policy_upgrades_and_uninstalls_under_nftables_kube_proxy() {
     let mut cluster = Cluster::start();
     let before = footprints(&cluster);
     cluster.passed("the nodes are NotReady");
@@ -88,13 +91,26 @@ fn the_chart_installs_yields_to_policy_and_uninstalls_under_nftables_kube_proxy(
 
     cluster.start_kube_proxy(ProxyMode::Nftables);
     let pods = Pods::start(&cluster);
-    pods.assert_all_traffic(&cluster);
+    let services = pods.assert_all_traffic(&cluster);
     cluster.passed("all traffic passes");
 
     kernel_path::assert_policy_reaches_netfilter(&cluster, &pods);
     kernel_path::assert_annotations_opt_out(&cluster, &pods);
     kernel_path::assert_bandwidth_is_limited(&cluster, &pods);
     cluster.passed("the fast path yields");
+
+    let rollout = Rollout {
+        cluster: &cluster,
+        pods: &pods,
+        services,
+    };
+    let datapaths = || cluster.nodes.each_ref().map(|node| node.status().datapath);
+    rollout.by_helm(&format!(
+        "upgrade overlay '{chart}' --reuse-values --set datapath=xdp"
+    ));
+    assert_eq!(datapaths(), [Some(Datapath::Xdp); 2]);
+    rollout.by_helm("rollback overlay");
+    assert_eq!(datapaths(), [Some(Datapath::Tc); 2]);
 
     delete_pods(&cluster, pods);
     cluster.helm(&format!(
@@ -152,34 +168,21 @@ fn assert_hosts_are_furnished(cluster: &Cluster) {
     }
 }
 
-/// Replaces every agent under numbered packets and an open connection.
-fn roll_without_loss(cluster: &Cluster, pods: &Pods, kubectl_command: &str) {
-    let Pods {
-        client,
-        neighbour,
-        server,
-    } = pods;
-    let agents = || cluster.nodes.each_ref().map(|node| cluster.agent_pod(node));
-    let old_agents = agents();
-    let connection = Connection::open(Protocol::Tcp, client, server.at(ECHO_PORT));
-    let connection = connection.expect("pods connect");
-    let streams = [(client, server), (server, client), (client, neighbour)]
-        .map(|(from, to)| NumberedStream::start(from, to));
-
-    cluster.kubectl(&kubectl_command.split(' ').collect::<Vec<_>>());
-    cluster.wait_for_rollout();
-
-    let reports = streams.map(NumberedStream::finish);
-    for report in &reports {
-        report.assert_lossless();
-    }
-    assert!(agents().iter().all(|agent| !old_agents.contains(agent)));
-    connection
-        .echo(100_000)
-        .expect("the connection outlives the agents");
-    assert_fast_path(&cluster.nodes[0], client, server);
-    let sent: u32 = reports.iter().map(|report| report.sent).sum();
-    cluster.passed(&format!("`{kubectl_command}` lost none of {sent} packets"));
+/// The container's capabilities and mounts suffice for what docs/troubleshooting.md runs there.
+fn assert_diagnostics_work_in_the_agents_pod(cluster: &Cluster, pods: &Pods) {
+    let agent = cluster.agent_pod(&cluster.nodes[0]);
+    let overlayctl = |arguments: &str| {
+        let command = format!("exec {agent} -- overlayctl {arguments}");
+        cluster.kubectl(&command.split(' ').collect::<Vec<_>>())
+    };
+    assert_eq!(overlayctl("doctor"), "No problems found.\n");
+    // The kubelet's probes keep the pod talking to its node.
+    let traced = overlayctl("trace --pod client --count 1 --seconds 30");
+    assert!(traced.contains("default/client"), "{traced}");
+    let stream = NumberedStream::start(&pods.client, &pods.server);
+    let captured = overlayctl("capture --count 10 --seconds 30");
+    stream.finish().assert_lossless();
+    assert!(captured.len() > 10 * 42, "{captured:?}");
 }
 
 fn delete_pods(cluster: &Cluster, pods: Pods) {

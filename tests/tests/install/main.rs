@@ -10,4 +10,5 @@ mod kernel_path;
 mod lifecycle;
 mod manifests;
 mod releases;
+mod rollout;
 mod traffic;

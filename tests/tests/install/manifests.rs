@@ -69,6 +69,7 @@ fn the_charts_values_reach_the_daemonset() {
         r#"value: "4789""#,
         r#"value: "16000000""#,
         "path: /data/cni",
+        "mountPath: /data/cni",
         "mountPath: /data/overlay",
         r#"value: "[::]:9000""#,
         r#"host: """#,

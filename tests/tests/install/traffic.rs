@@ -33,7 +33,8 @@ impl Pods {
         }
     }
 
-    pub fn assert_all_traffic(&self, cluster: &Cluster) {
+    /// Returns the ClusterIP addresses of `server` and `neighbour`.
+    pub fn assert_all_traffic(&self, cluster: &Cluster) -> [SocketAddr; 2] {
         let Self {
             client,
             neighbour,
@@ -82,6 +83,7 @@ impl Pods {
 
         assert_eq!(assert_echoes(visitor, birch.at(HOST_PORT)), visitor.address);
         assert_echoes(client, birch.at(HOST_PORT));
+        [across.cluster_address, beside.cluster_address]
     }
 }
 
