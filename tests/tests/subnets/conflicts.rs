@@ -53,6 +53,26 @@ fn a3_a_subnet_over_the_underlay_is_refused_before_anything_changes() {
 }
 
 #[test]
+fn a3_a_subnet_over_a_younger_nodes_address_is_refused_behind_a_router_too() {
+    let fabric = Fabric::new();
+    let cedar = fabric.add_node(&NodeSpec::cedar());
+    let birch = NodeSpec::new("birch", "192.0.2.200", "192.0.2.0/25");
+    let mut objects = [birch, NodeSpec::alder(), NodeSpec::cedar()].map(|spec| spec.to_json());
+    for (day, object) in (1..).zip(&mut objects) {
+        object["metadata"]["creationTimestamp"] = format!("2026-01-0{day}T00:00:00Z").into();
+    }
+    let _agent = start_on_file(&cedar, &objects, &[NO_EBPF]);
+    assert_eq!(routed_subnets(&cedar), ["10.71.1.0/24"]);
+    wait_for_problem(
+        &cedar,
+        "SubnetOverlapsHost",
+        Some("birch"),
+        &["192.0.2.11", "alder"],
+    );
+    ping(&cedar, fabric.add_visitor().address).unwrap();
+}
+
+#[test]
 fn a4_a_service_range_inside_the_pod_network_warns_and_only_a_collision_fails() {
     const SERVICES: &str = "10.71.240.0/20";
     let flags = [

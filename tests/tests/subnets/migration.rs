@@ -2,8 +2,8 @@
 //! run: the lab makes the devices, rules and annotations that it leaves, around the real plugins.
 
 use overlay_tests::{
-    Connection, EchoServer, Fabric, Flannel, Host, NIC, Node, NodeSpec, NumberedStream, Pod,
-    PodSpec, Protocol, VXLAN_DEVICE, transfer,
+    Connection, EchoServer, Fabric, Flannel, Host, NIC, Node, NodeSpec, NumberedStream, PluginCall,
+    Pod, PodSpec, Protocol, VXLAN_DEVICE, Verb, transfer,
 };
 use serde_json::{Value, json};
 
@@ -119,7 +119,15 @@ fn a_node_moves_from_flannel_to_overlay_and_back_while_connections_stay_open() {
         .iter()
         .for_each(|stream| stream.assert_lossless());
 
-    new.delete().unwrap();
+    // flannel's plugin answers DEL by replaying the record that it keeps of each container.
+    let record = alder.json(&format!(
+        "cat /var/lib/cni/flannel/{}",
+        new.sandbox.container_id
+    ));
+    PluginCall::new(&alder, Verb::Del, record)
+        .on(&new.sandbox)
+        .run()
+        .unwrap();
     assert!(!is_leased(&new) && !new.sh("ip link").contains("eth0"));
 }
 

@@ -127,7 +127,10 @@ fn an_unsupported_or_wrong_net_conf_is_refused_with_the_key_and_the_fix() {
             with_backend(json!({ "Type": "host-gw" })),
             &["host-gw", "vxlan"],
         ),
-        (with_backend(Value::Null), &["Backend", "udp", "vxlan"]),
+        (
+            with_backend(Value::Null),
+            &["no Backend.Type", "udp", "vxlan"],
+        ),
         (vxlan("gbp", true.into()), &["GBP", "remove"]),
         (vxlan("Learning", true.into()), &["Learning", "remove"]),
         (vxlan("Port", 70_000.into()), &["Port", "70000", "65535"]),

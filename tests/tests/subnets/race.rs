@@ -1,8 +1,6 @@
 //! Fifty real agents share out one pool while they are killed.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::thread;
-use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use overlay_tests::{Daemon, Node, NodeSpec, product_binary, wait_for};
@@ -15,8 +13,6 @@ use crate::node_list::{NO_EBPF, list, standard_specs, without_pod_cidr};
 use crate::observe::{PATIENCE, report};
 
 const AGENTS: usize = 50;
-const ROUNDS: usize = 3;
-const KILLS_PER_ROUND: usize = 25;
 /// Sixty-four of the largest blocks.
 const POOL: &str = "10.71.0.0/20";
 
@@ -38,9 +34,10 @@ fn spawn(machine: &Node, kubeconfig: &str, number: usize) -> Daemon {
     Daemon::spawn(&name, command)
 }
 
-/// Every state that the API went through.
+/// Every state that the API goes through.
 #[derive(Debug, Default)]
 struct History {
+    version: String,
     claims: BTreeMap<String, Claim>,
     created: usize,
     /// Claims that were created over another.
@@ -48,34 +45,51 @@ struct History {
 }
 
 impl History {
-    fn replay(watch: &str) -> Self {
-        let mut history = Self::default();
-        for line in watch
-            .split_inclusive('\n')
-            .filter(|line| line.ends_with('\n'))
-        {
-            let event: Value = serde_json::from_str(line).unwrap();
-            let uid = event["object"]["metadata"]["uid"].to_string();
-            let claim: Claim = serde_json::from_value(event["object"]["spec"].clone()).unwrap();
-            history.claims.remove(&uid);
-            if event["type"] == "DELETED" {
-                continue;
-            }
-            let rivals: Vec<_> = (history.claims.values())
-                .filter(|other| {
-                    other.subnet.contains(claim.subnet.ip())
-                        || claim.subnet.contains(other.subnet.ip())
-                })
-                .collect();
-            let is_doubled = claim.confirmed && rivals.iter().any(|other| other.confirmed);
-            assert!(!is_doubled, "{claim:?} overlaps {rivals:?}");
-            if event["type"] == "ADDED" {
-                history.created += 1;
-                history.contested += usize::from(!rivals.is_empty());
-            }
-            history.claims.insert(uid, claim);
+    fn from_now(cluster: &Cluster) -> Self {
+        let list: Value =
+            serde_json::from_str(&cluster.plane.kubectl(&["get", "--raw", CLAIMS])).unwrap();
+        let version = list["metadata"]["resourceVersion"]
+            .as_str()
+            .unwrap()
+            .to_owned();
+        Self {
+            version,
+            ..Self::default()
         }
-        history
+    }
+
+    /// Each watch resumes the last, since the server ends one that it cannot feed fast enough.
+    fn catch_up(&mut self, cluster: &Cluster) {
+        let watch = format!(
+            "{CLAIMS}?watch=true&timeoutSeconds=1&resourceVersion={}",
+            self.version
+        );
+        for line in cluster.plane.kubectl(&["get", "--raw", &watch]).lines() {
+            self.record(&serde_json::from_str(line).unwrap());
+        }
+    }
+
+    fn record(&mut self, event: &Value) {
+        let metadata = &event["object"]["metadata"];
+        let claim: Claim = serde_json::from_value(event["object"]["spec"].clone())
+            .unwrap_or_else(|error| panic!("{error}: {event}"));
+        self.version = metadata["resourceVersion"].as_str().unwrap().to_owned();
+        let uid = metadata["uid"].to_string();
+        self.claims.remove(&uid);
+        if event["type"] == "DELETED" {
+            return;
+        }
+        let overlaps = |other: &&Claim| {
+            other.subnet.contains(claim.subnet.ip()) || claim.subnet.contains(other.subnet.ip())
+        };
+        let rivals: Vec<_> = self.claims.values().filter(overlaps).collect();
+        let is_doubled = claim.confirmed && rivals.iter().any(|other| other.confirmed);
+        assert!(!is_doubled, "{claim:?} overlaps {rivals:?}");
+        if event["type"] == "ADDED" {
+            self.created += 1;
+            self.contested += usize::from(!rivals.is_empty());
+        }
+        self.claims.insert(uid, claim);
     }
 }
 
@@ -88,59 +102,68 @@ fn fifty_agents_that_are_killed_as_they_race_never_overlap() {
         let address = format!("198.51.100.{}", 100 + number);
         without_pod_cidr(NodeSpec::new(&name(number), &address, POOL)).to_json()
     })));
-    let mut watch = machine.command("kubectl");
-    watch.args([
-        "--kubeconfig",
-        kubeconfig,
-        "get",
-        "--raw",
-        &format!("{CLAIMS}?watch=true"),
-    ]);
-    let watch = Daemon::spawn("the watch of claims", watch);
-
+    let mut history = History::from_now(&cluster);
     let mut agents: Vec<_> = (0..AGENTS)
         .map(|n| spawn(&machine, kubeconfig, n))
         .collect();
     for agent in &mut agents {
         agent.wait_for_log("NoPodNetwork", PATIENCE * 2);
     }
+
+    let watch_claims = || {
+        let mut command = machine.command("kubectl");
+        command.args([
+            "--kubeconfig",
+            kubeconfig,
+            "get",
+            "--raw",
+            &format!("{CLAIMS}?watch=true"),
+        ]);
+        Daemon::spawn("the watch of claims", command)
+    };
+    let mut watch = watch_claims();
+
+    // It sets all fifty off at once.
+    cluster.add_pool(POOL);
     let mut random = TestRng::from_seed(RngAlgorithm::ChaCha, &[4; 32]);
-    let mut earlier = BTreeSet::new();
-    for round in 0..ROUNDS {
-        let started = Instant::now();
-        // Either sets all fifty off at once.
-        match round {
-            0 => cluster.add_pool(POOL),
-            _ => drop(cluster.plane.kubectl(&["delete", "--raw", CLAIMS])),
-        }
-        for _ in 0..KILLS_PER_ROUND {
-            thread::sleep(Duration::from_millis(random.next_u64() % 40));
-            let victim = random.next_u32() as usize % AGENTS;
+    let mut spared = Vec::from_iter(0..AGENTS);
+    let mut killed_midway = 0;
+    // Paced by the claims, so that the kills land in the race however slow the machine is.
+    for _ in 0..AGENTS / 2 {
+        let claimant = wait_for("another claim", PATIENCE * 2, || {
+            if watch.exit_status().is_some() {
+                watch = watch_claims();
+            }
+            let seen = watch.log();
+            let newest = (0..spared.len())
+                .filter_map(|at| Some((seen.find(&name(spared[at]))?, at)))
+                .max();
+            newest.map(|(_, at)| spared.remove(at)).ok_or("none yet")
+        });
+        for victim in [claimant, random.next_u32() as usize % AGENTS] {
             agents[victim].kill();
+            let had_confirmed = agents[victim].log().contains("INFO claimed");
+            killed_midway += usize::from(victim == claimant && !had_confirmed);
             agents[victim] = spawn(&machine, kubeconfig, victim);
         }
-        earlier = wait_for("one new block for each", PATIENCE * 3, || {
-            thread::sleep(Duration::from_millis(200));
-            let History { claims, .. } = History::replay(&watch.log());
-            let served = claims
-                .iter()
-                .filter(|(uid, claim)| claim.confirmed && !earlier.contains(*uid));
-            let served: BTreeSet<_> = served.map(|(_, claim)| &claim.node).collect();
-            ensure!(
-                served.len() == AGENTS && claims.len() == AGENTS,
-                "{} of {} claims",
-                served.len(),
-                claims.len()
-            );
-            Ok(claims.into_keys().collect())
-        });
-        println!("round {round} settled in {:?}", started.elapsed());
     }
+    wait_for("one block for each", PATIENCE * 3, || {
+        history.catch_up(&cluster);
+        let claims = history.claims.values();
+        let served = BTreeSet::from_iter(claims.clone().filter(|c| c.confirmed).map(|c| &c.node));
+        ensure!(
+            served.len() == AGENTS && claims.len() == AGENTS,
+            "{claims:?}"
+        );
+        Ok(())
+    });
     let History {
         created, contested, ..
-    } = History::replay(&watch.log());
-    println!("{created} claims were created, {contested} of them over another");
-    assert!(contested > 0, "the agents never raced");
+    } = history;
+    println!(
+        "{created} claims, {contested} over another; {killed_midway} kills between create and confirm"
+    );
+    assert!(contested > 0 && killed_midway > 0, "the agents never raced");
     assert!(agents.iter_mut().all(|agent| agent.exit_status().is_none()));
 }
 

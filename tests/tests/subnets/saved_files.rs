@@ -59,6 +59,7 @@ fn every_way_of_saving_a_node_list_gives_the_same_plan() {
         separate_documents(),
         format!("# Saved by Zoë\n\n---\n{YAML}...\n"),
         format!("{YAML}---\n{YAML}"),
+        YAML.replace('\n', "  \n"),
         YAML.replace(".0/24", ".77/24"),
         YAML.replace("10.71.2.0/24", "\" 10.71.2.0 / 24 \""),
         format!("{both:#}\n"),
@@ -81,8 +82,13 @@ fn what_is_no_node_list_is_refused_with_the_file_the_cause_and_the_fix() {
     let workstation = Workstation::offline();
     let json = format!("{:#}", list([NodeSpec::alder().to_json()]));
     let [.., (_, utf16)] = encodings(YAML);
-    let cases: [(&[u8], &str); 5] = [
+    let cases: [(&[u8], &str); 7] = [
         (b"", "empty"),
+        (
+            &YAML.as_bytes()[..YAML.rfind("- apiVersion").unwrap()],
+            "cut short",
+        ),
+        (b"items:\n- metadata:\n\tname: alder\n", "line 3"),
         (
             b"NAME    STATUS   ROLES\nalder   Ready    <none>\n",
             "not a YAML list of Nodes",
