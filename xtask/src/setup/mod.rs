@@ -1,5 +1,6 @@
 //! `cargo xtask setup`: takes each tool from PATH, else installs it and says so.
 
+mod guests;
 mod packages;
 mod rust;
 
@@ -21,6 +22,8 @@ pub enum Need {
     Kubelets,
     Helm,
     Packaging,
+    Guests,
+    Benchmark,
 }
 
 pub const EVERYTHING: &[Need] = &[
@@ -33,6 +36,8 @@ pub const EVERYTHING: &[Need] = &[
     Need::Kubelets,
     Need::Helm,
     Need::Packaging,
+    Need::Guests,
+    Need::Benchmark,
 ];
 
 struct Tool {
@@ -71,6 +76,7 @@ const TOOLS: &[Tool] = &[
     Tool::apt(Need::Bpftool, "bpftool", "bpftool"),
     Tool::apt(Need::Inspection, "tshark", "tshark"),
     Tool::apt(Need::Inspection, "conntrack", "conntrack"),
+    Tool::unpacked(Need::Inspection, "promtool", "prometheus"),
     Tool::apt(Need::Kubernetes, "openssl", "openssl"),
     // Debian's etcd would start a service on the machine.
     Tool::conda(Need::Kubernetes, "etcd", "etcd"),
@@ -88,6 +94,11 @@ const TOOLS: &[Tool] = &[
     Tool::apt(Need::Kubelets, "git", "git"),
     Tool::unpacked(Need::Kubelets, "containerd", "containerd"),
     Tool::unpacked(Need::Kubelets, "busybox", "busybox-static"),
+    Tool::unpacked(Need::Guests, "busybox", "busybox-static"),
+    Tool::apt(Need::Guests, "wg", "wireguard-tools"),
+    Tool::apt(Need::Benchmark, "conntrack", "conntrack"),
+    Tool::apt(Need::Benchmark, "iperf3", "iperf3"),
+    Tool::apt(Need::Benchmark, "sockperf", "sockperf"),
     Tool::conda(Need::Helm, "helm", "kubernetes-helm"),
     Tool::apt(Need::Packaging, "strip", "binutils"),
     Tool::apt(Need::Packaging, "nft", "nftables"),
@@ -191,8 +202,10 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
         "this machine has no apt. Install these with its package manager, then try again: {}",
         by_hand.join(", ")
     );
-    from_conda.sort_unstable();
-    from_conda.dedup();
+    for list in [&mut from_apt, &mut to_unpack, &mut from_conda] {
+        list.sort_unstable();
+        list.dedup();
+    }
     packages::apt_install(&from_apt)?;
     packages::apt_unpack(&unpacked_programs(), &to_unpack)?;
     packages::conda_install(&tools::conda_prefix(), &from_conda, &[])?;
@@ -201,6 +214,9 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
             "{} is still missing after its package was installed",
             tool.name()
         );
+    }
+    if needs.contains(&Need::Guests) {
+        guests::ensure()?;
     }
     if needs.contains(&Need::EbpfToolchain) {
         rust::ensure_ebpf_toolchain()?;

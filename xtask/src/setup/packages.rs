@@ -30,29 +30,9 @@ pub fn apt_unpack(directory: &Path, packages: &[&str]) -> Result<()> {
     if packages.is_empty() {
         return Ok(());
     }
-    let list = packages.join(" ");
-    eprintln!("setup: unpacking into {}: {list}", directory.display());
-    update_package_lists();
     let scratch = directory.with_extension("partial");
-    // An interrupted run may have left one.
-    let _ = fs::remove_dir_all(&scratch);
-    fs::create_dir_all(&scratch)?;
+    apt_extract(&scratch, packages)?;
     fs::create_dir_all(directory)?;
-    let mut download = Command::new("apt-get");
-    download
-        .args(["download", "-qq"])
-        .args(packages)
-        .current_dir(&scratch)
-        .stdout(io::stderr());
-    process::run(&mut download).with_context(|| format!("cannot download {list}"))?;
-    for archive in fs::read_dir(&scratch)?.collect::<io::Result<Vec<_>>>()? {
-        process::run(
-            Command::new("dpkg")
-                .arg("--extract")
-                .arg(archive.path())
-                .arg(&scratch),
-        )?;
-    }
     for programs in ["bin", "usr/bin"]
         .iter()
         .flat_map(|bin| fs::read_dir(scratch.join(bin)))
@@ -65,7 +45,30 @@ pub fn apt_unpack(directory: &Path, packages: &[&str]) -> Result<()> {
     Ok(fs::remove_dir_all(scratch)?)
 }
 
-fn update_package_lists() {
+/// Makes `root` hold the packages' files and nothing else.
+pub fn apt_extract(root: &Path, packages: &[&str]) -> Result<()> {
+    let list = packages.join(" ");
+    eprintln!("setup: unpacking into {}: {list}", root.display());
+    update_package_lists();
+    // An interrupted run may have left one.
+    let _ = fs::remove_dir_all(root);
+    fs::create_dir_all(root)?;
+    let mut download = Command::new("apt-get");
+    download
+        .args(["download", "-qq"])
+        .args(packages)
+        .current_dir(root)
+        .stdout(io::stderr());
+    process::run(&mut download).with_context(|| format!("cannot download {list}"))?;
+    for archive in fs::read_dir(root)?.collect::<io::Result<Vec<_>>>()? {
+        let archive = archive.path();
+        process::run(Command::new("dpkg").arg("-x").arg(&archive).arg(root))?;
+        fs::remove_file(archive)?;
+    }
+    Ok(())
+}
+
+pub fn update_package_lists() {
     static UPDATE: Once = Once::new();
     UPDATE.call_once(|| {
         let update = apt_get_as_root("update", "`apt-get update`");
