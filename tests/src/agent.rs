@@ -16,10 +16,10 @@ use crate::{Daemon, NODES_FILE, Node, NodeSpec, http};
 const HEALTH_ADDRESS: &str = "127.0.0.1:9473";
 const READY_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// One of the product's binaries: from `OVERLAY_BIN_DIR`, else the workspace's release build.
+/// One of the product's binaries: from `OVERLAY_BIN_DIR`, else the workspace's debug build.
 pub fn product_binary(name: &str) -> PathBuf {
     let directory = env::var_os("OVERLAY_BIN_DIR").map_or_else(
-        || Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/release"),
+        || Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/debug"),
         PathBuf::from,
     );
     let path = directory.join(name);

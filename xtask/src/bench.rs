@@ -6,5 +6,11 @@ use crate::build;
 use crate::setup::Need;
 
 pub fn run(options: &[String]) -> Result<()> {
-    build::and_run_in_lab(&[Need::EbpfToolchain, Need::Lab], "overlay-bench", options)
+    let needs = [
+        Need::EbpfToolchain,
+        Need::Lab,
+        Need::Kubernetes,
+        Need::Benchmark,
+    ];
+    build::and_run_in_lab(&needs, "overlay-bench", options)
 }

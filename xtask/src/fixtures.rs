@@ -80,9 +80,8 @@ fn install_next_release(directory: &Path) -> Result<PathBuf> {
     copy_built_dependencies(&target)?;
     let mut install = workspace::cargo("install");
     install
-        .args(["overlay-agent", "--locked", "--git"])
+        .args(["overlay-agent", "--locked", "--debug", "--git"])
         .arg(format!("file://{}", source.display()))
-        .arg("--config=profile.release.package.overlay-agent.opt-level=0")
         .arg("--root")
         .arg(&root)
         .env("CARGO_TARGET_DIR", &target)
@@ -102,7 +101,7 @@ fn copy_built_dependencies(target: &Path) -> Result<()> {
         .args([
             "--exclude=*overlay[-_]*",
             "--exclude=incremental",
-            "release",
+            "debug",
             "ebpf",
         ])
         .current_dir(workspace::target_dir())

@@ -5,7 +5,8 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use anyhow::{Context, Result};
 
 use crate::setup::{self, Need};
-use crate::{build, process, workspace};
+use crate::workspace::{self, Profile};
+use crate::{build, process, test};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -20,7 +21,7 @@ pub struct Options {
 pub fn run(&Options { seed, seconds }: &Options) -> Result<()> {
     let seed = seed.unwrap_or(SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs());
     // The prefix ends in the variables that `env` sets.
-    let mut prefix = workspace::lab_prefix()?;
+    let mut prefix = workspace::lab_prefix(Profile::Debug)?;
     prefix.push(format!("OVERLAY_SOAK_SEED={seed}"));
     prefix.push(format!("OVERLAY_SOAK_SECONDS={seconds}"));
     setup::ensure(&[
@@ -29,10 +30,9 @@ pub fn run(&Options { seed, seconds }: &Options) -> Result<()> {
         Need::Bpftool,
         Need::Inspection,
     ])?;
-    build::product_and(&[])?;
-    let runner = format!("target.'cfg(all())'.runner = {prefix:?}");
-    let mut test = workspace::cargo_on_host_crates("test");
-    test.args(["--config", &runner, "--test", "hosts"]);
+    build::product_and(&[], Profile::Debug)?;
+    let mut test = test::cargo_test(&prefix);
+    test.args(["--test", "hosts"]);
     process::run(test.args(["--", "--nocapture", "soak::"]))
         .with_context(|| format!("the soak failed; repeat it with --seed {seed}"))
 }

@@ -19,8 +19,29 @@ pub fn target_dir() -> PathBuf {
         .unwrap_or_else(|| root().join("target"))
 }
 
-pub fn release_dir() -> PathBuf {
-    target_dir().join("release")
+/// How the host's code is compiled. The eBPF object is the same in both.
+#[derive(Clone, Copy)]
+pub enum Profile {
+    /// What is shipped and measured.
+    Release,
+    /// For tests: it checks for overflow, and compiles several times as fast.
+    Debug,
+}
+
+impl Profile {
+    pub fn directory(self) -> PathBuf {
+        target_dir().join(match self {
+            Self::Release => "release",
+            Self::Debug => "debug",
+        })
+    }
+
+    pub fn flag(self) -> &'static str {
+        match self {
+            Self::Release => "--profile=release",
+            Self::Debug => "--profile=dev",
+        }
+    }
 }
 
 pub fn dist_dir() -> PathBuf {
@@ -54,18 +75,22 @@ pub fn cargo(verb: &str) -> Command {
 
 /// `cargo <verb>` on every crate that runs on the host. Always naming the same crates and profile
 /// gives dependencies the same features, so that they compile once.
-pub fn cargo_on_host_crates(verb: &str) -> Command {
+pub fn cargo_on_host_crates(verb: &str, profile: Profile) -> Command {
     let mut command = cargo(verb);
     command
-        .args(["--release", "--workspace", "--exclude", "overlay-ebpf"])
+        .args([profile.flag(), "--workspace", "--exclude", "overlay-ebpf"])
         .arg("--target-dir")
         .arg(target_dir());
     command
 }
 
 /// The words that run a program of the lab as root, with our tools and binaries in reach.
-pub fn lab_prefix() -> Result<Vec<String>> {
-    let (mut path, cache, binaries) = (tools::search_path(), tools::cache_dir(), release_dir());
+pub fn lab_prefix(profile: Profile) -> Result<Vec<String>> {
+    let (mut path, cache, binaries) = (
+        tools::search_path(),
+        tools::cache_dir(),
+        profile.directory(),
+    );
     path.push(":");
     path.push(setup::unpacked_programs());
     let (dist, fixtures) = (dist_dir(), fixtures_dir());

@@ -8,7 +8,7 @@ use crate::cluster::{Cluster, poll_until};
 use crate::node_list::{
     NO_EBPF, flannel_annotations, spawn_on_file, standard_specs, without_pod_cidr,
 };
-use crate::observe::{assert_fast, report, wait_for_mesh, wait_for_problem};
+use crate::observe::{assert_fast, report, wait_for_contact, wait_for_mesh, wait_for_problem};
 
 const ALLOCATE: &str = "--subnet-source=allocate";
 
@@ -44,7 +44,7 @@ fn a_full_node_claims_another_block_until_the_pool_is_full() {
     cluster.add_pool("10.74.0.0/27");
     let late = alder.try_add_pod(PodSpec::new("late")).unwrap();
     assert!(range("10.74.0.0/27").contains(late.address));
-    wait_for_mesh(&[&late, &remote]);
+    wait_for_contact(&[&late, &remote]);
     assert_eq!(cluster.pod_cidrs(), ["10.71.1.0/24", "10.71.2.0/24"]);
 }
 
@@ -78,7 +78,7 @@ fn a2_a_full_pool_gives_the_arithmetic_and_a_second_pool_is_added_live() {
     agent.wait_ready();
     let pc = cedar.add_pod("pc");
     assert!(range("10.73.0.0/16").contains(pc.address));
-    wait_for_mesh(&[&pa, &pb, &pc]);
+    wait_for_contact(&[&pa, &pb, &pc]);
     assert_eq!(cluster.claims()[..2], before);
     assert_eq!(cluster.claims().len(), 3);
 }
@@ -124,7 +124,7 @@ fn a_claim_goes_with_its_node_and_the_block_is_used_again() {
     assert_eq!(report(&cedar).subnets, freed);
     on_alder.restart();
     assert_eq!(report(&alder).subnets, kept);
-    wait_for_mesh(&[&alder.add_pod("pa"), &cedar.add_pod("pc")]);
+    wait_for_contact(&[&alder.add_pod("pa"), &cedar.add_pod("pc")]);
 
     drop((on_alder, on_cedar));
     let _controllers = cluster.controller_manager("garbage-collector-controller", &[]);
@@ -202,5 +202,5 @@ fn a_node_that_switches_to_allocate_claims_the_block_of_its_running_pods() {
     drop(agent);
     let _agent = cluster.start_agents([&birch], &[ALLOCATE, "--pod-network", POD_NETWORK, NO_EBPF]);
     assert_eq!(report(&birch).subnets, birch.spec.pod_cidrs);
-    wait_for_mesh(&[&running, &birch.add_pod("new")]);
+    wait_for_contact(&[&running, &birch.add_pod("new")]);
 }

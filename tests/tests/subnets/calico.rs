@@ -7,7 +7,9 @@ use serde_json::{Value, json};
 use crate::cluster::{Cluster, poll};
 use crate::kernel_peer::{KernelPeer, PORT, VNI};
 use crate::node_list::{NO_EBPF, list};
-use crate::observe::{assert_fast, assert_mentions, report, wait_for_mesh, wait_for_problem};
+use crate::observe::{
+    assert_fast, assert_mentions, report, wait_for_contact, wait_for_mesh, wait_for_problem,
+};
 use crate::workstation::Workstation;
 
 const IPAM: &str = "/var/lib/calico-ipam";
@@ -232,7 +234,7 @@ fn a_calico_vxlan_peer_is_reached_and_taken_over_and_an_ipip_peer_is_named() {
     let _agent = cluster.start_agents([&node1], &[]);
     let newcomer = node1.add_pod("newcomer");
     assert_eq!(newcomer.address.to_string(), "10.2.57.11");
-    wait_for_mesh(&[&pa, &peer.pod, &newcomer]);
+    wait_for_contact(&[&pa, &peer.pod, &newcomer]);
 }
 
 #[test]

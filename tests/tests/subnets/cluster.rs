@@ -1,6 +1,6 @@
-//! One control plane with overlay's and Calico's CRDs, lent to one test at a time.
+//! Two control planes with overlay's and Calico's CRDs, each lent to one test at a time.
 
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, TryLockError};
 use std::thread;
 use std::time::Duration;
 
@@ -33,8 +33,10 @@ pub struct Claim {
     pub confirmed: bool,
 }
 
-/// Never dropped: its daemons and namespaces end with the process.
-static CLUSTER: LazyLock<Mutex<Cluster>> = LazyLock::new(|| {
+/// Never dropped: their daemons and namespaces end with the process.
+static CLUSTERS: [Mutex<LazyLock<Cluster>>; 2] = [const { Mutex::new(LazyLock::new(start)) }; 2];
+
+fn start() -> Cluster {
     let fabric = Fabric::new();
     let plane = ControlPlane::start(&fabric);
     plane.kubectl_with_input(
@@ -44,8 +46,8 @@ static CLUSTER: LazyLock<Mutex<Cluster>> = LazyLock::new(|| {
     plane.create(&list(CALICO_KINDS.map(open_calico_crd)));
     plane.kubectl(&["wait", "--for=condition=Established", "crd", "--all"]);
     plane.kubectl(&["create", "serviceaccount", "default"]);
-    Mutex::new(Cluster { plane, fabric })
-});
+    Cluster { plane, fabric }
+}
 
 /// All of the manifest that an agent needs when it runs as a plain process.
 fn namespace_and_crds() -> String {
@@ -77,9 +79,20 @@ fn open_calico_crd((kind, plural): (&str, &str)) -> Value {
 }
 
 impl Cluster {
-    /// The cluster with no objects of an earlier test, and no machines.
-    pub fn borrow() -> MutexGuard<'static, Self> {
-        let cluster = CLUSTER.lock().unwrap_or_else(PoisonError::into_inner);
+    /// A cluster with no objects of an earlier test, and no machines.
+    pub fn borrow() -> MutexGuard<'static, LazyLock<Self>> {
+        let cluster = wait_for("a free cluster", PATIENCE * 30, || {
+            let free = CLUSTERS
+                .iter()
+                .find_map(|cluster| match cluster.try_lock() {
+                    Ok(cluster) => Some(cluster),
+                    Err(TryLockError::Poisoned(after_a_failure)) => {
+                        Some(after_a_failure.into_inner())
+                    }
+                    Err(TryLockError::WouldBlock) => None,
+                });
+            free.ok_or("all are in use")
+        });
         let kinds = "nodes,events,pods,subnetclaims,ipamblocks,blockaffinities,ippools";
         let wipe = |what: &[&str]| {
             let at_once = ["delete", "--all", "--wait=false", "--force"];

@@ -8,7 +8,9 @@ use crate::node_list::{
     FLANNEL, NO_EBPF, annotated, flannel_annotations, flannel_node, spawn_on_file, standard_specs,
     start_on_file,
 };
-use crate::observe::{report, routed_subnets, wait_for_mesh, wait_for_problem, wait_for_routes};
+use crate::observe::{
+    report, routed_subnets, wait_for_contact, wait_for_mesh, wait_for_problem, wait_for_routes,
+};
 
 #[test]
 fn a3_a_subnet_over_the_underlay_is_refused_before_anything_changes() {
@@ -102,7 +104,7 @@ fn a4_a_service_range_inside_the_pod_network_warns_and_only_a_collision_fails() 
     wait_for_problem(&alder, "SubnetOverlapsServices", Some("cedar"), &words);
     assert!(!refusing.is_ready() && agents.iter().all(|agent| agent.is_ready()));
     assert_eq!(routed_subnets(&alder), ["10.71.2.0/24"]);
-    wait_for_mesh(&[&alder.add_pod("pa"), &birch.add_pod("pb")]);
+    wait_for_contact(&[&alder.add_pod("pa"), &birch.add_pod("pb")]);
 }
 
 /// Each with the code of its problem, and the value that the message must show.

@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::cluster::Cluster;
 use crate::node_list::{NO_EBPF, start_on_file};
 use crate::observe::{
-    PATIENCE, assert_mentions, routed_subnets, wait_for_mesh, wait_for_problem, wait_for_routes,
+    PATIENCE, assert_mentions, routed_subnets, wait_for_contact, wait_for_problem, wait_for_routes,
 };
 
 const LEASES: &str = "/var/lib/overlay/leases";
@@ -94,7 +94,7 @@ fn a6_a_node_that_rejoins_with_another_subnet_starts_pods_and_cuts_off_the_old_o
     let objects = [&alder, &birch].map(|node| node.spec.to_json());
     let _agents = [&alder, &birch].map(|node| start_on_file(node, &objects, &[]));
     let (pa, pb) = (alder.add_pod("pa"), birch.add_pod("pb"));
-    wait_for_mesh(&[&bridged, &pa, &pb]);
+    wait_for_contact(&[&bridged, &pa, &pb]);
 
     let mut rejoined = NodeSpec::new("alder", "192.0.2.11", "10.71.9.0/24").to_json();
     rejoined["metadata"]["uid"] = "second-life".into();
@@ -116,7 +116,7 @@ fn a6_a_node_that_rejoins_with_another_subnet_starts_pods_and_cuts_off_the_old_o
         (new.address.to_string(), heir.address),
         ("10.71.9.2".into(), bridged.address)
     );
-    wait_for_mesh(&[&new, &pb, &heir]);
+    wait_for_contact(&[&new, &pb, &heir]);
     for target in [&new, &pb] {
         let listener = target.run(|| UdpSocket::bind(target.at(0))).unwrap();
         listener.set_read_timeout(Some(PATIENCE)).unwrap();
@@ -185,5 +185,5 @@ fn a7_stale_routes_are_swept_only_after_a_complete_list_and_foreign_ones_stay() 
     );
     assert_eq!(foreign(), foreign_before);
     let _agent = cluster.start_agents([&heir], &[NO_EBPF]);
-    wait_for_mesh(&[&pa, &heir.add_pod("on-heir")]);
+    wait_for_contact(&[&pa, &heir.add_pod("on-heir")]);
 }

@@ -11,7 +11,7 @@ use crate::cluster::{Cluster, poll_until};
 use crate::footprint::Footprint;
 use crate::kernel_peer::{KernelPeer, PORT, VNI};
 use crate::node_list::{FLANNEL, NO_EBPF, flannel_node, list, start_on_file};
-use crate::observe::{assert_fast, assert_mentions, report, wait_for_mesh};
+use crate::observe::{assert_fast, assert_mentions, report, wait_for_contact, wait_for_mesh};
 
 const HOST_LOCAL: &str = "/var/lib/cni/networks/cbr0";
 
@@ -110,7 +110,7 @@ fn a_node_moves_from_flannel_to_overlay_and_back_while_connections_stay_open() {
     // host-local's turn has come to the address that overlay gave out.
     let latest = alder.add_pod("latest");
     assert_eq!(latest.address.to_string(), "10.71.1.5");
-    wait_for_mesh(&[&new, &latest, &pb]);
+    wait_for_contact(&[&new, &latest, &pb]);
     for connection in connections {
         connection.close().unwrap();
     }
@@ -167,7 +167,20 @@ fn n4_rolling_back_and_uninstalling_twice_leaves_the_host_as_it_was() {
         assert_eq!(settings(), settings_before);
         assert_open(&connections, "after uninstalling");
     }
-    wait_for_mesh(&[&pa, &alder.add_pod("bridged"), &pb]);
+    wait_for_contact(&[&pa, &alder.add_pod("bridged"), &pb]);
+}
+
+#[test]
+fn a_node_that_had_no_flannel_pod_moves_back_with_its_pods_reachable() {
+    let fabric = Fabric::new();
+    let ([alder, birch], objects) = flannel_pair(&fabric);
+    let mut agent = start_on_file(&alder, &objects, &[NO_EBPF]);
+    let routed = alder.add_pod("routed");
+    agent.process.terminate();
+    alder.overlayctl(&["uninstall"]);
+    let bridged = alder.add_pod("bridged");
+    assert_ne!(bridged.address, routed.address);
+    wait_for_contact(&[&routed, &bridged, &birch.add_pod("pb")]);
 }
 
 #[test]
@@ -203,7 +216,7 @@ fn flannels_leases_are_honoured_while_its_bridge_exists_and_not_after_a_reboot()
     old[1].delete().unwrap();
     let heir = alder.add_pod("heir");
     assert_eq!(heir.address, old[1].address);
-    wait_for_mesh(&[&old[0], &heir]);
+    wait_for_contact(&[&old[0], &heir]);
 
     agent.kill();
     for device in [

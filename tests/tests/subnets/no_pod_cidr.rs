@@ -7,8 +7,10 @@ use overlay_tests::{Agent, NIC, NodeSpec, POD_NETWORK};
 use serde_json::json;
 
 use crate::cluster::{Cluster, poll_until};
-use crate::node_list::{list, standard_specs, windows_node, without_pod_cidr};
-use crate::observe::{assert_fast, assert_mentions, report, wait_for_mesh, wait_for_problem};
+use crate::node_list::{NO_EBPF, list, standard_specs, windows_node, without_pod_cidr};
+use crate::observe::{
+    assert_fast, assert_mentions, report, wait_for_contact, wait_for_mesh, wait_for_problem,
+};
 use crate::workstation::Workstation;
 
 #[test]
@@ -165,8 +167,9 @@ fn situation_b_a_mixed_cluster_without_pod_cidrs_allocates_or_takes_the_planned_
 fn a1_agents_wait_for_their_pod_cidrs_and_refuse_a_duplicate() {
     let cluster = Cluster::borrow();
     let nodes = cluster.register(standard_specs().map(without_pod_cidr));
-    let [mut alder, mut birch, mut cedar] =
-        nodes.each_ref().map(|node| cluster.spawn_agent(node, &[]));
+    let [mut alder, mut birch, mut cedar] = nodes
+        .each_ref()
+        .map(|node| cluster.spawn_agent(node, &[NO_EBPF]));
     for node in &nodes {
         cluster.wait_for_event("NoPodCIDR", &[node.name(), "--allocate-node-cidrs"]);
     }
@@ -186,5 +189,5 @@ fn a1_agents_wait_for_their_pod_cidrs_and_refuse_a_duplicate() {
     assert_eq!(cluster.wait_for_event("SubnetOverlap", &words), "cedar");
     wait_for_problem(&nodes[0], "SubnetOverlap", Some("cedar"), &words);
     assert!(cedar.process.exit_status().is_none() && !cedar.is_ready());
-    wait_for_mesh(&[&nodes[0].add_pod("pa"), &nodes[1].add_pod("pb")]);
+    wait_for_contact(&[&nodes[0].add_pod("pa"), &nodes[1].add_pod("pb")]);
 }

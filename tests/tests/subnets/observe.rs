@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use ipnetwork::IpNetwork;
-use overlay_tests::{Host, Node, VXLAN_DEVICE, assert_mesh, ping, wait_for};
+use overlay_tests::{
+    EchoServer, Host, Node, Protocol, VXLAN_DEVICE, assert_mesh, ping, seen_as, wait_for,
+};
 use serde::Deserialize;
 
 pub const PATIENCE: Duration = Duration::from_secs(40);
@@ -56,15 +58,24 @@ pub fn assert_mentions(text: &str, words: &[&str]) {
     }
 }
 
-/// Gives routes time to spread, and then checks the whole mesh.
+/// Gives routes time to spread. Then each pair must talk over TCP with its own addresses.
 #[track_caller]
-pub fn wait_for_mesh(hosts: &[&Host]) {
+pub fn wait_for_contact(hosts: &[&Host]) {
     for (index, from) in hosts.iter().enumerate() {
         for to in &hosts[index + 1..] {
             let what = format!("{} to reach {}", from.name(), to.name());
             wait_for(&what, PATIENCE, || ping(from, to.address));
+            let server = EchoServer::start(to, 0);
+            let seen = seen_as(Protocol::Tcp, from, server.address).expect(&what);
+            assert_eq!(seen, from.address);
         }
     }
+}
+
+/// The same, and then the whole check of a mesh, which costs far more.
+#[track_caller]
+pub fn wait_for_mesh(hosts: &[&Host]) {
+    wait_for_contact(hosts);
     assert_mesh(hosts);
 }
 

@@ -12,7 +12,8 @@ use anyhow::{Context, Result, ensure};
 use self::rootfs::RootFs;
 use crate::build::{self, PRODUCT};
 use crate::setup::{self, Need};
-use crate::{process, tools, workspace};
+use crate::workspace::{self, Profile};
+use crate::{process, tools};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const MAX_IMAGE_BYTES: u64 = 30_000_000;
@@ -33,8 +34,8 @@ pub fn binaries() -> Result<PathBuf> {
         return Ok(prebuilt.into());
     }
     setup::ensure(&[Need::EbpfToolchain])?;
-    build::product_and(&[])?;
-    Ok(workspace::release_dir())
+    build::product_and(&[], Profile::Release)?;
+    Ok(Profile::Release.directory())
 }
 
 /// Makes the image and the tarball of the binaries in `binaries`.

@@ -1,110 +1,128 @@
-//! `cargo xtask bench`: each datapath beside a flannel-shaped set-up and bare hosts.
-//!
-//! Each row is two nodes joined by a veth. One pinned thread holds both ends of every connection,
-//! so the whole way of a packet, softirqs included, runs in that thread's time. The figures are
-//! therefore CPU cost, not a NIC's throughput. Every round samples every row, so that a noisy
-//! moment hits all alike, and a ratio only ever compares samples of one round.
+//! `cargo xtask bench`: overlay beside set-ups shaped like its peers, and at scale.
+//! docs/benchmark.md gives the method.
 
+mod assembler;
+mod chart;
+mod frames;
+mod kube_proxy;
+mod latency;
+mod made_up;
 mod meter;
+mod options;
+mod outside;
+mod pins;
+mod programs;
+mod refusal;
+mod remote;
 mod report;
 mod row;
+mod scale;
+mod shapes;
+mod statistics;
+mod testbed;
+mod throughput;
 mod workload;
 
-use std::time::Duration;
+use std::fs;
 
 use anyhow::{Context, Result};
-use clap::{Parser, ValueEnum};
+use clap::Parser;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use overlay_tests::{ControlPlane, Fabric};
 
-use crate::meter::Meter;
-use crate::report::{Report, Samples};
-use crate::row::{Row, Testbed};
-use crate::workload::Workload;
-
-/// Measures work per CPU-second, as a multiple of the flannel shape.
-#[derive(Parser)]
-#[command(bin_name = "cargo xtask bench")]
-struct Options {
-    /// The rows to measure beside flannel [default: all]
-    #[arg(long, value_enum, value_delimiter = ',')]
-    rows: Vec<Row>,
-    /// [default: all]
-    #[arg(long, value_enum, value_delimiter = ',')]
-    workloads: Vec<Workload>,
-    #[arg(long, default_value_t = 9, value_parser = clap::value_parser!(u16).range(1..=100))]
-    rounds: u16,
-    /// The length of one sample
-    #[arg(long, default_value_t = 250, value_parser = clap::value_parser!(u64).range(10..=5000))]
-    millis: u64,
-    /// Print JSON, with every sample, in place of the table
-    #[arg(long)]
-    json: bool,
-}
+use crate::kube_proxy::ProxyRules;
+use crate::options::{Options, Section};
+use crate::report::Report;
+use crate::row::{Route, Row};
+use crate::testbed::Testbed;
 
 fn main() -> Result<()> {
-    let mut options = Options::parse();
-    if !options.rows.is_empty() {
-        options.rows.push(Row::BASELINE);
+    let options = Options::parse();
+    if let Some(address) = options.hosts.serve {
+        return remote::serve(address, options.hosts.serve_seconds);
     }
-    let testbeds: Vec<_> = chosen(&options.rows)
-        .into_iter()
-        .map(Testbed::build)
-        .collect();
-    // Only now, or the agents would inherit the pin and share the measured core.
-    let meter = Meter::pin_thread()?;
-    let mut samples = Samples::new();
-    for workload in chosen(&options.workloads) {
-        eprintln!("measuring {}", workload.title());
-        measure(workload, &testbeds, &meter, &options, &mut samples)?;
-    }
-    let report = Report::new(&samples, options.rounds, options.millis)?;
-    if options.json {
-        println!("{}", serde_json::to_string_pretty(&report)?);
+    let mut report = Report::new(&options)?;
+    if options.hosts.remote.is_empty() {
+        measure_in_the_lab(&options, &mut report)?;
     } else {
-        print!("{report}");
+        remote::measure(&options, &mut report)?;
+    }
+    report.put_in_order();
+    print!("{}", report.render(options.json)?);
+    if let Some(directory) = &options.save {
+        let mut files = vec![
+            ("benchmark.md", report.render(false)?),
+            ("benchmark.json", report.render(true)?),
+        ];
+        files.extend(chart::draw(&report).map(|svg| ("benchmark.svg", svg)));
+        fs::create_dir_all(directory)
+            .and_then(|()| {
+                (files.iter()).try_for_each(|(name, text)| fs::write(directory.join(name), text))
+            })
+            .with_context(|| format!("cannot save in {}", directory.display()))?;
     }
     Ok(())
 }
 
-/// The selected values in their usual order, or all if none was selected.
-fn chosen<T: ValueEnum + PartialEq>(selected: &[T]) -> Vec<T> {
-    let wanted = |value: &&T| selected.is_empty() || selected.contains(value);
-    T::value_variants().iter().filter(wanted).cloned().collect()
-}
+fn measure_in_the_lab(options: &Options, report: &mut Report) -> Result<()> {
+    // Each pod's namespaces are held by descriptors.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
 
-fn measure(
-    workload: Workload,
-    testbeds: &[Testbed],
-    meter: &Meter,
-    options: &Options,
-    samples: &mut Samples,
-) -> Result<()> {
-    let name = |testbed: &Testbed| format!("{} on {}", workload.title(), testbed.row.title());
-    let sample = |testbed: &Testbed, length| {
-        let rate = workload.sample(&testbed.client, &testbed.server, meter, length);
-        rate.with_context(|| name(testbed))
-    };
-    let length = Duration::from_millis(options.millis);
-    let mut before = Vec::new();
-    for testbed in testbeds {
-        testbed.set_offloads(workload.offloads());
-        // Resolves neighbours and warms caches.
-        sample(testbed, length / 5)?;
-        before.push(testbed.traffic());
+    let shares_testbeds = [Section::PodToPod, Section::Latency, Section::Tools]
+        .into_iter()
+        .any(|section| options.wants(section));
+    let mut rows = options.rows();
+    if shares_testbeds && rows.contains(&Row::Flowtable) && !shapes::kernel_has_flowtables() {
+        rows.retain(|&row| row != Row::Flowtable);
+        report.note("This kernel lacks nftables flowtables, so that row is left out.");
     }
-    for round in 0..usize::from(options.rounds) {
-        // Each round starts one row later, so that no row always runs first.
-        for testbed in testbeds.iter().cycle().skip(round).take(testbeds.len()) {
-            let rate = sample(testbed, length)?;
-            samples
-                .entry((testbed.row, workload))
-                .or_default()
-                .push(rate);
+    let needs_rules =
+        options.wants(Section::Service) || shares_testbeds && rows.contains(&Row::KubeProxy);
+
+    // The control plane ends before anything else is measured.
+    let mut rules = None;
+    if needs_rules || options.wants(Section::Nodes) {
+        eprintln!("starting a control plane");
+        let fabric = Fabric::new();
+        let plane = ControlPlane::start(&fabric);
+        rules = needs_rules.then(|| ProxyRules::record(&fabric, &plane));
+        if options.wants(Section::Nodes) {
+            scale::nodes::measure(&fabric, &plane, options, report)?;
         }
     }
-    for (testbed, before) in testbeds.iter().zip(before) {
-        testbed
-            .verify_path(&before)
-            .with_context(|| name(testbed))?;
+
+    let build = |route| -> Result<Vec<_>> {
+        let rows = rows.iter().filter(|row| row.serves(route));
+        rows.map(|&row| Testbed::build(row, route, rules.as_ref(), options.scale.nodes))
+            .collect()
+    };
+    if shares_testbeds {
+        let testbeds = build(Route::PodToPod)?;
+        if options.wants(Section::PodToPod) {
+            throughput::measure(Route::PodToPod, &testbeds, options, report)?;
+        }
+        if options.wants(Section::Latency) {
+            latency::measure(&testbeds, options, report)?;
+        }
+        if options.wants(Section::Tools) {
+            outside::measure(&testbeds, options, report)?;
+        }
     }
-    Ok(())
+    for route in [Route::Service, Route::SameNode] {
+        if options.wants(route.section()) {
+            throughput::measure(route, &build(route)?, options, report)?;
+        }
+    }
+
+    type Measure = fn(&Options, &mut Report) -> Result<()>;
+    let others: [(Section, Measure); 4] = [
+        (Section::Refusal, refusal::measure),
+        (Section::Programs, programs::measure),
+        (Section::Subnets, scale::subnets::measure),
+        (Section::Add, scale::add::measure),
+    ];
+    (others.into_iter())
+        .filter(|&(section, _)| options.wants(section))
+        .try_for_each(|(_, measure)| measure(options, report))
 }

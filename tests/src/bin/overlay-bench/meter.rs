@@ -2,11 +2,13 @@
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::{fs, io};
+use std::{fs, io, panic, thread};
 
 use anyhow::{Context, Result};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
+
+const THIS_THREAD: Pid = Pid::from_raw(0);
 
 /// A thread's CPU clock leaves softirqs out on some kernels. So the meter takes the time that
 /// passed, less the time that other tasks kept the thread off its core. Waiting for a lost packet
@@ -17,16 +19,18 @@ pub struct Meter {
 }
 
 impl Meter {
-    /// Pins the calling thread, and those it starts, to its last core; the first takes most
-    /// interrupts.
-    pub fn pin_thread() -> Result<Self> {
-        let this_thread = Pid::from_raw(0);
-        let allowed = sched_getaffinity(this_thread)?;
-        let core = (0..CpuSet::count()).rfind(|&core| allowed.is_set(core) == Ok(true));
-        let core = core.context("no core is allowed")?;
+    /// Runs `work` on a thread that is pinned, with those it starts, to the last core; the first
+    /// takes most interrupts. Agents must be started outside, or they would share that core.
+    pub fn on_one_core<T: Send>(work: impl FnOnce(&Self) -> Result<T> + Send) -> Result<T> {
+        thread::scope(|scope| scope.spawn(|| work(&Self::pin_thread()?)).join())
+            .unwrap_or_else(|payload| panic::resume_unwind(payload))
+    }
+
+    fn pin_thread() -> Result<Self> {
+        let core = allowed_cores()?.pop().context("no core is allowed")?;
         let mut only = CpuSet::new();
         only.set(core)?;
-        sched_setaffinity(this_thread, &only)?;
+        sched_setaffinity(THIS_THREAD, &only)?;
         let name = format!("ksoftirqd/{core}\n");
         let ksoftirqd = fs::read_dir("/proc")?
             .filter_map(|entry| Some(entry.ok()?.path()))
@@ -62,6 +66,12 @@ impl Meter {
             .transpose()?;
         Ok((queued, deferred.unwrap_or_default().0))
     }
+}
+
+pub fn allowed_cores() -> Result<Vec<usize>> {
+    let allowed = sched_getaffinity(THIS_THREAD)?;
+    let cores = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true));
+    Ok(cores.collect())
 }
 
 fn running_and_queued(task: &Path) -> Result<(Duration, Duration)> {

@@ -1,0 +1,68 @@
+//! Frames for the programs that are fed by hand.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use etherparse::PacketBuilder;
+use overlay_tests::{Host, Namespace};
+
+use crate::workload::MESSAGE;
+
+/// On the nodes' network, but no node's.
+pub const STRANGER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 99);
+
+#[derive(Clone, Copy)]
+pub struct Device {
+    pub index: u32,
+    pub mac: [u8; 6],
+}
+
+impl Device {
+    pub fn of(namespace: &Namespace, name: &str) -> Self {
+        let link = &namespace.json(&format!("ip -j link show dev {name}"))[0];
+        let digits = link["address"].as_str().expect("a MAC").replace(':', "");
+        let [_, _, mac @ ..] = u64::from_str_radix(&digits, 16).expect("hex").to_be_bytes();
+        let index = link["ifindex"].as_u64().expect("an index") as u32;
+        Self { index, mac }
+    }
+
+    /// A small datagram, as this device receives it.
+    pub fn gets(self, from: Ipv4Addr, to: Ipv4Addr) -> Vec<u8> {
+        self.gets_datagram(from, to, 8080, &[0; MESSAGE])
+    }
+
+    pub fn gets_tunnelled(self, from: Ipv4Addr, to: Ipv4Addr, inner: &[u8]) -> Vec<u8> {
+        const VNI_1: [u8; 8] = [0x08, 0, 0, 0, 0, 0, 1, 0];
+        self.gets_datagram(from, to, 8472, &[&VNI_1, inner].concat())
+    }
+
+    fn gets_datagram(self, from: Ipv4Addr, to: Ipv4Addr, port: u16, payload: &[u8]) -> Vec<u8> {
+        let mut frame = Vec::new();
+        PacketBuilder::ethernet2([2, 0, 0, 0, 0, 1], self.mac)
+            .ipv4(from.octets(), to.octets(), 64)
+            .udp(40_000, port)
+            .write(&mut frame, payload)
+            .expect("the payload fits");
+        frame
+    }
+}
+
+pub fn ipv4(host: &Host) -> Ipv4Addr {
+    match host.address {
+        IpAddr::V4(address) => address,
+        IpAddr::V6(address) => panic!("{address} is no IPv4 address"),
+    }
+}
+
+/// `struct __sk_buff`, as far as the device.
+pub fn tc_context(device: Device) -> Vec<u8> {
+    bytes_of(&[0, 0, 0, 0, 0, 0, 0, 0, 0, 0, device.index])
+}
+
+/// `struct xdp_md`.
+pub fn xdp_context(device: Device, frame: &[u8]) -> Vec<u8> {
+    bytes_of(&[0, frame.len() as u32, 0, device.index, 0, 0])
+}
+
+fn bytes_of(words: &[u32]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_ne_bytes()).collect()
+}

@@ -1,0 +1,50 @@
+//! The rules that the real kube-proxy writes for one Service. They are recorded once and replayed
+//! on each node, so that no control plane runs during the measurements.
+
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::{Result, ensure};
+use overlay_tests::{ControlPlane, Fabric, Flannel, Host, KubeProxy, Node, NodeSpec, ProxyMode};
+
+use crate::workload::BACKEND_PORT;
+
+pub struct ProxyRules {
+    saved: String,
+    service: SocketAddr,
+    backend: IpAddr,
+}
+
+impl ProxyRules {
+    pub fn record(fabric: &Fabric, plane: &ControlPlane) -> Self {
+        let [proxied, home] = [NodeSpec::cedar(), NodeSpec::birch()].map(|s| fabric.add_node(&s));
+        plane.create(&proxied.spec.to_json());
+        let mut proxy = KubeProxy::spawn(plane, &proxied, ProxyMode::Iptables);
+        Flannel::install(&home);
+        let backend = home.add_pod("backend");
+        let service = plane.create_service("bench", BACKEND_PORT, &[&backend]);
+        proxy.wait_for_service(&service, &[&backend]);
+        let saved = proxied.sh("iptables-save");
+        drop(proxy);
+        plane.delete(&format!("node/{}", proxied.name()));
+        Self {
+            saved,
+            service: service.cluster_address,
+            backend: backend.address,
+        }
+    }
+
+    pub fn install(&self, node: &Node) {
+        node.write("/run/kube-proxy.rules", &self.saved);
+        node.sh("iptables-restore --noflush /run/kube-proxy.rules");
+    }
+
+    /// The ClusterIP and port. Every row gives birch's first pod the same address.
+    pub fn leading_to(&self, server: &Host) -> Result<SocketAddr> {
+        let (backend, server) = (self.backend, server.address);
+        ensure!(
+            backend == server,
+            "the rules lead to {backend}, not {server}"
+        );
+        Ok(self.service)
+    }
+}

@@ -1,0 +1,135 @@
+//! The command line.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Parser, ValueEnum, value_parser};
+use serde::Serialize;
+
+use crate::remote::Remote;
+use crate::row::Row;
+use crate::workload::Workload;
+
+/// Measures overlay beside set-ups shaped like flannel, Calico and Cilium, and prints Markdown.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench")]
+pub struct Options {
+    /// [default: all]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    sections: Vec<Section>,
+    /// The rows to measure beside flannel [default: all]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    rows: Vec<Row>,
+    /// [default: all]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    workloads: Vec<Workload>,
+    #[arg(long, default_value_t = 9, value_parser = value_parser!(u16).range(1..=100))]
+    pub rounds: u16,
+    /// The length of one sample
+    #[arg(long, default_value_t = 120, value_parser = value_parser!(u32).range(10..=5000))]
+    pub millis: u32,
+    /// The length of one run of iperf3 or sockperf
+    #[arg(long, default_value_t = 1, value_parser = value_parser!(u8).range(1..=60))]
+    pub tool_seconds: u8,
+    /// Print JSON, with every sample, in place of Markdown
+    #[arg(long)]
+    pub json: bool,
+    /// Also write benchmark.md, benchmark.json and the chart benchmark.svg there
+    #[arg(long, value_name = "DIRECTORY")]
+    pub save: Option<PathBuf>,
+
+    #[command(flatten, next_help_heading = "Scale")]
+    pub scale: Scale,
+    #[command(flatten, next_help_heading = "Two real hosts")]
+    pub hosts: Hosts,
+}
+
+#[derive(Args)]
+pub struct Scale {
+    /// Nodes in the API, and peers in the maps
+    #[arg(long, default_value_t = 5000, value_parser = value_parser!(u32).range(10..=30_000))]
+    pub nodes: u32,
+    /// How many changes of a Node are timed, and how many heartbeats make a batch
+    #[arg(long, default_value_t = 200, value_parser = value_parser!(u32).range(1..=10_000))]
+    pub changes: u32,
+    /// How long the idle agent is watched; its slowest timer runs every 30 s
+    #[arg(long, default_value_t = 31, value_parser = value_parser!(u64).range(1..=3600))]
+    pub idle_seconds: u64,
+    /// Subnets in the nodes file
+    #[arg(long, default_value_t = 50_000, value_parser = value_parser!(u32).range(10..=65_000))]
+    pub subnets: u32,
+    /// Pods on the node where ADD is timed
+    #[arg(long, default_value_t = 250, value_parser = value_parser!(u32).range(1..=250))]
+    pub pods: u32,
+}
+
+#[derive(Args)]
+pub struct Hosts {
+    /// Be the far end for `--remote`, on this TCP and UDP address
+    #[arg(long, value_name = "ADDRESS:PORT", conflicts_with = "remote")]
+    pub serve: Option<SocketAddr>,
+    /// How long to serve
+    #[arg(long, default_value_t = 600)]
+    pub serve_seconds: u64,
+    /// Measure the way to a `--serve`, from the network namespace at PATH if one is given.
+    /// Repeatable; the first is the baseline
+    #[arg(long, value_name = "NAME=ADDRESS:PORT[@PATH]", conflicts_with_all = ["sections", "rows"])]
+    pub remote: Vec<Remote>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Section {
+    /// Between pods on two nodes
+    PodToPod,
+    /// The same through a ClusterIP
+    Service,
+    /// Between pods on one node
+    SameNode,
+    /// p50 and p99 of a round trip
+    Latency,
+    /// iperf3 and sockperf, on two cores
+    Tools,
+    /// How fast a stranger's tunnel packets are dropped
+    Refusal,
+    /// Nanoseconds per packet and verified instructions
+    Programs,
+    /// Many Nodes on a real API server
+    Nodes,
+    /// Many subnets in a nodes file
+    Subnets,
+    /// CNI ADD on a full node
+    Add,
+    #[value(skip)]
+    Remote,
+}
+
+impl Options {
+    pub fn wants(&self, section: Section) -> bool {
+        self.sections.is_empty() || self.sections.contains(&section)
+    }
+
+    /// The baseline comes first.
+    pub fn rows(&self) -> Vec<Row> {
+        let mut rows = chosen(&self.rows);
+        if rows[0] != Row::BASELINE {
+            rows.insert(0, Row::BASELINE);
+        }
+        rows
+    }
+
+    pub fn workloads(&self) -> Vec<Workload> {
+        chosen(&self.workloads)
+    }
+
+    pub fn sample_length(&self) -> Duration {
+        Duration::from_millis(self.millis.into())
+    }
+}
+
+/// The selected values in their usual order, or all if none was selected.
+fn chosen<T: ValueEnum + PartialEq>(selected: &[T]) -> Vec<T> {
+    let wanted = |value: &&T| selected.is_empty() || selected.contains(value);
+    T::value_variants().iter().filter(wanted).cloned().collect()
+}

@@ -1,0 +1,56 @@
+//! Reads what an agent has pinned. Call these inside its node.
+
+use std::fs;
+use std::net::Ipv4Addr;
+use std::os::fd::{AsFd, AsRawFd};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use aya::maps::lpm_trie::Key;
+use aya::maps::{LpmTrie, Map, MapData};
+use overlay_common::abi::{FLOWS_VERSION, TABLES_VERSION};
+use overlay_common::tables::Peer;
+
+const ROOT: &str = "/sys/fs/bpf/overlay";
+
+/// Holds the programs too.
+pub fn tables() -> PathBuf {
+    format!("{ROOT}/tables-v{TABLES_VERSION}").into()
+}
+
+/// What the kernel charges for all the maps. Before Linux 6.4 that is an estimate for full ones.
+pub fn map_bytes() -> Result<u64> {
+    let mut total = 0;
+    for directory in [tables(), format!("{ROOT}/flows-v{FLOWS_VERSION}").into()] {
+        for pin in fs::read_dir(directory)? {
+            let pin = pin?;
+            if !pin.file_name().to_string_lossy().starts_with("overlay_") {
+                let map = MapData::from_pin(pin.path())?;
+                let descriptor = map.fd().as_fd().as_raw_fd();
+                total += proc_field(&format!("self/fdinfo/{descriptor}"), "memlock:")?;
+            }
+        }
+    }
+    Ok(total)
+}
+
+/// The number after `name` in a file under `/proc`.
+pub fn proc_field(file: &str, name: &str) -> Result<u64> {
+    let text = fs::read_to_string(format!("/proc/{file}"))?;
+    let rest = text.lines().find_map(|line| line.strip_prefix(name));
+    let number = rest.and_then(|rest| rest.split_whitespace().next()?.parse().ok());
+    number.with_context(|| format!("no {name} in /proc/{file}"))
+}
+
+pub struct Peers(LpmTrie<MapData, [u8; 4], Peer>);
+
+impl Peers {
+    pub fn open() -> Result<Self> {
+        let map = Map::from_map_data(MapData::from_pin(tables().join("peers_v4"))?)?;
+        Ok(Self(map.try_into()?))
+    }
+
+    pub fn owner_of(&self, pod: Ipv4Addr) -> Option<Peer> {
+        self.0.get(&Key::new(32, pod.octets()), 0).ok()
+    }
+}

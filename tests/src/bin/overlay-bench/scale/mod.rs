@@ -1,0 +1,52 @@
+//! The agent and the plugin in a large cluster and on a full node.
+
+pub mod add;
+mod api;
+pub mod nodes;
+pub mod subnets;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use overlay_tests::{Agent, Node, VXLAN_DEVICE};
+
+use crate::{made_up, pins};
+
+const PATIENCE: Duration = Duration::from_secs(300);
+const MEBIBYTE: f64 = 1_048_576.0;
+
+/// Starts an agent with its default settings. Returns it, and the seconds until it was ready with
+/// all `peers` made-up nodes in both the map and the routes.
+fn start_agent(node: &Node, source: &[&str], peers: u32) -> Result<(Agent, f64)> {
+    let start = Instant::now();
+    let mut agent = Agent::spawn(node, &[source, &["--peer-probes=true"]].concat());
+    while !agent.is_ready() {
+        let is_hopeful = agent.process.exit_status().is_none() && start.elapsed() < PATIENCE;
+        ensure!(is_hopeful, "the agent did not get ready:\n{}", agent.log());
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    let seconds = start.elapsed().as_secs_f64();
+
+    let map = node.run(pins::Peers::open)?;
+    let is_mapped = |&index: &u32| map.owner_of(made_up::in_subnet(index, 2)).is_some();
+    let mapped = (0..peers).filter(is_mapped).count();
+    let routes = format!(
+        "ip route show root {} dev {VXLAN_DEVICE}",
+        made_up::POD_NETWORK
+    );
+    let routed = node.sh(&routes).lines().count();
+    ensure!(
+        mapped.min(routed) == peers as usize,
+        "the agent was ready with {mapped} of {peers} peers in its map and {routed} in its routes"
+    );
+    Ok((agent, seconds))
+}
+
+fn peak_rss_mebibytes(agent: &Agent) -> Result<f64> {
+    let status = format!("{}/status", agent.process.pid());
+    Ok(pins::proc_field(&status, "VmHWM:")? as f64 / 1024.0)
+}
+
+fn map_mebibytes(node: &Node) -> Result<f64> {
+    Ok(node.run(pins::map_bytes)? as f64 / MEBIBYTE)
+}

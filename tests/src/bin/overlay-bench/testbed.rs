@@ -1,0 +1,211 @@
+//! Two nodes joined by a veth and set up as one row, and the proof that traffic took its path.
+
+use anyhow::{Context, Result, ensure};
+use ipnetwork::IpNetwork;
+use overlay_tests::{
+    Agent, Flannel, Host, NIC, NODES_FILE, Node, NodeSpec, Offloads, Pod, VXLAN_DEVICE,
+};
+
+use crate::kube_proxy::ProxyRules;
+use crate::row::{Route, Row};
+use crate::workload::Ends;
+use crate::{made_up, shapes};
+
+/// The share of packets that may miss the fast path in a row that is named for it.
+const SLOW_SHARE: f64 = 0.01;
+/// Neighbour discovery and the like, which weigh on a very short run.
+const STRAY_PACKETS: u64 = 30;
+
+pub struct Testbed {
+    pub row: Row,
+    pub ends: Ends,
+    route: Route,
+    nodes: [Node; 2],
+    _pods: Vec<Pod>,
+    _agents: Vec<Agent>,
+}
+
+/// Packets that both nodes have counted.
+#[derive(Debug, Default)]
+struct Traffic {
+    wire: u64,
+    tunnel_device: u64,
+    fast: u64,
+    by_xdp: u64,
+    handed_on: u64,
+    past_the_flowtable: u64,
+}
+
+impl Testbed {
+    pub fn build(row: Row, route: Route, rules: Option<&ProxyRules>, peers: u32) -> Result<Self> {
+        eprintln!("setting up {}", row.title());
+        let mut specs = [NodeSpec::alder(), NodeSpec::birch()];
+        if row == Row::Ipv6 {
+            for (spec, range) in specs.iter_mut().zip(["fd71:0:0:1::/64", "fd71:0:0:2::/64"]) {
+                spec.pod_cidrs.push(range.parse()?);
+            }
+        }
+        let nodes = Node::back_to_back(specs.each_ref());
+        let rules = rules.filter(|_| route == Route::Service || row == Row::KubeProxy);
+        if let Some(rules) = rules {
+            // First, since kube-proxy puts its rules ahead of any others.
+            nodes.iter().for_each(|node| rules.install(node));
+        }
+        let homes = [0, usize::from(route != Route::SameNode)];
+        let (mut pods, mut agents) = (Vec::new(), Vec::new());
+        let mut add_pods = || {
+            pods.extend(homes.map(|home| nodes[home].add_pod("pod")));
+            [0, 1].map(|side| address_of(&pods[side], row == Row::Ipv6))
+        };
+        let [client, server] = match row {
+            Row::KubeProxy | Row::Host => nodes.each_ref().map(|node| Host::clone(node)),
+            Row::Calico => shapes::calico(&nodes, homes),
+            Row::Cilium => shapes::cilium(&nodes, homes)?,
+            Row::Flannel | Row::Flowtable => {
+                Flannel::install_mesh(&nodes.each_ref());
+                add_pods()
+            }
+            Row::Tc | Row::Xdp | Row::Kernel | Row::Direct | Row::Ipv6 | Row::Peers => {
+                agents = start_agents(row, &nodes, peers);
+                add_pods()
+            }
+        };
+        if row == Row::Flowtable {
+            nodes.iter().for_each(shapes::add_flowtable);
+        }
+        let service = rules.filter(|_| route == Route::Service);
+        let service = service.map(|rules| rules.leading_to(&server)).transpose()?;
+        Ok(Self {
+            row,
+            ends: Ends {
+                client,
+                server,
+                service,
+            },
+            route,
+            nodes,
+            _pods: pods,
+            _agents: agents,
+        })
+    }
+
+    pub fn set_offloads(&self, offloads: Offloads) {
+        (self.nodes.iter()).for_each(|node| node.set_offloads(offloads));
+    }
+
+    /// All namespaces share one hash table, so one row's entries would slow the others.
+    pub fn forget_connections(&self) {
+        for node in &self.nodes {
+            let count = node.read("/proc/sys/net/netfilter/nf_conntrack_count");
+            if count.is_ok_and(|count| count.trim() != "0") {
+                node.sh("conntrack --flush");
+            }
+        }
+    }
+
+    /// Runs `work`, and fails unless each testbed's traffic took the path that it is named for.
+    /// A flowtable takes only flows that are `long_lived`: answered, and more than a few packets.
+    pub fn verifying<T>(
+        testbeds: &[Self],
+        long_lived: bool,
+        work: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let before: Vec<_> = testbeds.iter().map(Self::traffic).collect();
+        let result = work()?;
+        for (testbed, before) in testbeds.iter().zip(before) {
+            let verified = testbed.verify(&testbed.traffic().since(&before), long_lived);
+            verified.context(testbed.row.title())?;
+        }
+        Ok(result)
+    }
+
+    fn traffic(&self) -> Traffic {
+        let mut traffic = Traffic::default();
+        for node in &self.nodes {
+            traffic.wire += node.device_counters(NIC).packets();
+            if !matches!(self.row, Row::KubeProxy | Row::Host) {
+                traffic.tunnel_device += node.device_counters(VXLAN_DEVICE).packets();
+            }
+            if self.row == Row::Flowtable {
+                traffic.past_the_flowtable += shapes::packets_past_the_flowtable(node);
+            }
+            if self.row.agent_flags().is_some() {
+                let status = node.status();
+                let slow = (status.counters.values()).filter(|count| count.action == "kernel");
+                traffic.handed_on += slow.map(|count| count.packets).sum::<u64>();
+                traffic.fast += status.fast_packets();
+                traffic.by_xdp += status.packets("decap_xdp");
+            }
+        }
+        traffic
+    }
+
+    fn verify(&self, traffic: &Traffic, long_lived: bool) -> Result<()> {
+        let allowance = (traffic.fast as f64 * SLOW_SHARE) as u64 + STRAY_PACKETS;
+        let is_fast = traffic.fast > 0 && traffic.handed_on.max(traffic.tunnel_device) <= allowance;
+        let is_tunnelled = traffic.tunnel_device > 0;
+        let as_claimed = match (self.route, self.row) {
+            // Only kube-proxy's rules lead from the ClusterIP to the server.
+            (Route::Service, _) => is_tunnelled,
+            (Route::SameNode, Row::Tc) => is_fast && traffic.wire <= STRAY_PACKETS,
+            (Route::SameNode, _) => traffic.wire <= STRAY_PACKETS,
+            (_, Row::Tc | Row::Ipv6 | Row::Peers) => is_fast && traffic.by_xdp == 0,
+            (_, Row::Direct) => is_fast && self.is_routed_directly(),
+            (_, Row::Xdp) => is_fast && traffic.by_xdp > 0,
+            (_, Row::Flowtable) if long_lived => {
+                traffic.past_the_flowtable < traffic.tunnel_device / 2
+            }
+            (_, Row::Flannel | Row::Flowtable | Row::Calico | Row::Cilium | Row::Kernel) => {
+                is_tunnelled && traffic.fast == 0
+            }
+            (_, Row::KubeProxy | Row::Host) => traffic.wire > 0,
+        };
+        ensure!(as_claimed, "the traffic took another path: {traffic:?}");
+        Ok(())
+    }
+
+    fn is_routed_directly(&self) -> bool {
+        let question = format!("ip -j route get {}", self.ends.server.address);
+        self.nodes[0].json(&question)[0]["dev"] == NIC
+    }
+}
+
+impl Traffic {
+    fn since(&self, earlier: &Self) -> Self {
+        Self {
+            wire: self.wire - earlier.wire,
+            tunnel_device: self.tunnel_device - earlier.tunnel_device,
+            fast: self.fast - earlier.fast,
+            by_xdp: self.by_xdp - earlier.by_xdp,
+            handed_on: self.handed_on - earlier.handed_on,
+            past_the_flowtable: self.past_the_flowtable - earlier.past_the_flowtable,
+        }
+    }
+}
+
+fn start_agents(row: Row, nodes: &[Node; 2], peers: u32) -> Vec<Agent> {
+    let mut cluster: Vec<_> = nodes.iter().map(|node| node.spec.clone()).collect();
+    if row == Row::Peers {
+        cluster.extend((0..peers).map(made_up::node));
+        made_up::route(&nodes[0], &nodes[1]);
+        made_up::route(&nodes[1], &nodes[0]);
+    }
+    let flags = row.agent_flags().unwrap_or_default();
+    let start = |node: &Node| {
+        node.write_nodes_file(cluster.iter().map(NodeSpec::to_json));
+        Agent::start(node, &[&["--nodes-file", NODES_FILE], flags].concat())
+    };
+    nodes.iter().map(start).collect()
+}
+
+fn address_of(pod: &Pod, ipv6: bool) -> Host {
+    let addresses = pod.result["ips"].as_array().into_iter().flatten();
+    let address = addresses
+        .filter_map(|entry| entry["address"].as_str()?.parse::<IpNetwork>().ok())
+        .find(|address| address.is_ipv6() == ipv6)
+        .unwrap_or_else(|| panic!("no address of the row's family in {}", pod.result));
+    Host {
+        namespace: pod.namespace.clone(),
+        address: address.ip(),
+    }
+}
