@@ -130,9 +130,19 @@ impl Agent {
 
     /// Starts the agent on a nodes file that lists `cluster`, and waits until it is ready.
     pub fn start_on_nodes_file(node: &Node, cluster: &[NodeSpec], datapath: Datapath) -> Self {
+        Self::start_on_nodes_file_with(node, cluster, datapath, &[])
+    }
+
+    pub fn start_on_nodes_file_with(
+        node: &Node,
+        cluster: &[NodeSpec],
+        datapath: Datapath,
+        flags: &[&str],
+    ) -> Self {
         node.write_nodes_file(cluster.iter().map(NodeSpec::to_json));
         let datapath = datapath.to_string();
-        Self::start(node, &["--nodes-file", NODES_FILE, "--datapath", &datapath])
+        let usual = ["--nodes-file", NODES_FILE, "--datapath", &datapath];
+        Self::start(node, &[&usual, flags].concat())
     }
 
     pub fn wait_ready(&mut self) {

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::ops::{Deref, Sub};
 
-use crate::Namespace;
+use crate::{Family, Namespace};
 
 /// Something that traffic can be sent from and to.
 #[derive(Clone)]
@@ -15,6 +15,16 @@ pub struct Host {
 impl Host {
     pub fn at(&self, port: u16) -> SocketAddr {
         SocketAddr::new(self.address, port)
+    }
+
+    pub fn family(&self) -> Family {
+        Family::of(self.address)
+    }
+
+    /// The same machine, by another of its addresses.
+    pub fn with_address(&self, address: IpAddr) -> Self {
+        let namespace = self.namespace.clone();
+        Self { namespace, address }
     }
 }
 

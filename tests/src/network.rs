@@ -1,6 +1,6 @@
 //! The usual starting point: nodes on a fabric, each with a ready agent and one pod.
 
-use crate::{Agent, Datapath, Fabric, Host, Node, NodeSpec, Pod, assert_mesh};
+use crate::{Agent, Datapath, Fabric, Host, Node, NodeSpec, Pod, Stack, assert_mesh};
 
 pub struct Member {
     pub pod: Pod,
@@ -17,12 +17,20 @@ impl<const NODES: usize> Network<NODES> {
     /// Starts alder, birch and cedar, or the first of them, on a nodes file: one for each datapath
     /// given. Their pods are pa, pb and pc.
     pub fn start(datapaths: [Datapath; NODES]) -> Self {
-        const { assert!(NODES <= 3, "there are three standard nodes") };
-        let specs = &[NodeSpec::alder(), NodeSpec::birch(), NodeSpec::cedar()][..NODES];
+        Self::start_with([Stack::IPV4; NODES], datapaths, &[])
+    }
+
+    /// As [`Self::start`], with each node's families and further flags for every agent.
+    pub fn start_with(
+        stacks: [Stack; NODES],
+        datapaths: [Datapath; NODES],
+        flags: &[&str],
+    ) -> Self {
+        let specs = NodeSpec::standard(stacks);
         let fabric = Fabric::new();
         let members = std::array::from_fn(|index| {
             let node = fabric.add_node(&specs[index]);
-            let agent = Agent::start_on_nodes_file(&node, specs, datapaths[index]);
+            let agent = Agent::start_on_nodes_file_with(&node, &specs, datapaths[index], flags);
             let pod = node.add_pod(["pa", "pb", "pc"][index]);
             Member { pod, agent, node }
         });

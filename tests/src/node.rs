@@ -10,14 +10,15 @@ use ipnetwork::IpNetwork;
 use serde_json::{Value, json};
 
 use crate::cni::PLUGIN_DIR;
+use crate::fabric::{add_address, same_digits, twin};
 use crate::namespace::mount_new;
-use crate::{Host, Namespace, Offloads, tools};
+use crate::{Family, Host, Namespace, Offloads, Stack, tools};
 
 /// Every machine's NIC.
 pub const NIC: &str = "enp4s0f0";
 /// The kernel's tunnel device, under flannel and overlay alike.
 pub const VXLAN_DEVICE: &str = "flannel.1";
-/// Holds every node's pod range.
+/// Holds every node's IPv4 pod range.
 pub const POD_NETWORK: &str = "10.71.0.0/16";
 /// Where [`Node::write_nodes_file`] writes.
 pub const NODES_FILE: &str = "/etc/overlay/nodes.json";
@@ -27,6 +28,8 @@ pub const NODES_FILE: &str = "/etc/overlay/nodes.json";
 pub struct NodeSpec {
     pub name: String,
     pub address: IpAddr,
+    /// A dual-stack node's InternalIP of the other family.
+    pub second_address: Option<IpAddr>,
     pub pod_cidrs: Vec<IpNetwork>,
 }
 
@@ -35,6 +38,7 @@ impl NodeSpec {
         Self {
             name: name.to_owned(),
             address: address.parse().expect("a node address"),
+            second_address: None,
             pod_cidrs: vec![pod_cidr.parse().expect("a pod range")],
         }
     }
@@ -52,14 +56,61 @@ impl NodeSpec {
         Self::new("cedar", "198.51.100.13", "10.71.3.0/24")
     }
 
+    /// alder, birch and cedar, or the first of them, each in its own families.
+    pub fn standard<const NODES: usize>(stacks: [Stack; NODES]) -> [Self; NODES] {
+        const { assert!(NODES <= 3, "there are three standard nodes") };
+        let nodes = [Self::alder, Self::birch, Self::cedar];
+        std::array::from_fn(|index| nodes[index]().with_stack(stacks[index]))
+    }
+
+    /// An IPv4 node in other families. With IPv6, 192.0.2.11 is 2001:db8:71::11 and 10.71.1.0/24 is
+    /// fd71:0:0:1::/64.
+    pub fn with_stack(self, stack: Stack) -> Self {
+        let ipv4_range = self.pod_cidrs[0];
+        let IpAddr::V4(start) = ipv4_range.ip() else {
+            panic!("{ipv4_range} is not IPv4");
+        };
+        let ipv6_range = format!("fd71:0:0:{:x}::/64", same_digits(start.octets()[2]));
+        let ipv6_range = ipv6_range.parse().expect("a pod range");
+        let address = |&family: &Family| twin(self.address, family);
+        let range = |family: &Family| family.pick(ipv4_range, ipv6_range);
+        Self {
+            address: address(&stack.underlay[0]),
+            second_address: stack.underlay.get(1).map(address),
+            pod_cidrs: stack.pods.iter().map(range).collect(),
+            name: self.name,
+        }
+    }
+
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        [self.address]
+            .into_iter()
+            .chain(self.second_address)
+            .collect()
+    }
+
+    pub fn address_in(&self, family: Family) -> Option<IpAddr> {
+        (self.addresses().into_iter()).find(|&address| family.has(address))
+    }
+
+    pub fn pod_cidr_in(&self, family: Family) -> Option<IpNetwork> {
+        (self.pod_cidrs.iter().copied()).find(|range| family.has(range.ip()))
+    }
+
+    pub fn pod_families(&self) -> impl Iterator<Item = Family> {
+        self.pod_cidrs.iter().map(|range| Family::of(range.ip()))
+    }
+
     /// The Node object, as a kubelet and the range allocator would leave it.
     pub fn to_json(&self) -> Value {
+        let internal = |address| json!({ "type": "InternalIP", "address": address });
+        let addresses: Vec<_> = self.addresses().into_iter().map(internal).collect();
         json!({
             "apiVersion": "v1",
             "kind": "Node",
             "metadata": { "name": self.name },
             "spec": { "podCIDR": self.pod_cidrs.first(), "podCIDRs": self.pod_cidrs },
-            "status": { "addresses": [{ "type": "InternalIP", "address": self.address }] },
+            "status": { "addresses": addresses },
         })
     }
 }
@@ -91,14 +142,27 @@ impl Node {
         node
     }
 
-    /// Two nodes of one /24 joined by a single veth, so that no switch adds to what is measured.
+    /// Two nodes of one link joined by a single veth, so that no switch adds to what is measured.
     pub fn back_to_back(specs: [&NodeSpec; 2]) -> [Self; 2] {
         let nodes = specs.map(|spec| Self::boot(spec, None));
         nodes[0].connect(NIC, &nodes[1], NIC);
         for node in &nodes {
-            node.sh(&format!("ip address add {}/24 dev {NIC}", node.address));
+            for address in node.spec.addresses() {
+                node.sh(&add_address(NIC, address));
+            }
         }
         nodes
+    }
+
+    /// The same node, by its address of that family.
+    #[track_caller]
+    pub fn using(&self, family: Family) -> Self {
+        let address = self.spec.address_in(family);
+        let host = self.with_address(address.expect("the node has an address of that family"));
+        Self {
+            host,
+            ..self.clone()
+        }
     }
 
     /// Links one of the reference plugins into `/opt/cni/bin`.

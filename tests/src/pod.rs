@@ -1,6 +1,7 @@
 //! Pods: a namespace each, networked by the node's CNI chain.
 
 use std::fs;
+use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -10,7 +11,7 @@ use serde_json::{Map, Value, json};
 
 use crate::cni::run_chain;
 use crate::namespace::change_mount;
-use crate::{CniError, Host, Namespace, Node, Protocol, Verb};
+use crate::{CniError, Family, Host, Namespace, Node, Protocol, Verb};
 
 /// What the runtime is asked for.
 #[derive(Clone, Debug)]
@@ -89,11 +90,10 @@ impl Sandbox {
         let result = run_chain(&self, Verb::Add, Value::Null).inspect_err(|_| {
             let _ = run_chain(&self, Verb::Del, Value::Null);
         })?;
-        let address: IpNetwork = serde_json::from_value(result["ips"][0]["address"].clone())
-            .unwrap_or_else(|error| panic!("no address in {result}: {error}"));
+        let address = addresses_in(&result).next();
         let host = Host {
             namespace: self.namespace.clone(),
-            address: address.ip(),
+            address: address.unwrap_or_else(|| panic!("no address in {result}")),
         };
         Ok(Pod {
             sandbox: self,
@@ -101,6 +101,12 @@ impl Sandbox {
             host,
         })
     }
+}
+
+fn addresses_in(result: &Value) -> impl Iterator<Item = IpAddr> {
+    let entries = result["ips"].as_array().into_iter().flatten();
+    let ranges = entries.filter_map(|entry| entry["address"].as_str()?.parse::<IpNetwork>().ok());
+    ranges.map(|range| range.ip())
 }
 
 impl Drop for Sandbox {
@@ -123,6 +129,23 @@ pub struct Pod {
 }
 
 impl Pod {
+    /// In the order of ADD's result. As a [`Host`], the pod goes by the first.
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        addresses_in(&self.result).collect()
+    }
+
+    /// The same pod, by its address of that family.
+    #[track_caller]
+    pub fn using(&self, family: Family) -> Host {
+        let address = addresses_in(&self.result).find(|&address| family.has(address));
+        self.with_address(address.expect("the pod has an address of that family"))
+    }
+
+    /// Makes the pod itself go by its address of that family from now on.
+    pub fn switch_to(&mut self, family: Family) {
+        self.host = self.using(family);
+    }
+
     pub fn check(&self) -> Result<(), CniError> {
         run_chain(&self.sandbox, Verb::Check, self.result.clone()).map(drop)
     }

@@ -1,15 +1,17 @@
 //! etcd and the API server, as plain processes on the fabric's router.
 
+use std::net::UdpSocket;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
 use crate::namespace::stdout_of;
-use crate::{Agent, Daemon, Datapath, Fabric, Host, Namespace, Node, POD_NETWORK, http};
+use crate::{Agent, Daemon, Datapath, Fabric, Family, Host, Namespace, Node, POD_NETWORK, http};
 
 pub const SERVICE_NETWORK: &str = "10.96.0.0/16";
 
+const DUAL_STACK_SERVICE_NETWORKS: &str = "10.96.0.0/16,fd96::/112";
 const PORT: u16 = 6443;
 const ETCD: &str = "127.0.0.1:2379";
 const ADMIN_TOKEN: &str = "lab-admin";
@@ -22,6 +24,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct ControlPlane {
     host: Host,
+    service_networks: &'static str,
     controller_manager: Option<Daemon>,
     api_server: Daemon,
     _etcd: Daemon,
@@ -30,6 +33,15 @@ pub struct ControlPlane {
 impl ControlPlane {
     /// Returns once the API is ready. It enforces RBAC, and runs no controllers.
     pub fn start(fabric: &Fabric) -> Self {
+        Self::start_with(fabric, SERVICE_NETWORK)
+    }
+
+    /// As [`Self::start`], with a Service range of each family.
+    pub fn start_dual_stack(fabric: &Fabric) -> Self {
+        Self::start_with(fabric, DUAL_STACK_SERVICE_NETWORKS)
+    }
+
+    fn start_with(fabric: &Fabric, service_networks: &'static str) -> Self {
         let host = Host::clone(fabric);
         let tokens = format!("{ADMIN_TOKEN},admin,admin,system:masters\n");
         host.write(format!("{DIRECTORY}/tokens.csv"), &tokens);
@@ -37,16 +49,18 @@ impl ControlPlane {
         // rustls refuses a server certificate that claims to be a CA.
         host.sh(&format!(
             "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 7 \
-                 -subj /CN=kubernetes -addext subjectAltName=IP:{},IP:10.96.0.1 \
+                 -subj /CN=kubernetes -addext subjectAltName=IP:{},IP:{},IP:10.96.0.1 \
                  -addext basicConstraints=critical,CA:FALSE -keyout {KEY} -out {CERTIFICATE}",
-            host.address
+            host.address,
+            host.twin(Family::V6).address,
         ));
         // An API server that finds etcd down backs off for a second or more.
         etcd.wait_for("health", START_TIMEOUT, |_| {
             http::expect_ok(&host, ETCD, "/health")
         });
         let mut plane = Self {
-            api_server: spawn_api_server(&host),
+            api_server: spawn_api_server(&host, service_networks),
+            service_networks,
             controller_manager: None,
             _etcd: etcd,
             host,
@@ -78,7 +92,7 @@ impl ControlPlane {
 
     pub fn restart_api_server(&mut self) {
         self.stop_api_server();
-        self.api_server = spawn_api_server(&self.host);
+        self.api_server = spawn_api_server(&self.host, self.service_networks);
         self.wait_ready();
     }
 
@@ -97,18 +111,34 @@ impl ControlPlane {
             "contexts": [{ "name": "lab", "context": { "cluster": "lab", "user": "lab" } }],
             "users": [{ "name": "lab", "user": { "token": token.trim() } }],
             "clusters": [{ "name": "lab", "cluster": {
-                "server": format!("https://{}", self.host.at(PORT)),
+                "server": format!("https://{}", self.as_seen_from(machine).at(PORT)),
                 "certificate-authority-data": self.host.sh(&format!("base64 -w0 {CERTIFICATE}")),
             }}],
         });
         machine.write(path, &config.to_string());
     }
 
+    /// By its IPv6 address only to a machine that can reach no other.
+    fn as_seen_from(&self, machine: &Namespace) -> Host {
+        let has_route = |&family: &Family| {
+            // Connecting a UDP socket looks the route up, and sends nothing.
+            let socket = machine.run(|| UdpSocket::bind((family.unspecified(), 0)));
+            socket.is_ok_and(|socket| socket.connect(self.host.twin(family).at(PORT)).is_ok())
+        };
+        let family = Family::BOTH.into_iter().find(has_route);
+        self.host.twin(family.unwrap_or(Family::V4))
+    }
+
     /// Starts an agent that watches this API, and waits until it is ready. Its Node must exist.
     pub fn start_agent(&self, node: &Node, datapath: Datapath) -> Agent {
+        self.start_agent_with(node, datapath, &[])
+    }
+
+    pub fn start_agent_with(&self, node: &Node, datapath: Datapath, flags: &[&str]) -> Agent {
         let kubeconfig = self.install_admin_kubeconfig(node);
         let datapath = datapath.to_string();
-        Agent::start(node, &["--kubeconfig", kubeconfig, "--datapath", &datapath])
+        let usual = ["--kubeconfig", kubeconfig, "--datapath", &datapath];
+        Agent::start(node, &[&usual, flags].concat())
     }
 
     pub fn try_kubectl(&self, arguments: &[&str], input: &str) -> Result<String> {
@@ -160,7 +190,7 @@ fn spawn_etcd(host: &Host) -> Daemon {
     Daemon::spawn("etcd", command)
 }
 
-fn spawn_api_server(host: &Host) -> Daemon {
+fn spawn_api_server(host: &Host, service_networks: &str) -> Daemon {
     let mut command = host.command("kube-apiserver");
     command
         // Start-up is mostly allocation, so collecting less often shortens it.
@@ -178,7 +208,7 @@ fn spawn_api_server(host: &Host) -> Daemon {
         .args(["--service-account-key-file", CERTIFICATE])
         .args(["--service-account-signing-key-file", KEY])
         .arg("--service-account-issuer=https://kubernetes.default.svc")
-        .args(["--service-cluster-ip-range", SERVICE_NETWORK])
+        .args(["--service-cluster-ip-range", service_networks])
         .args(["--authorization-mode=Node,RBAC", "--allow-privileged"])
         .arg("--enable-priority-and-fairness=false");
     Daemon::spawn("kube-apiserver", command)

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use serde_json::{Value, json};
 
-use crate::{ControlPlane, Pod, Protocol};
+use crate::{ControlPlane, Family, Pod, Protocol};
 
 /// A NodePort Service that carries TCP and UDP on the same port numbers.
 #[derive(Clone, Debug)]
@@ -13,6 +13,12 @@ pub struct Service {
     pub cluster_address: SocketAddr,
     pub node_port: u16,
     target_port: u16,
+}
+
+impl Service {
+    pub fn family(&self) -> Family {
+        Family::of(self.cluster_address.ip())
+    }
 }
 
 impl ControlPlane {
@@ -75,12 +81,27 @@ impl ControlPlane {
 
     /// Creates a Service on port 80 that leads to `target_port` of the backends.
     pub fn create_service(&self, name: &str, target_port: u16, backends: &[&Pod]) -> Service {
+        self.create_service_in(Family::V4, name, target_port, backends)
+    }
+
+    /// IPv6 needs [`Self::start_dual_stack`].
+    pub fn create_service_in(
+        &self,
+        family: Family,
+        name: &str,
+        target_port: u16,
+        backends: &[&Pod],
+    ) -> Service {
         const PORT: u16 = 80;
         let stored = self.create(&json!({
             "apiVersion": "v1",
             "kind": "Service",
             "metadata": { "name": name },
-            "spec": { "type": "NodePort", "ports": both_protocols(PORT) },
+            "spec": {
+                "type": "NodePort",
+                "ipFamilies": [family.name()],
+                "ports": both_protocols(PORT),
+            },
         }));
         let spec = &stored["spec"];
         let cluster_ip = serde_json::from_value(spec["clusterIP"].clone()).expect("a ClusterIP");
@@ -100,7 +121,7 @@ impl ControlPlane {
     pub fn set_backends(&self, service: &Service, backends: &[&Pod]) {
         let endpoint = |pod: &&Pod| {
             json!({
-                "addresses": [pod.address],
+                "addresses": [pod.using(service.family()).address],
                 "nodeName": pod.sandbox.node.name(),
                 "conditions": { "ready": true },
             })
@@ -112,7 +133,7 @@ impl ControlPlane {
                 "name": service.name,
                 "labels": { "kubernetes.io/service-name": service.name },
             },
-            "addressType": if service.cluster_address.is_ipv4() { "IPv4" } else { "IPv6" },
+            "addressType": service.family().name(),
             "ports": both_protocols(service.target_port),
             "endpoints": backends.iter().map(endpoint).collect::<Vec<_>>(),
         }));

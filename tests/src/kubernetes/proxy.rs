@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 
-use crate::{ControlPlane, Daemon, Node, POD_NETWORK, Pod, Service};
+use crate::{ControlPlane, Daemon, Family, Node, Pod, Service};
 
 const SYNC_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -23,11 +23,15 @@ pub struct KubeProxy {
 impl KubeProxy {
     /// Starts it without waiting. The node's Node object must exist.
     pub fn spawn(plane: &ControlPlane, node: &Node, mode: ProxyMode) -> Self {
+        let mut networks: Vec<_> = node.spec.pod_families().map(Family::pod_network).collect();
+        if networks.is_empty() {
+            networks.push(node.family().pod_network());
+        }
         let mut command = node.command("kube-proxy");
         command
             .args(["--kubeconfig", plane.install_admin_kubeconfig(node)])
             .args(["--proxy-mode", &format!("{mode:?}").to_lowercase()])
-            .args(["--cluster-cidr", POD_NETWORK])
+            .args(["--cluster-cidr", &networks.join(",")])
             .arg("--iptables-min-sync-period=0")
             // By default it would change a machine-wide limit, and ask for a right it may lack.
             .args(["--conntrack-max-per-core=0", "--oom-score-adj=0"]);
@@ -41,17 +45,24 @@ impl KubeProxy {
     /// Waits until the node's rules lead from the Service to each of these backends. It reads the
     /// rules rather than send a probe, which would leave flows behind.
     pub fn wait_for_service(&mut self, service: &Service, backends: &[&Pod]) {
-        let name = &service.name;
+        let (name, family) = (&service.name, service.family());
+        let ip = family.netfilter_name();
         let what = format!("rules for the Service {name}");
         self.process.wait_for(&what, SYNC_TIMEOUT, |_| {
-            let rules = self.node.try_sh(match self.mode {
-                ProxyMode::Iptables => "iptables-save -t nat",
-                ProxyMode::Nftables => "nft list table ip kube-proxy",
+            let rules = self.node.try_sh(&match self.mode {
+                ProxyMode::Iptables => format!("{ip}tables-save -t nat"),
+                ProxyMode::Nftables => format!("nft list table {ip} kube-proxy"),
             })?;
-            for address in backends.iter().map(|pod| pod.address) {
+            for address in backends.iter().map(|pod| pod.using(family).address) {
                 let rule = match self.mode {
-                    ProxyMode::Iptables => format!("default/{name}:udp -> {address}:"),
-                    ProxyMode::Nftables => format!("default/{name}/udp/udp__{address}/"),
+                    ProxyMode::Iptables => {
+                        let host = family.pick(address.to_string(), format!("[{address}]"));
+                        format!("default/{name}:udp -> {host}:")
+                    }
+                    // A chain's name cannot hold a colon.
+                    ProxyMode::Nftables => {
+                        format!("default/{name}/udp/udp__{address}/").replace(':', ".")
+                    }
                 };
                 ensure!(rules.contains(&rule), "none leads to {address}");
             }

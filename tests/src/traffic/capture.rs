@@ -74,7 +74,8 @@ impl CapturedPackets {
         let faulty = self.fields(
             "!vxlan || vxlan.flag_i == 0 || _ws.malformed || ip.bogus_ip_length \
              || udp.length.bad || ip.checksum.status == 0 || udp.checksum.status == 0 \
-             || tcp.checksum.status == 0 || icmp.checksum.status == 0",
+             || tcp.checksum.status == 0 || icmp.checksum.status == 0 \
+             || icmpv6.checksum.status == 0 || ipv6.plen_exceeds_framing",
             &["frame.number", "frame.protocols", "_ws.expert.message"],
         );
         let first = &faulty[..faulty.len().min(5)];

@@ -1,14 +1,14 @@
 //! The client side of an [`crate::EchoServer`].
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, Shutdown, SocketAddr};
+use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::time::Duration;
 use std::{fmt, thread};
 
 use socket2::{Domain, Socket, Type};
 
 use super::echo::WHO_AM_I;
-use crate::Namespace;
+use crate::{Family, Namespace};
 
 /// Long enough for a loaded machine, and for TCP to send a lost SYN again.
 const TIMEOUT: Duration = Duration::from_secs(5);
@@ -56,10 +56,7 @@ impl Connection {
         };
         let socket = from.run(|| Socket::new(Domain::for_address(to), kind, None))?;
         if source_port != 0 {
-            let any: IpAddr = match to {
-                SocketAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-                SocketAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-            };
+            let any = Family::of(to.ip()).unspecified();
             socket.set_reuse_address(true)?;
             socket.bind(&SocketAddr::new(any, source_port).into())?;
         }

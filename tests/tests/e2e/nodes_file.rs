@@ -10,12 +10,8 @@ use crate::cluster::{PATIENCE, peer, wait_for_peer};
 use crate::streams::Streams;
 
 fn yaml(specs: &[NodeSpec]) -> String {
-    let item = |NodeSpec {
-                    name,
-                    address,
-                    pod_cidrs,
-                }: &NodeSpec| {
-        let range = pod_cidrs[0];
+    let item = |spec: &NodeSpec| {
+        let (name, address, range) = (&spec.name, spec.address, spec.pod_cidrs[0]);
         format!(
             "- apiVersion: v1
   kind: Node

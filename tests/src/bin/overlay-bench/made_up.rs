@@ -22,6 +22,7 @@ pub fn node(index: u32) -> NodeSpec {
     NodeSpec {
         name: format!("worker-{index:05}"),
         address: address(index).into(),
+        second_address: None,
         pod_cidrs: vec![subnet.expect("the prefix is valid")],
     }
 }
