@@ -64,8 +64,7 @@ impl Flannel {
             node.exists("/proc/sys/net/bridge"),
             "flannel needs br_netfilter; load it with `modprobe br_netfilter`"
         );
-        let nic_mtu = node.json(&format!("ip -j link show dev {NIC}"))[0]["mtu"].as_u64();
-        let nic_mtu = nic_mtu.expect("the NIC has an MTU") as usize;
+        let nic_mtu = node.mtu(NIC);
         for &subnet in &node.spec.pod_cidrs {
             let family = Family::of(subnet.ip());
             let (device, mtu) = (family.vxlan_device(), nic_mtu - family.vxlan_overhead());

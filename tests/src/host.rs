@@ -106,6 +106,37 @@ impl Namespace {
     }
 
     #[track_caller]
+    pub fn mtu(&self, device: &str) -> usize {
+        let text = self.read(format!("/sys/class/net/{device}/mtu"));
+        text.expect("the device exists")
+            .trim()
+            .parse()
+            .expect("a number")
+    }
+
+    /// One of the stack's SNMP counters, by nstat's name for it: `UdpInDatagrams`, `Ip6InReceives`.
+    #[track_caller]
+    pub fn stack_counter(&self, name: &str) -> u64 {
+        let [ipv4, ipv6] = ["snmp", "snmp6"].map(|file| {
+            let table = self.read(format!("/proc/thread-self/net/{file}"));
+            table.expect("the kernel has both families")
+        });
+        let rows = Vec::from_iter(ipv4.lines().filter_map(|line| line.split_once(": ")));
+        let in_ipv4 = rows.chunks(2).find_map(|pair| {
+            let [(group, names), (_, values)] = [pair[0], pair[1]];
+            let wanted = name.strip_prefix(group)?;
+            let column = names.split(' ').position(|name| name == wanted)?;
+            values.split(' ').nth(column)
+        });
+        let in_ipv6 =
+            || (ipv6.lines()).find_map(|line| line.strip_prefix(name)?.strip_prefix([' ', '\t']));
+        let value = in_ipv4
+            .or_else(in_ipv6)
+            .and_then(|text| text.trim().parse().ok());
+        value.unwrap_or_else(|| panic!("the kernel has no counter {name}"))
+    }
+
+    #[track_caller]
     pub fn device_counters(&self, device: &str) -> DeviceCounters {
         let links = self.json(&format!("ip -j -s link show dev {device}"));
         let read = |direction: &str, unit: &str| {

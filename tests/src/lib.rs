@@ -6,6 +6,7 @@
 //! may expect to fail return a `Result`.
 
 mod agent;
+pub mod checks;
 mod cni;
 mod daemon;
 mod fabric;

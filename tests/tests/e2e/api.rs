@@ -3,30 +3,19 @@
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use overlay_tests::Datapath::{Tc, Xdp};
-use overlay_tests::{Agent, ControlPlane, NodeSpec, Vtep, assert_mesh, wait_for, wait_until};
+use overlay_tests::checks::{Cluster, PATIENCE, peer, wait_for_peer, wait_for_ping};
+use overlay_tests::{
+    Agent, ControlPlane, Family, NodeSpec, Vtep, assert_mesh, wait_for, wait_until,
+};
 use serde_json::{Value, json};
-
-use crate::cluster::{Cluster, PATIENCE, peer, wait_for_peer, wait_for_ping};
 
 /// Longer than the time between two of the agent's audits.
 const IDLE: Duration = Duration::from_secs(12);
 
-/// Reads a Node's annotations as flanneld does.
-pub fn announced_vtep(node: &Value) -> Result<Vtep> {
-    let annotation = |key: &str| {
-        let value = &node["metadata"]["annotations"][format!("flannel.alpha.coreos.com/{key}")];
-        value.as_str().with_context(|| format!("no {key}"))
-    };
-    ensure!(annotation("kube-subnet-manager")? == "true" && annotation("backend-type")? == "vxlan");
-    let data: Value = serde_json::from_str(annotation("backend-data")?)?;
-    ensure!(data["VNI"] == 1);
-    Ok(Vtep {
-        address: annotation("public-ip")?.parse()?,
-        subnet: serde_json::from_value(node["spec"]["podCIDR"].clone())?,
-        mac: serde_json::from_value(data["VtepMAC"].clone())?,
-    })
+fn announced_vtep(node: &Value) -> Result<Vtep> {
+    Vtep::announced(node, Family::V4)
 }
 
 fn condition(plane: &ControlPlane, kind: &str) -> Value {

@@ -2,13 +2,12 @@
 
 use anyhow::ensure;
 use overlay_tests::Datapath::Tc;
+use overlay_tests::checks::PATIENCE;
 use overlay_tests::{
     Agent, Daemon, Datapath, EchoServer, Fabric, NIC, NODES_FILE, Network, Node, NodeSpec,
     Protocol, assert_mesh, product_binary, seen_as, wait_for,
 };
 use serde_json::{Value, json};
-
-use crate::cluster::PATIENCE;
 
 type Variables<'a> = &'a [(&'a str, &'a str)];
 

@@ -1,7 +1,6 @@
 //! The agent, the plugin and the datapath together, on a real API server or a nodes file.
 
 mod api;
-mod cluster;
 mod ctl;
 mod flags;
 mod guards;
@@ -9,4 +8,3 @@ mod membership;
 mod nodes_file;
 mod paths;
 mod restarts;
-mod streams;

@@ -3,11 +3,9 @@
 use std::time::Instant;
 
 use overlay_tests::Datapath::{Kernel, Tc, Xdp};
+use overlay_tests::checks::{Cluster, PATIENCE, Streams, wait_for_peer, wait_for_ping};
 use overlay_tests::{Datapath, Member, NIC, NodeSpec, Vtep, assert_mesh, ping, wait_until};
 use serde_json::{Value, json};
-
-use crate::cluster::{Cluster, PATIENCE, wait_for_peer, wait_for_ping};
-use crate::streams::Streams;
 
 const NEW_ADDRESS: &str = "192.0.2.22";
 const NEW_VTEP_MAC: &str = "02:00:5e:00:00:42";

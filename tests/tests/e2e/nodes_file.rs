@@ -1,13 +1,11 @@
 //! `--nodes-file` in place of an API server.
 
 use overlay_tests::Datapath::Tc;
+use overlay_tests::checks::{PATIENCE, Streams, peer, wait_for_peer};
 use overlay_tests::{
     Agent, Fabric, NODES_FILE, Network, NodeSpec, assert_mesh, ping, wait_for, wait_until,
 };
 use serde_json::Value;
-
-use crate::cluster::{PATIENCE, peer, wait_for_peer};
-use crate::streams::Streams;
 
 fn yaml(specs: &[NodeSpec]) -> String {
     let item = |spec: &NodeSpec| {

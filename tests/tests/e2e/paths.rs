@@ -3,148 +3,16 @@
 use std::collections::BTreeSet;
 
 use overlay_tests::Datapath::{Kernel, Tc, Xdp};
+use overlay_tests::checks::paths::Trio;
+use overlay_tests::checks::{Cluster, Counts, Layout, PATIENCE, Way, exchange, wait_for_peer};
 use overlay_tests::{
-    Capture, Connection, Datapath, EchoServer, Flannel, Host, Member, NIC, Network, Node, NodeSpec,
-    Offloads, Protocol, VXLAN_DEVICE, Vtep, assert_mesh, assert_reaches, ping, seen_as, transfer,
-    wait_for,
+    Capture, Datapath, EchoServer, Family, Flannel, NIC, Network, NodeSpec, Offloads, Protocol,
+    Vtep, assert_mesh, assert_reaches, ping, seen_as, transfer, wait_for,
 };
-
-use crate::cluster::{Cluster, PATIENCE, wait_for_peer};
-
-const DATAGRAMS: u64 = 50;
-
-/// What a node's kernel and programs have counted.
-#[derive(Debug)]
-struct Counts {
-    vxlan_device: u64,
-    forwarded: u64,
-    encap: u64,
-    decap: u64,
-    decap_xdp: u64,
-    local: u64,
-}
-
-impl Counts {
-    fn read(node: &Node) -> Self {
-        let status = node.status();
-        let forwarded = node.sh("awk '/^Ip: [0-9]/ { print $7 }' /proc/net/snmp");
-        Self {
-            vxlan_device: node.device_counters(VXLAN_DEVICE).packets(),
-            forwarded: forwarded.trim().parse().unwrap(),
-            encap: status.packets("encap"),
-            decap: status.packets("decap"),
-            decap_xdp: status.packets("decap_xdp"),
-            local: status.packets("local"),
-        }
-    }
-
-    fn since(self, before: &Self) -> Self {
-        Self {
-            vxlan_device: self.vxlan_device - before.vxlan_device,
-            forwarded: self.forwarded - before.forwarded,
-            encap: self.encap - before.encap,
-            decap: self.decap - before.decap,
-            decap_xdp: self.decap_xdp - before.decap_xdp,
-            local: self.local - before.local,
-        }
-    }
-}
-
-/// Runs TCP and UDP of many sizes, and returns what each node counted meanwhile.
-fn exchange<const N: usize>(from: &Host, to: &Host, nodes: [&Node; N]) -> [Counts; N] {
-    let server = EchoServer::start(to, 0);
-    let before = nodes.map(Counts::read);
-    transfer(from, server.address, 2_000_000).unwrap();
-    let flow = Connection::open(Protocol::Udp, from, server.address).unwrap();
-    assert_eq!(flow.seen_as().unwrap(), flow.local_address());
-    for step in 0..DATAGRAMS {
-        // The first is the largest that needs no fragments.
-        flow.echo(1422 - 29 * step as usize).unwrap();
-    }
-    std::array::from_fn(|index| Counts::read(nodes[index]).since(&before[index]))
-}
-
-#[track_caller]
-fn assert_tunnelled_by(datapath: Datapath, counts: &Counts, case: &str) {
-    let (used, unused) = match datapath {
-        Tc => (
-            [counts.encap, counts.decap],
-            [counts.vxlan_device, counts.forwarded, counts.decap_xdp],
-        ),
-        Xdp => (
-            [counts.encap, counts.decap_xdp],
-            [counts.vxlan_device, counts.forwarded, counts.decap],
-        ),
-        Kernel => (
-            [counts.vxlan_device, counts.forwarded],
-            [counts.encap, counts.decap, counts.decap_xdp],
-        ),
-    };
-    assert!(
-        used.iter().all(|&count| count > DATAGRAMS) && unused == [0; 3],
-        "{case} is not carried by {datapath} alone: {counts:?}"
-    );
-}
 
 fn check_paths(datapaths: [Datapath; 3]) {
     let cluster = Cluster::borrow();
-    let members = cluster.join_three(datapaths);
-    let neighbour = members[0].node.add_pod("neighbour");
-    let visitor = cluster.fabric.add_visitor();
-    for offloads in [Offloads::On, Offloads::Off] {
-        for Member { node, .. } in &members {
-            node.set_offloads(offloads);
-        }
-        for ends in [[0, 1], [1, 2], [2, 0]] {
-            let [from, to] = ends.map(|end| &members[end]);
-            ping(&from.pod, to.pod.address).unwrap();
-            let counts = exchange(&from.pod, &to.pod, [&from.node, &to.node]);
-            for (end, counts) in ends.into_iter().zip(counts) {
-                let case = format!("{ends:?} on node {end} with offloads {offloads:?}");
-                assert_tunnelled_by(datapaths[end], &counts, &case);
-            }
-        }
-        let [counts] = exchange(&members[0].pod, &neighbour, [&members[0].node]);
-        let (used, unused) = match datapaths[0] {
-            Kernel => (counts.forwarded, counts.local),
-            Tc | Xdp => (counts.local, counts.forwarded),
-        };
-        assert!(
-            used > 2 * DATAGRAMS && unused + counts.vxlan_device == 0,
-            "same-node traffic: {counts:?}"
-        );
-        check_host_traffic(&members, &visitor);
-    }
-}
-
-fn check_host_traffic([alder, birch, cedar]: &[Member; 3], visitor: &Host) {
-    let (pod, outside) = (
-        EchoServer::start(&alder.pod, 0),
-        EchoServer::start(visitor, 0),
-    );
-    let other_node = EchoServer::start(&birch.node, 0);
-    let own_node = EchoServer::start(&alder.node, 0);
-    for (from, to, source) in [
-        (&*alder.pod, &outside, alder.node.address),
-        (&*cedar.pod, &outside, cedar.node.address),
-        (&*alder.pod, &other_node, alder.node.address),
-        (&*alder.pod, &own_node, alder.pod.address),
-        (&*birch.node, &pod, birch.node.spec.pod_cidrs[0].network()),
-        (&*cedar.node, &pod, cedar.node.spec.pod_cidrs[0].network()),
-    ] {
-        for protocol in Protocol::BOTH {
-            let case = format!("{protocol:?} from {} to {}", from.name(), to.address);
-            assert_eq!(
-                seen_as(protocol, from, to.address).expect(&case),
-                source,
-                "{case}"
-            );
-        }
-        transfer(from, to.address, 500_000).unwrap();
-    }
-    // The way that the kubelet's probes take.
-    transfer(&alder.node, pod.address, 500_000).unwrap();
-    ping(&birch.node, alder.pod.address).unwrap();
+    Trio::join(&cluster, Layout::IPV4, datapaths).check_paths();
 }
 
 #[test]
@@ -176,7 +44,7 @@ fn a_flannel_node_and_overlay_learn_each_other_from_annotations() {
     cluster.plane.create(&flannel.node_json());
     let bridged = birch.add_pod("bridged");
     flannel.add_peer(&wait_for("alder's annotations", PATIENCE, || {
-        crate::api::announced_vtep(&cluster.plane.get("node/alder"))
+        Vtep::announced(&cluster.plane.get("node/alder"), Family::V4)
     }));
     wait_for_peer(&alder.node, "birch", "vtep_mac", Vtep::of(&birch).mac);
     for (datapath, offloads) in [
@@ -190,7 +58,7 @@ fn a_flannel_node_and_overlay_learn_each_other_from_annotations() {
         alder.agent.switch_to(datapath);
         assert_mesh(&[&alder.pod, &bridged]);
         let [counts] = exchange(&bridged, &alder.pod, [&alder.node]);
-        assert_tunnelled_by(datapath, &counts, "traffic with flannel");
+        counts.assert_only(Way::Tunnel, datapath, "traffic with flannel");
         ping(&birch, alder.pod.address).unwrap();
         ping(&alder.node, bridged.address).unwrap();
     }

@@ -4,35 +4,14 @@ use std::thread;
 use std::time::Duration;
 
 use overlay_tests::Datapath::{Kernel, Tc, Xdp};
-use overlay_tests::{
-    Agent, Connection, EchoServer, NODES_FILE, Network, Protocol, VXLAN_DEVICE, assert_mesh,
-};
-
-use crate::cluster::Cluster;
-use crate::streams::Streams;
+use overlay_tests::checks::paths::Trio;
+use overlay_tests::checks::{Cluster, Layout, Streams};
+use overlay_tests::{Agent, Connection, EchoServer, NODES_FILE, Network, Protocol, VXLAN_DEVICE};
 
 #[test]
 fn killing_and_restarting_agents_loses_no_packet() {
     let cluster = Cluster::borrow();
-    let [mut alder, mut birch, mut cedar] = cluster.join_three([Tc, Xdp, Kernel]);
-    let neighbour = alder.node.add_pod("neighbour");
-    let streams = Streams::between(&[
-        (&alder.pod, &birch.pod),
-        (&birch.pod, &cedar.pod),
-        (&alder.pod, &neighbour),
-    ]);
-    let through_the_kernel = alder.node.device_counters(VXLAN_DEVICE);
-    for member in [&mut alder, &mut birch, &mut cedar] {
-        member.agent.kill();
-    }
-    assert_mesh(&[&alder.pod, &birch.pod]);
-    for member in [&mut alder, &mut birch, &mut cedar] {
-        member.agent.restart();
-        assert!(member.agent.process.terminate().success());
-        member.agent.restart();
-    }
-    streams.assert_lossless();
-    assert_eq!(alder.node.device_counters(VXLAN_DEVICE), through_the_kernel);
+    Trio::join(&cluster, Layout::IPV4, [Tc, Xdp, Kernel]).check_restarts();
 }
 
 #[test]

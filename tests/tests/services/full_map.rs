@@ -1,11 +1,10 @@
 //! Running out of room for flows may cost speed, but never a connection.
 
-use overlay_tests::{Connection, Datapath, Protocol, ProxyMode, Service, transfer, wait_until};
-
-use crate::flow_maps::FlowMaps;
-use crate::site::{
-    ECHO_PORT, PATIENCE, PendingReply, QUIET_PORT, Site, assert_close_cleanly, assert_work,
+use overlay_tests::checks::PATIENCE;
+use overlay_tests::checks::services::{
+    ECHO_PORT, FlowMaps, PendingReply, QUIET_PORT, Site, assert_close_cleanly, assert_work,
 };
+use overlay_tests::{Connection, Datapath, Protocol, ProxyMode, Service, transfer, wait_until};
 
 /// Thousands of short flows, direct and translated.
 fn flood(site: &Site, services: &[Service; 2]) {

@@ -3,12 +3,11 @@
 use std::io::ErrorKind;
 use std::thread;
 
-use overlay_tests::{Connection, Datapath, Pod, Protocol, ProxyMode, seen_as, wait_until};
-
-use crate::flow_maps::FlowMaps;
-use crate::site::{
-    ECHO_PORT, PATIENCE, PendingReply, QUIET_PORT, Site, assert_close_cleanly, assert_work,
+use overlay_tests::checks::PATIENCE;
+use overlay_tests::checks::services::{
+    ECHO_PORT, FlowMaps, PendingReply, QUIET_PORT, Site, assert_close_cleanly, assert_work,
 };
+use overlay_tests::{Connection, Datapath, Pod, Protocol, ProxyMode, seen_as, wait_until};
 
 const SETUPS: [(Datapath, ProxyMode); 2] = [
     (Datapath::Tc, ProxyMode::Iptables),

@@ -1,8 +1,6 @@
 //! Services through the real kube-proxy, and each way in which a fast path could break them.
 
-mod flow_maps;
 mod full_map;
 mod hand_offs;
 mod port_clashes;
-mod site;
 mod sources;

@@ -1,149 +1,26 @@
-//! A direct and a Service connection from one source port to one backend look alike on the wire,
-//! unless one of them is given another port.
+//! A direct and a Service connection from one source port to one backend both work.
 
-use std::net::SocketAddr;
-use std::time::Duration;
-
-use anyhow::{Context, Result, ensure};
-use overlay_tests::{Connection, Datapath, Protocol, ProxyMode, Service};
-
-use crate::flow_maps::FlowMaps;
-use crate::site::{ECHO_PORT, Site, assert_close_cleanly, assert_work};
-
-const TIMEOUT: Duration = Duration::from_secs(4);
-
-/// Two connections from one port.
-struct Clash {
-    name: String,
-    protocol: Protocol,
-    port: u16,
-    targets: [SocketAddr; 2],
-    /// Each open connection, with the address that the backend first saw it come from.
-    open: Vec<(Connection, SocketAddr)>,
-}
-
-impl Clash {
-    fn open_next(&mut self, site: &Site) -> Result<()> {
-        let to = self.targets[self.open.len()];
-        let connection = Connection::open_with(self.protocol, &site.client, self.port, to, TIMEOUT)
-            .with_context(|| format!("connecting to {to}"))?;
-        let seen = (connection.seen_as()).with_context(|| connection.to_string())?;
-        ensure!(seen.ip() == site.client.address, "seen as {seen}");
-        self.open.push((connection, seen));
-        Ok(())
-    }
-
-    /// A reply that went to the other socket would be missing on this one.
-    fn check(&mut self) -> Result<()> {
-        for (connection, first_seen) in self.open.iter().chain(self.open.first()) {
-            let seen = (connection.seen_as()).with_context(|| connection.to_string())?;
-            ensure!(seen == *first_seen, "{connection} moved to {seen}");
-        }
-        Ok(())
-    }
-
-    fn close(&mut self) -> Result<()> {
-        while let Some((connection, _)) = self.open.pop() {
-            if self.protocol == Protocol::Tcp {
-                connection.close()?;
-            }
-            self.check()?;
-        }
-        Ok(())
-    }
-}
-
-/// Every kind of clash, taken through the same steps. One that fails drops out, and is reported
-/// at the end with the others.
-struct Clashes {
-    running: Vec<Clash>,
-    faults: Vec<String>,
-}
-
-impl Clashes {
-    /// Those that start with a direct connection come first, before any Service spills the pod.
-    fn new(site: &Site, services: &[Service; 2], first_port: u16) -> Self {
-        let mut running = Vec::new();
-        for (first, direct_at) in [("direct", 0), ("Service", 1)] {
-            for (service, backend) in services.iter().zip(site.backends()) {
-                for protocol in Protocol::BOTH {
-                    let mut targets = [service.cluster_address; 2];
-                    targets[direct_at] = backend.at(ECHO_PORT);
-                    running.push(Clash {
-                        name: format!("{protocol:?} to {}, {first} first", backend.name()),
-                        protocol,
-                        port: first_port + running.len() as u16,
-                        targets,
-                        open: Vec::new(),
-                    });
-                }
-            }
-        }
-        let faults = Vec::new();
-        Self { running, faults }
-    }
-
-    fn step(&mut self, step: &str, mut act: impl FnMut(&mut Clash) -> Result<()>) {
-        self.running.retain_mut(|clash| {
-            let outcome = act(clash).and_then(|()| clash.check());
-            let report = |error| format!("{}: {step}: {error:#}", clash.name);
-            let fault = outcome.err().map(report);
-            let survives = fault.is_none();
-            self.faults.extend(fault);
-            survives
-        });
-    }
-
-    fn finish(mut self) {
-        self.step("closing", Clash::close);
-        assert!(self.faults.is_empty(), "{:#?}", self.faults);
-    }
-}
+use overlay_tests::checks::services::port_clashes::{self, TIMEOUT};
+use overlay_tests::checks::services::{ECHO_PORT, Site, assert_close_cleanly, assert_work};
+use overlay_tests::{Connection, Datapath, EchoServer, Protocol, ProxyMode};
 
 #[test]
-fn both_connections_work_in_either_order() {
+fn both_connections_work_in_either_order_and_across_a_switch_of_datapath() {
     for (datapath, mode) in [
         (Datapath::Tc, ProxyMode::Iptables),
         (Datapath::Xdp, ProxyMode::Nftables),
     ] {
         let mut site = Site::start(datapath, mode);
         let services = site.expose_backends(ECHO_PORT);
-        // Within and outside the range that netfilter remaps into.
-        for first_port in [40_000, 5000] {
-            let mut clashes = Clashes::new(&site, &services, first_port);
-            clashes.step("the first", |clash| clash.open_next(&site));
-            clashes.step("the second", |clash| clash.open_next(&site));
-            FlowMaps::open(&site.near).sweep();
-            clashes.step("after a sweep", Clash::check);
-            for clash in &clashes.running {
-                if clash.targets[0].port() == ECHO_PORT {
-                    assert!(site.is_fast(&clash.open[0].0), "{} is slow", clash.name);
-                }
-            }
-            clashes.finish();
-        }
+        port_clashes::in_either_order(&site, &services);
+        port_clashes::across_a_switch_of_datapath(&mut site, &services);
     }
 }
 
-/// Fills both nodes' maps once each clash has `open_before` connections.
 fn clash_with_a_full_map(open_before: usize, mode: ProxyMode) {
     let mut site = Site::start(Datapath::Tc, mode);
     let services = site.expose_backends(ECHO_PORT);
-    let mut maps = FlowMaps::of(&site);
-    let mut clashes = Clashes::new(&site, &services, 40_000);
-    for (open, step) in ["the first", "the second"].into_iter().enumerate() {
-        if open >= open_before {
-            maps.iter_mut().for_each(FlowMaps::fill);
-        }
-        clashes.step(step, |clash| clash.open_next(&site));
-    }
-    assert!(site.near.status().packets("flow_map_full") > 0);
-    maps[0].sweep();
-    clashes.step("after a sweep of the full map", Clash::check);
-    maps.iter_mut().for_each(FlowMaps::make_room);
-    maps.iter_mut().for_each(FlowMaps::sweep);
-    clashes.step("with room again", Clash::check);
-    clashes.finish();
+    port_clashes::with_a_full_map(&site, &services, open_before);
 }
 
 #[test]
@@ -157,24 +34,10 @@ fn both_connections_work_when_the_map_fills_between_them() {
 }
 
 #[test]
-fn both_connections_work_across_a_switch_of_datapath() {
-    let mut site = Site::start(Datapath::Tc, ProxyMode::Iptables);
-    let services = site.expose_backends(ECHO_PORT);
-    let mut clashes = Clashes::new(&site, &services, 40_000);
-    clashes.step("the first", |clash| clash.open_next(&site));
-    clashes.step("the second", |clash| clash.open_next(&site));
-    for datapath in [Datapath::Kernel, Datapath::Tc] {
-        site.switch_to([datapath; 2]);
-        clashes.step(&format!("after the switch to {datapath}"), Clash::check);
-    }
-    clashes.finish();
-}
-
-#[test]
 fn a_service_spares_more_direct_connections_from_one_port_than_can_be_remembered() {
     let mut site = Site::start(Datapath::Tc, ProxyMode::Nftables);
     let services = site.expose_backends(ECHO_PORT);
-    let others = [(); 6].map(|()| overlay_tests::EchoServer::start(&site.remote.pod, 0));
+    let others = [(); 6].map(|()| EchoServer::start(&site.remote.pod, 0));
     let targets = (others.iter().map(|server| server.address))
         .chain(site.backends().map(|pod| pod.at(ECHO_PORT)))
         .chain(services.iter().map(|service| service.cluster_address));

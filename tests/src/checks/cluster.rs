@@ -1,13 +1,13 @@
 //! One control plane, lent to one test at a time.
 
+use std::net::IpAddr;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 use anyhow::ensure;
-use overlay_tests::{ControlPlane, Datapath, Fabric, Member, Node, NodeSpec, ping, wait_for};
 use serde_json::Value;
 
-pub const PATIENCE: Duration = Duration::from_secs(30);
+use super::{Layout, PATIENCE};
+use crate::{ControlPlane, Datapath, Fabric, Family, Member, Node, NodeSpec, ping, wait_for};
 
 pub struct Cluster {
     pub plane: ControlPlane,
@@ -22,7 +22,7 @@ static CLUSTER: LazyLock<Mutex<Cluster>> = LazyLock::new(|| {
 });
 
 impl Cluster {
-    /// The cluster with no Nodes, no events and no machines.
+    /// The cluster with no Nodes, no events, no machines and no NAT.
     pub fn borrow() -> MutexGuard<'static, Self> {
         let cluster = CLUSTER.lock().unwrap_or_else(PoisonError::into_inner);
         let wipe = ["delete", "nodes,events", "--all", "--wait=false"];
@@ -32,24 +32,31 @@ impl Cluster {
             "for port in $(ip -o link show type veth | awk -F '[ @]' '{ print $2 }'); do
                  ip link delete $port || true
              done
-             ip neighbour flush all",
+             ip neighbour flush all
+             nft flush ruleset",
         );
         cluster
     }
 
     /// Boots and registers a node, and gives it a ready agent and a pod.
     pub fn join(&self, spec: &NodeSpec, datapath: Datapath) -> Member {
+        self.join_with(spec, datapath, &[])
+    }
+
+    pub fn join_with(&self, spec: &NodeSpec, datapath: Datapath, flags: &[&str]) -> Member {
         let node = self.fabric.add_node(spec);
         self.plane.create(&spec.to_json());
-        let agent = self.plane.start_agent(&node, datapath);
+        let agent = self.plane.start_agent_with(&node, datapath, flags);
         let pod = node.add_pod(&format!("on-{}", spec.name));
         Member { pod, agent, node }
     }
 
     /// alder, birch and cedar, once they all reach each other.
-    pub fn join_three(&self, datapaths: [Datapath; 3]) -> [Member; 3] {
-        let specs = [NodeSpec::alder(), NodeSpec::birch(), NodeSpec::cedar()];
-        let members = std::array::from_fn(|index| self.join(&specs[index], datapaths[index]));
+    pub fn join_three(&self, layout: Layout, datapaths: [Datapath; 3]) -> [Member; 3] {
+        let specs = NodeSpec::standard([layout.stack; 3]);
+        let members = std::array::from_fn(|index| {
+            self.join_with(&specs[index], datapaths[index], layout.flags())
+        });
         for (one, other) in [(0, 1), (0, 2), (1, 2)] {
             wait_for_ping(&members[one], &members[other]);
         }
@@ -57,10 +64,14 @@ impl Cluster {
     }
 }
 
+/// In each family that both pods have.
 #[track_caller]
 pub fn wait_for_ping(from: &Member, to: &Member) {
-    let what = format!("{} to reach {}", from.pod.name(), to.pod.name());
-    wait_for(&what, PATIENCE, || ping(&from.pod, to.pod.address));
+    let is_shared = |address: &IpAddr| from.node.spec.pod_cidr_in(Family::of(*address)).is_some();
+    for address in to.pod.addresses().into_iter().filter(is_shared) {
+        let what = format!("{} to reach {address}", from.pod.name());
+        wait_for(&what, PATIENCE, || ping(&from.pod, address));
+    }
 }
 
 /// The row of `overlayctl peers` for a node, or null.

@@ -2,9 +2,8 @@
 
 use std::thread;
 
-use overlay_tests::{Host, NumberedStream, wait_until};
-
-use crate::cluster::PATIENCE;
+use super::PATIENCE;
+use crate::{Host, NumberedStream, wait_until};
 
 pub struct Streams(Vec<(String, NumberedStream)>);
 
@@ -38,6 +37,5 @@ impl Streams {
 }
 
 fn datagrams_received(host: &Host) -> u64 {
-    let count = host.sh("awk '/^Udp: [0-9]/ { print $2 }' /proc/net/snmp");
-    count.trim().parse().unwrap()
+    host.stack_counter(host.family().pick("UdpInDatagrams", "Udp6InDatagrams"))
 }

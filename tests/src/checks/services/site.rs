@@ -4,30 +4,29 @@ use std::io::{self, Read};
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, Ordering};
-use std::time::Duration;
 
-use overlay_tests::{
-    Agent, Connection, ControlPlane, Datapath, EchoServer, Fabric, Flannel, Host, KubeProxy, Node,
-    NodeSpec, Pod, PodSpec, Protocol, ProxyMode, Service,
+use crate::checks::{Layout, PATIENCE};
+use crate::{
+    Agent, Connection, ControlPlane, Datapath, EchoServer, Fabric, Family, Flannel, Host,
+    KubeProxy, Node, NodeSpec, Pod, PodSpec, Protocol, ProxyMode, Service,
 };
 
 pub const ECHO_PORT: u16 = 8080;
 /// Nothing listens here unless a test does.
 pub const QUIET_PORT: u16 = 9000;
-pub const PATIENCE: Duration = Duration::from_secs(60);
 
-pub struct Shared {
-    pub plane: ControlPlane,
-    pub visitor: Host,
+struct Shared {
+    plane: ControlPlane,
+    visitor: Host,
     fabric: Fabric,
 }
 
 /// Never dropped: its daemons and namespaces end with the process.
-pub static SHARED: LazyLock<Shared> = LazyLock::new(|| {
+static SHARED: LazyLock<Shared> = LazyLock::new(|| {
     let fabric = Fabric::new();
     Shared {
-        plane: ControlPlane::start(&fabric),
-        visitor: fabric.add_visitor(),
+        plane: ControlPlane::start_dual_stack(&fabric),
+        visitor: fabric.add_dual_stack_visitor(),
         fabric,
     }
 });
@@ -41,7 +40,7 @@ fn serial() -> u8 {
 pub struct Backend {
     pub pod: Pod,
     pub host_port: u16,
-    _server: EchoServer,
+    _servers: Vec<EchoServer>,
 }
 
 impl Backend {
@@ -52,16 +51,19 @@ impl Backend {
         let pod = node.try_add_pod(spec).unwrap();
         // Otherwise only the first few closed ports would be reported.
         pod.set_net_sysctl("ipv4/icmp_ratelimit", "0");
+        pod.set_net_sysctl("ipv6/icmp/ratelimit", "0");
+        let serve = |family| EchoServer::start(&pod.using(family), ECHO_PORT);
         Self {
-            _server: EchoServer::start(&pod, ECHO_PORT),
+            _servers: node.spec.pod_families().map(serve).collect(),
             pod,
             host_port,
         }
     }
 }
 
-/// `client` and `neighbour` run on `near`, and `remote` on `far`.
+/// `client` and `neighbour` run on `near`, and `remote` on `far`. All go by one family at a time.
 pub struct Site {
+    pub layout: Layout,
     pub client: Pod,
     pub neighbour: Backend,
     pub remote: Backend,
@@ -73,28 +75,41 @@ pub struct Site {
 
 impl Site {
     pub fn start(datapath: Datapath, mode: ProxyMode) -> Self {
-        Self::with_network(mode, |nodes| {
+        Self::start_in(Layout::IPV4, datapath, mode)
+    }
+
+    pub fn start_in(layout: Layout, datapath: Datapath, mode: ProxyMode) -> Self {
+        Self::with_network(layout, mode, |nodes| {
             let specs = nodes.map(|node| node.spec.clone());
-            let start = |node| Agent::start_on_nodes_file(node, &specs, datapath);
+            let start =
+                |node| Agent::start_on_nodes_file_with(node, &specs, datapath, layout.flags());
             nodes.map(start).into()
         })
     }
 
-    pub fn on_flannel(mode: ProxyMode) -> Self {
-        Self::with_network(mode, |nodes| {
-            Flannel::install_mesh(&nodes);
+    pub fn on_flannel(layout: Layout, mode: ProxyMode) -> Self {
+        Self::with_network(layout, mode, |nodes| {
+            match layout.direct_routing {
+                true => Flannel::install_direct_mesh(&nodes),
+                false => drop(Flannel::install_mesh(&nodes)),
+            }
             Vec::new()
         })
     }
 
-    fn with_network(mode: ProxyMode, install: impl FnOnce([&Node; 2]) -> Vec<Agent>) -> Self {
+    fn with_network(
+        layout: Layout,
+        mode: ProxyMode,
+        install: impl FnOnce([&Node; 2]) -> Vec<Agent>,
+    ) -> Self {
         let [near, far] = ["near", "far"].map(|role| {
             let number = serial();
             let spec = NodeSpec::new(
                 &format!("{role}-{number}"),
                 &format!("192.0.2.{}", 100 + number),
                 &format!("10.71.{number}.0/24"),
-            );
+            )
+            .with_stack(layout.stack);
             SHARED.plane.create(&spec.to_json());
             let node = SHARED.fabric.add_node(&spec);
             // On a loaded machine an idle flow could otherwise end before its test does.
@@ -103,6 +118,7 @@ impl Site {
         });
         let proxies = [&near, &far].map(|node| KubeProxy::spawn(&SHARED.plane, node, mode));
         Self {
+            layout,
             agents: install([&near, &far]),
             client: near.add_pod("client"),
             neighbour: Backend::start(&near, "neighbour", 7001),
@@ -113,6 +129,33 @@ impl Site {
         }
     }
 
+    pub fn family(&self) -> Family {
+        self.client.family()
+    }
+
+    /// Makes every pod and node go by its address of that family, and later Services too.
+    pub fn use_family(&mut self, family: Family) {
+        for pod in [
+            &mut self.client,
+            &mut self.neighbour.pod,
+            &mut self.remote.pod,
+        ] {
+            pod.switch_to(family);
+        }
+        [self.near, self.far] = [&self.near, &self.far].map(|node| node.using(family));
+    }
+
+    /// A machine outside the cluster.
+    pub fn visitor(&self) -> Host {
+        SHARED.visitor.twin(self.family())
+    }
+
+    fn create_service(&self, label: &str, port: u16, backends: &[&Pod]) -> Service {
+        let family = self.family();
+        let name = format!("{}-{label}-{}", self.near.name(), family.name()).to_lowercase();
+        (SHARED.plane).create_service_in(family, &name, port, backends)
+    }
+
     pub fn backends(&self) -> [&Pod; 2] {
         [&self.remote.pod, &self.neighbour.pod]
     }
@@ -120,10 +163,8 @@ impl Site {
     /// A Service for each of [`Self::backends`], in the same order.
     pub fn expose_backends(&mut self, port: u16) -> [Service; 2] {
         let pods = [&self.remote.pod, &self.neighbour.pod];
-        let services = pods.map(|pod| {
-            let name = format!("{}-{}-{port}", pod.sandbox.node.name(), pod.name());
-            SHARED.plane.create_service(&name, port, &[pod])
-        });
+        let services =
+            pods.map(|pod| self.create_service(&format!("{}-{port}", pod.name()), port, &[pod]));
         for proxy in &mut self.proxies {
             for (service, pod) in services.iter().zip(pods) {
                 proxy.wait_for_service(service, &[pod]);
@@ -134,11 +175,12 @@ impl Site {
 
     /// A Service for `remote` with `externalTrafficPolicy: Local`.
     pub fn expose_remote_locally(&mut self) -> Service {
-        let name = format!("{}-local", self.far.name());
         let backends = [&self.remote.pod];
-        let service = SHARED.plane.create_service(&name, ECHO_PORT, &[]);
+        let service = self.create_service("local", ECHO_PORT, &[]);
         let policy = serde_json::json!({ "spec": { "externalTrafficPolicy": "Local" } });
-        SHARED.plane.patch(&format!("service/{name}"), &policy);
+        SHARED
+            .plane
+            .patch(&format!("service/{}", service.name), &policy);
         // The backend comes last, so that rules which lead to it also have the policy.
         SHARED.plane.set_backends(&service, &backends);
         for proxy in &mut self.proxies {

@@ -7,9 +7,10 @@ use overlay_common::abi::{FLOWS_VERSION, MAX_STACK_FLOWS};
 use overlay_common::address::Ipv4;
 use overlay_common::flows::{FlowKey, Socket, spill_slot};
 use overlay_common::wire::{PROTOCOL_TCP, PROTOCOL_UDP};
-use overlay_tests::{Connection, Node, Pod, Protocol, wait_until};
 
-use crate::site::{PATIENCE, Site};
+use super::Site;
+use crate::checks::PATIENCE;
+use crate::{Connection, Node, Pod, Protocol, wait_until};
 
 /// Later than any sweep, which therefore leaves alone what bears it.
 const FAR_FUTURE: u64 = u64::MAX / 2;

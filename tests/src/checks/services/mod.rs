@@ -1,0 +1,9 @@
+//! Services through the real kube-proxy.
+
+mod flow_maps;
+pub mod port_clashes;
+mod site;
+pub mod sources;
+
+pub use flow_maps::FlowMaps;
+pub use site::{ECHO_PORT, PendingReply, QUIET_PORT, Site, assert_close_cleanly, assert_work};
