@@ -3,12 +3,12 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use etherparse::PacketBuilder;
-use overlay_tests::{Host, Namespace};
+use overlay_tests::Namespace;
 
 use crate::workload::MESSAGE;
 
 /// On the nodes' network, but no node's.
-pub const STRANGER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 99);
+pub const STRANGER: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 99));
 
 #[derive(Clone, Copy)]
 pub struct Device {
@@ -26,30 +26,27 @@ impl Device {
     }
 
     /// A small datagram, as this device receives it.
-    pub fn gets(self, from: Ipv4Addr, to: Ipv4Addr) -> Vec<u8> {
+    pub fn gets(self, from: IpAddr, to: IpAddr) -> Vec<u8> {
         self.gets_datagram(from, to, 8080, &[0; MESSAGE])
     }
 
-    pub fn gets_tunnelled(self, from: Ipv4Addr, to: Ipv4Addr, inner: &[u8]) -> Vec<u8> {
+    pub fn gets_tunnelled(self, from: IpAddr, to: IpAddr, inner: &[u8]) -> Vec<u8> {
         const VNI_1: [u8; 8] = [0x08, 0, 0, 0, 0, 0, 1, 0];
         self.gets_datagram(from, to, 8472, &[&VNI_1, inner].concat())
     }
 
-    fn gets_datagram(self, from: Ipv4Addr, to: Ipv4Addr, port: u16, payload: &[u8]) -> Vec<u8> {
+    fn gets_datagram(self, from: IpAddr, to: IpAddr, port: u16, payload: &[u8]) -> Vec<u8> {
         let mut frame = Vec::new();
-        PacketBuilder::ethernet2([2, 0, 0, 0, 0, 1], self.mac)
-            .ipv4(from.octets(), to.octets(), 64)
-            .udp(40_000, port)
+        let ethernet = PacketBuilder::ethernet2([2, 0, 0, 0, 0, 1], self.mac);
+        let ip = match (from, to) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => ethernet.ipv4(from.octets(), to.octets(), 64),
+            (IpAddr::V6(from), IpAddr::V6(to)) => ethernet.ipv6(from.octets(), to.octets(), 64),
+            _ => panic!("{from} and {to} are of two families"),
+        };
+        ip.udp(40_000, port)
             .write(&mut frame, payload)
             .expect("the payload fits");
         frame
-    }
-}
-
-pub fn ipv4(host: &Host) -> Ipv4Addr {
-    match host.address {
-        IpAddr::V4(address) => address,
-        IpAddr::V6(address) => panic!("{address} is no IPv4 address"),
     }
 }
 

@@ -8,6 +8,10 @@ use overlay_tests::{ControlPlane, Fabric, Flannel, Host, KubeProxy, Node, NodeSp
 
 use crate::workload::BACKEND_PORT;
 
+/// An nfacct match names an object that only kube-proxy makes. Those count packets that no
+/// workload sends.
+const SAVE_WITHOUT_COUNTERS: &str = "iptables-save | sed -E 's/-m nfacct --nfacct-name +[^ ]+//'";
+
 pub struct ProxyRules {
     saved: String,
     service: SocketAddr,
@@ -23,7 +27,7 @@ impl ProxyRules {
         let backend = home.add_pod("backend");
         let service = plane.create_service("bench", BACKEND_PORT, &[&backend]);
         proxy.wait_for_service(&service, &[&backend]);
-        let saved = proxied.sh("iptables-save");
+        let saved = proxied.sh(SAVE_WITHOUT_COUNTERS);
         drop(proxy);
         plane.delete(&format!("node/{}", proxied.name()));
         Self {

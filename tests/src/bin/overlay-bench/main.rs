@@ -24,6 +24,7 @@ mod throughput;
 mod workload;
 
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result};
 use clap::Parser;
@@ -42,26 +43,37 @@ fn main() -> Result<()> {
         return remote::serve(address, options.hosts.serve_seconds);
     }
     let mut report = Report::new(&options)?;
-    if options.hosts.remote.is_empty() {
-        measure_in_the_lab(&options, &mut report)?;
-    } else {
-        remote::measure(&options, &mut report)?;
+    if let Some(directory) = &options.save {
+        // Now, rather than fail after minutes of measuring.
+        fs::create_dir_all(directory)
+            .with_context(|| format!("cannot make {}", directory.display()))?;
+    }
+    let outcome = match options.hosts.remote.is_empty() {
+        true => measure_in_the_lab(&options, &mut report),
+        false => remote::measure(&options, &mut report),
+    };
+    if outcome.is_err() {
+        if report.tables.is_empty() {
+            return outcome;
+        }
+        report.note("The run failed, so some sections are missing.");
     }
     report.put_in_order();
     print!("{}", report.render(options.json)?);
-    if let Some(directory) = &options.save {
-        let mut files = vec![
-            ("benchmark.md", report.render(false)?),
-            ("benchmark.json", report.render(true)?),
-        ];
-        files.extend(chart::draw(&report).map(|svg| ("benchmark.svg", svg)));
-        fs::create_dir_all(directory)
-            .and_then(|()| {
-                (files.iter()).try_for_each(|(name, text)| fs::write(directory.join(name), text))
-            })
-            .with_context(|| format!("cannot save in {}", directory.display()))?;
-    }
-    Ok(())
+    outcome?;
+    (options.save.as_deref()).map_or(Ok(()), |directory| save(&report, directory))
+}
+
+fn save(report: &Report, directory: &Path) -> Result<()> {
+    let mut files = vec![
+        ("figures.md", report.render(false)?),
+        ("figures.json", report.render(true)?),
+    ];
+    files.extend(chart::draw(report).map(|svg| ("benchmark.svg", svg)));
+    files.into_iter().try_for_each(|(name, text)| {
+        let path = directory.join(name);
+        fs::write(&path, text).with_context(|| format!("cannot write {}", path.display()))
+    })
 }
 
 fn measure_in_the_lab(options: &Options, report: &mut Report) -> Result<()> {
@@ -98,7 +110,7 @@ fn measure_in_the_lab(options: &Options, report: &mut Report) -> Result<()> {
             .collect()
     };
     if shares_testbeds {
-        let testbeds = build(Route::PodToPod)?;
+        let mut testbeds = build(Route::PodToPod)?;
         if options.wants(Section::PodToPod) {
             throughput::measure(Route::PodToPod, &testbeds, options, report)?;
         }
@@ -106,6 +118,7 @@ fn measure_in_the_lab(options: &Options, report: &mut Report) -> Result<()> {
             latency::measure(&testbeds, options, report)?;
         }
         if options.wants(Section::Tools) {
+            testbeds.retain(|testbed| testbed.row.is_checked_by_tools());
             outside::measure(&testbeds, options, report)?;
         }
     }

@@ -35,7 +35,7 @@ pub struct Options {
     /// Print JSON, with every sample, in place of Markdown
     #[arg(long)]
     pub json: bool,
-    /// Also write benchmark.md, benchmark.json and the chart benchmark.svg there
+    /// Also write figures.md, figures.json and the chart benchmark.svg there
     #[arg(long, value_name = "DIRECTORY")]
     pub save: Option<PathBuf>,
 

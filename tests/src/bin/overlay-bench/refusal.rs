@@ -8,7 +8,7 @@ use aya_obj::programs::XdpAttachType;
 use overlay_tests::{Agent, Datapath, NIC, Node, NodeSpec, Offloads, VXLAN_DEVICE};
 
 use crate::assembler;
-use crate::frames::{Device, STRANGER, ipv4, xdp_context};
+use crate::frames::{Device, STRANGER, xdp_context};
 use crate::meter::Meter;
 use crate::options::{Options, Section};
 use crate::report::{Figure, Report, Table};
@@ -62,7 +62,7 @@ impl Rig {
         stranger.run(|| assembler::pin(BPF_PROG_TYPE_XDP, &code, SENDER))?;
         let inner = Device::of(&node, VXLAN_DEVICE);
         let inner = inner.gets([10, 71, 2, 2].into(), [10, 71, 1, 2].into());
-        let frame = Device::of(&node, NIC).gets_tunnelled(STRANGER, ipv4(&node), &inner);
+        let frame = Device::of(&node, NIC).gets_tunnelled(STRANGER, node.address, &inner);
         Ok(Self {
             context: xdp_context(Device::of(&stranger, NIC), &frame),
             datapath,

@@ -1,5 +1,6 @@
 //! The set-ups that are compared, and the ways that traffic takes through them.
 
+use overlay_tests::{Datapath, Family, Stack};
 use serde::Serialize;
 
 use crate::options::Section;
@@ -11,6 +12,10 @@ pub enum Row {
     Flannel,
     /// The same with an nftables flowtable
     Flowtable,
+    /// flannel's DirectRouting, with no tunnel
+    FlannelDirect,
+    /// flannel with IPv6 pods over IPv6
+    FlannelIpv6,
     /// Routed veths, conntrack and kernel VXLAN
     Calico,
     /// TC redirects around a metadata VXLAN device
@@ -23,8 +28,10 @@ pub enum Row {
     Kernel,
     /// As tc, with `--direct-routing`
     Direct,
-    /// As tc, between the pods' IPv6 addresses over the IPv4 underlay
+    /// As tc, with IPv6 pods over IPv6
     Ipv6,
+    /// As tc, with IPv6 pods over IPv4
+    Ipv6OverIpv4,
     /// As tc, with `--nodes` more peers in the maps
     Peers,
     /// Node to node, under kube-proxy's rules
@@ -48,13 +55,16 @@ impl Row {
         match self {
             Self::Flannel => "flannel shape",
             Self::Flowtable => "flannel shape, flowtable",
+            Self::FlannelDirect => "flannel shape, direct routing",
+            Self::FlannelIpv6 => "flannel shape, IPv6",
             Self::Calico => "Calico shape",
             Self::Cilium => "Cilium shape",
             Self::Tc => "overlay tc",
             Self::Xdp => "overlay xdp",
             Self::Kernel => "overlay kernel",
             Self::Direct => "overlay tc, direct routing",
-            Self::Ipv6 => "overlay tc, IPv6 pods",
+            Self::Ipv6 => "overlay tc, IPv6",
+            Self::Ipv6OverIpv4 => "overlay tc, IPv6 over IPv4",
             Self::Peers => "overlay tc, many peers",
             Self::KubeProxy => "hosts with kube-proxy",
             Self::Host => "bare hosts",
@@ -71,14 +81,31 @@ impl Row {
         }
     }
 
-    /// The agents' flags, if it is one of overlay's rows.
-    pub fn agent_flags(self) -> Option<&'static [&'static str]> {
+    /// iperf3 and sockperf take seconds a row, so they leave the variants out.
+    pub fn is_checked_by_tools(self) -> bool {
+        use Row::{Calico, Cilium, Flannel, Host, KubeProxy, Tc, Xdp};
+        matches!(
+            self,
+            Flannel | Calico | Cilium | Tc | Xdp | KubeProxy | Host
+        )
+    }
+
+    /// `None` unless it is one of overlay's rows.
+    pub fn datapath(self) -> Option<Datapath> {
+        use Row::{Direct, Ipv6, Ipv6OverIpv4, Peers, Tc};
         match self {
-            Self::Tc | Self::Ipv6 | Self::Peers => Some(&["--datapath", "tc"]),
-            Self::Direct => Some(&["--datapath", "tc", "--direct-routing"]),
-            Self::Xdp => Some(&["--datapath", "xdp"]),
-            Self::Kernel => Some(&["--datapath", "kernel"]),
+            Tc | Direct | Ipv6 | Ipv6OverIpv4 | Peers => Some(Datapath::Tc),
+            Self::Xdp => Some(Datapath::Xdp),
+            Self::Kernel => Some(Datapath::Kernel),
             _ => None,
+        }
+    }
+
+    pub fn stack(self) -> Stack {
+        match self {
+            Self::FlannelIpv6 | Self::Ipv6 => Stack::IPV6,
+            Self::Ipv6OverIpv4 => Stack::IPV6.over(&[Family::V4]),
+            _ => Stack::IPV4,
         }
     }
 }

@@ -1,10 +1,7 @@
 //! Two nodes joined by a veth and set up as one row, and the proof that traffic took its path.
 
 use anyhow::{Context, Result, ensure};
-use ipnetwork::IpNetwork;
-use overlay_tests::{
-    Agent, Flannel, Host, NIC, NODES_FILE, Node, NodeSpec, Offloads, Pod, VXLAN_DEVICE,
-};
+use overlay_tests::{Agent, Datapath, Flannel, Host, NIC, Node, NodeSpec, Offloads, Pod};
 
 use crate::kube_proxy::ProxyRules;
 use crate::row::{Route, Row};
@@ -32,6 +29,7 @@ struct Traffic {
     tunnel_device: u64,
     fast: u64,
     by_xdp: u64,
+    direct: u64,
     handed_on: u64,
     past_the_flowtable: u64,
 }
@@ -39,12 +37,7 @@ struct Traffic {
 impl Testbed {
     pub fn build(row: Row, route: Route, rules: Option<&ProxyRules>, peers: u32) -> Result<Self> {
         eprintln!("setting up {}", row.title());
-        let mut specs = [NodeSpec::alder(), NodeSpec::birch()];
-        if row == Row::Ipv6 {
-            for (spec, range) in specs.iter_mut().zip(["fd71:0:0:1::/64", "fd71:0:0:2::/64"]) {
-                spec.pod_cidrs.push(range.parse()?);
-            }
-        }
+        let specs = NodeSpec::standard([row.stack(); 2]);
         let nodes = Node::back_to_back(specs.each_ref());
         let rules = rules.filter(|_| route == Route::Service || row == Row::KubeProxy);
         if let Some(rules) = rules {
@@ -55,18 +48,22 @@ impl Testbed {
         let (mut pods, mut agents) = (Vec::new(), Vec::new());
         let mut add_pods = || {
             pods.extend(homes.map(|home| nodes[home].add_pod("pod")));
-            [0, 1].map(|side| address_of(&pods[side], row == Row::Ipv6))
+            [0, 1].map(|side| Host::clone(&pods[side]))
         };
-        let [client, server] = match row {
-            Row::KubeProxy | Row::Host => nodes.each_ref().map(|node| Host::clone(node)),
-            Row::Calico => shapes::calico(&nodes, homes),
-            Row::Cilium => shapes::cilium(&nodes, homes)?,
-            Row::Flannel | Row::Flowtable => {
-                Flannel::install_mesh(&nodes.each_ref());
+        let [client, server] = match (row, row.datapath()) {
+            (_, Some(datapath)) => {
+                agents = start_agents(row, datapath, &nodes, peers);
                 add_pods()
             }
-            Row::Tc | Row::Xdp | Row::Kernel | Row::Direct | Row::Ipv6 | Row::Peers => {
-                agents = start_agents(row, &nodes, peers);
+            (Row::KubeProxy | Row::Host, _) => nodes.each_ref().map(|node| Host::clone(node)),
+            (Row::Calico, _) => shapes::calico(&nodes, homes),
+            (Row::Cilium, _) => shapes::cilium(&nodes, homes)?,
+            (Row::FlannelDirect, _) => {
+                Flannel::install_direct_mesh(&nodes.each_ref());
+                add_pods()
+            }
+            _ => {
+                Flannel::install_mesh(&nodes.each_ref());
                 add_pods()
             }
         };
@@ -124,17 +121,19 @@ impl Testbed {
         for node in &self.nodes {
             traffic.wire += node.device_counters(NIC).packets();
             if !matches!(self.row, Row::KubeProxy | Row::Host) {
-                traffic.tunnel_device += node.device_counters(VXLAN_DEVICE).packets();
+                let tunnel = node.family().vxlan_device();
+                traffic.tunnel_device += node.device_counters(tunnel).packets();
             }
             if self.row == Row::Flowtable {
                 traffic.past_the_flowtable += shapes::packets_past_the_flowtable(node);
             }
-            if self.row.agent_flags().is_some() {
+            if self.row.datapath().is_some() {
                 let status = node.status();
                 let slow = (status.counters.values()).filter(|count| count.action == "kernel");
                 traffic.handed_on += slow.map(|count| count.packets).sum::<u64>();
                 traffic.fast += status.fast_packets();
                 traffic.by_xdp += status.packets("decap_xdp");
+                traffic.direct += status.packets("direct_in");
             }
         }
         traffic
@@ -149,24 +148,21 @@ impl Testbed {
             (Route::Service, _) => is_tunnelled,
             (Route::SameNode, Row::Tc) => is_fast && traffic.wire <= STRAY_PACKETS,
             (Route::SameNode, _) => traffic.wire <= STRAY_PACKETS,
-            (_, Row::Tc | Row::Ipv6 | Row::Peers) => is_fast && traffic.by_xdp == 0,
-            (_, Row::Direct) => is_fast && self.is_routed_directly(),
+            (_, Row::Tc | Row::Ipv6 | Row::Ipv6OverIpv4 | Row::Peers) => {
+                is_fast && traffic.by_xdp + traffic.direct == 0
+            }
+            (_, Row::Direct) => is_fast && traffic.direct > 0,
             (_, Row::Xdp) => is_fast && traffic.by_xdp > 0,
             (_, Row::Flowtable) if long_lived => {
                 traffic.past_the_flowtable < traffic.tunnel_device / 2
             }
-            (_, Row::Flannel | Row::Flowtable | Row::Calico | Row::Cilium | Row::Kernel) => {
-                is_tunnelled && traffic.fast == 0
+            (_, Row::FlannelDirect | Row::KubeProxy | Row::Host) => {
+                traffic.wire > 0 && traffic.tunnel_device <= STRAY_PACKETS
             }
-            (_, Row::KubeProxy | Row::Host) => traffic.wire > 0,
+            _ => is_tunnelled && traffic.fast == 0,
         };
         ensure!(as_claimed, "the traffic took another path: {traffic:?}");
         Ok(())
-    }
-
-    fn is_routed_directly(&self) -> bool {
-        let question = format!("ip -j route get {}", self.ends.server.address);
-        self.nodes[0].json(&question)[0]["dev"] == NIC
     }
 }
 
@@ -177,35 +173,21 @@ impl Traffic {
             tunnel_device: self.tunnel_device - earlier.tunnel_device,
             fast: self.fast - earlier.fast,
             by_xdp: self.by_xdp - earlier.by_xdp,
+            direct: self.direct - earlier.direct,
             handed_on: self.handed_on - earlier.handed_on,
             past_the_flowtable: self.past_the_flowtable - earlier.past_the_flowtable,
         }
     }
 }
 
-fn start_agents(row: Row, nodes: &[Node; 2], peers: u32) -> Vec<Agent> {
+fn start_agents(row: Row, datapath: Datapath, nodes: &[Node; 2], peers: u32) -> Vec<Agent> {
     let mut cluster: Vec<_> = nodes.iter().map(|node| node.spec.clone()).collect();
     if row == Row::Peers {
         cluster.extend((0..peers).map(made_up::node));
         made_up::route(&nodes[0], &nodes[1]);
         made_up::route(&nodes[1], &nodes[0]);
     }
-    let flags = row.agent_flags().unwrap_or_default();
-    let start = |node: &Node| {
-        node.write_nodes_file(cluster.iter().map(NodeSpec::to_json));
-        Agent::start(node, &[&["--nodes-file", NODES_FILE], flags].concat())
-    };
+    let flags = Vec::from_iter((row == Row::Direct).then_some("--direct-routing"));
+    let start = |node| Agent::start_on_nodes_file_with(node, &cluster, datapath, &flags);
     nodes.iter().map(start).collect()
-}
-
-fn address_of(pod: &Pod, ipv6: bool) -> Host {
-    let addresses = pod.result["ips"].as_array().into_iter().flatten();
-    let address = addresses
-        .filter_map(|entry| entry["address"].as_str()?.parse::<IpNetwork>().ok())
-        .find(|address| address.is_ipv6() == ipv6)
-        .unwrap_or_else(|| panic!("no address of the row's family in {}", pod.result));
-    Host {
-        namespace: pod.namespace.clone(),
-        address: address.ip(),
-    }
 }

@@ -11,12 +11,24 @@ use crate::statistics::{Spread, interleaved};
 use crate::testbed::Testbed;
 use crate::workload::Workload;
 
-/// The least multiple of a baseline that overlay tc is to reach, in [`Workload::CLASSIC`]'s order.
-const TARGETS: [(Route, Row, &[f64]); 4] = [
-    (Route::PodToPod, Row::Flannel, &[2.2, 2.0, 2.0, 1.8, 1.25]),
-    (Route::PodToPod, Row::Cilium, &[1.4, 1.35, 1.3, 1.3, 1.1]),
-    (Route::PodToPod, Row::KubeProxy, &[1.0, 1.0, 1.0, 0.9]),
-    (Route::Service, Row::Flannel, &[1.25, 1.25, 1.25, 1.2, 1.0]),
+/// The least multiple of a baseline that a row is to reach, in [`Workload::CLASSIC`]'s order.
+#[rustfmt::skip]
+const TARGETS: [(Route, Row, Row, &[f64]); 5] = [
+    (Route::PodToPod, Row::Tc, Row::Flannel, &[2.2, 2.0, 2.0, 1.8, 1.25]),
+    (Route::PodToPod, Row::Tc, Row::Cilium, &[1.4, 1.35, 1.3, 1.3, 1.1]),
+    (Route::PodToPod, Row::Tc, Row::KubeProxy, &[1.0, 1.0, 1.0, 0.9]),
+    (Route::PodToPod, Row::Direct, Row::Tc, &[1.0; 5]),
+    (Route::Service, Row::Tc, Row::Flannel, &[1.25, 1.25, 1.25, 1.2, 1.0]),
+];
+
+/// Rows that are also shown as a multiple of another than the flannel shape.
+const PAIRS: [(Row, Row); 6] = [
+    (Row::Tc, Row::Cilium),
+    (Row::Tc, Row::KubeProxy),
+    (Row::Direct, Row::Tc),
+    (Row::Direct, Row::FlannelDirect),
+    (Row::Ipv6, Row::FlannelIpv6),
+    (Row::Peers, Row::Tc),
 ];
 
 #[derive(Serialize)]
@@ -77,8 +89,10 @@ fn sample(workload: Workload, testbeds: &[Testbed], options: &Options) -> Result
         let length = options.sample_length();
         for testbed in testbeds {
             testbed.set_offloads(workload.offloads());
-            // Resolves neighbours and warms caches.
-            sample(testbed, length / 5)?;
+            // Resolves neighbours and warms caches, as opening the flows does anyway.
+            if workload != Workload::Flows {
+                sample(testbed, length / 5)?;
+            }
         }
         Testbed::verifying(testbeds, workload.is_one_connection(), || {
             interleaved(testbeds, options.rounds, |testbed| sample(testbed, length))
@@ -114,27 +128,26 @@ impl Results {
         report.tables.extend([ratios, rates]);
 
         let has = |row| self.of(row).next().is_some();
-        let rivals: Vec<_> = ([Row::Cilium, Row::KubeProxy].into_iter())
-            .filter(|&row| route == Route::PodToPod && has(row) && has(Row::Tc))
-            .collect();
-        if !rivals.is_empty() {
-            let title = format!("{name}, overlay tc as a multiple of others");
-            let mut table = Table::new(section, title, titles());
-            for rival in rivals {
-                let ratios = self.ratios(Row::Tc, rival);
-                table.line(rival.title(), ratios.map(|(_, ratio)| Figure::Ratio(ratio)));
+        let mut pairs = PAIRS.to_vec();
+        pairs.retain(|&(row, baseline)| has(row) && has(baseline));
+        if !pairs.is_empty() {
+            let mut table = Table::new(section, format!("{name}, other ratios"), titles());
+            for (row, baseline) in pairs {
+                let ratios = self.ratios(row, baseline);
+                let name = format!("{} / {}", row.title(), baseline.title());
+                table.line(name, ratios.map(|(_, ratio)| Figure::Ratio(ratio)));
             }
             report.tables.push(table);
         }
     }
 
     fn judge(&self, route: Route, peers: u32, report: &mut Report) {
-        for (_, baseline, bounds) in TARGETS.into_iter().filter(|target| target.0 == route) {
-            for (workload, ratio) in self.ratios(Row::Tc, baseline) {
+        for (_, row, baseline, bounds) in TARGETS.into_iter().filter(|target| target.0 == route) {
+            for (workload, ratio) in self.ratios(row, baseline) {
                 let mut bounds = Workload::CLASSIC.iter().zip(bounds);
                 if let Some((_, &bound)) = bounds.find(|&(&each, _)| each == workload) {
-                    let (way, base) = (route.title(), baseline.title());
-                    let what = format!("{way} / {base}: {}", workload.title());
+                    let (way, own, base) = (route.title(), row.title(), baseline.title());
+                    let what = format!("{way}, {own} / {base}: {}", workload.title());
                     report.target(route.section(), what, ratio.median, Bound::AtLeast(bound));
                 }
             }
