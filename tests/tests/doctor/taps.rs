@@ -1,15 +1,18 @@
 //! `overlayctl trace` and `overlayctl capture`.
 
 use std::net::UdpSocket;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
+use nix::time::{ClockId, clock_gettime};
 use overlay_tests::{
-    Connection, Daemon, EchoServer, Host, Node, Offloads, Protocol, ping, transfer,
+    Connection, Daemon, EchoServer, Host, Node, NodeSpec, Offloads, Protocol, ping, transfer,
+    wait_until,
 };
 use serde_json::{Value, json};
 
 use crate::site::{
-    FLAGS, TIMEOUT, assert_mentions, eventually, routed_pair, shell, spawn_overlayctl,
+    FLAGS, TIMEOUT, assert_mentions, eventually, routed_pair, shell, spawn_overlayctl, start,
 };
 use crate::views::spoof;
 
@@ -200,6 +203,32 @@ fn tshark_reads_a_capture_of_both_directions() {
         alder.pod.sandbox.netns_path
     );
     assert_eq!(shell(&alder.node, &piped).unwrap(), "10.71.1.3\t98\t64\n");
+}
+
+/// How much longer the programs will copy packets to a reader.
+fn time_left_on_taps(node: &Node) -> Duration {
+    let taps = node.json("bpftool --json map dump pinned /sys/fs/bpf/overlay/tables-v*/taps");
+    let ends = (taps.as_array().unwrap().iter())
+        .map(|tap| tap["formatted"]["value"]["until"].as_u64().unwrap());
+    let now = clock_gettime(ClockId::CLOCK_MONOTONIC).unwrap();
+    Duration::from_nanos(ends.max().unwrap()).saturating_sub(now.into())
+}
+
+#[test]
+fn nothing_is_copied_without_a_reader_even_if_the_last_was_killed() {
+    let network = start([NodeSpec::alder()]);
+    let node = &network.members[0].node;
+    for arguments in ["trace", "capture --write /run/idle.pcap"] {
+        assert_eq!(time_left_on_taps(node), Duration::ZERO);
+        let tap = listen(node, arguments);
+        wait_until("the tap to be on", TIMEOUT, || {
+            !time_left_on_taps(node).is_zero()
+        });
+        interrupt(tap);
+    }
+    assert_eq!(time_left_on_taps(node), Duration::ZERO);
+    listen(node, "trace").kill();
+    assert!(time_left_on_taps(node) <= Duration::from_secs(3));
 }
 
 /// Sends more than the buffers of a tap hold, to a socket that does not answer.

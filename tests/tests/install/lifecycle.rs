@@ -2,6 +2,7 @@
 //! slow to start, so each test takes one through all of its life.
 
 use overlay_tests::{Datapath, NumberedStream, POD_NETWORK, ProxyMode, VXLAN_DEVICE};
+use serde_json::{Value, json};
 
 use crate::artifacts::{NAMESPACE, deploy, fixture};
 use crate::cluster::{Cluster, RealNode};
@@ -26,6 +27,7 @@ fn the_manifest_installs_upgrades_and_uninstalls_under_iptables_kube_proxy() {
         .kubectl(&["apply", "-f", &deploy("overlay.yaml")]);
     cluster.wait_until_installed();
     assert_hosts_are_furnished(&cluster);
+    assert_agent_is_critical_and_unprivileged(&cluster);
     let log = cluster.kubectl(&["logs", &cluster.agent_pod(&cluster.nodes[0])]);
     assert!(
         log.contains(&format!("the pod network is {POD_NETWORK}, from")),
@@ -166,6 +168,35 @@ fn assert_hosts_are_furnished(cluster: &Cluster) {
     ] {
         assert!(run(&[program, "-m", "comment", "--help"]).contains("--comment"));
     }
+}
+
+fn assert_agent_is_critical_and_unprivileged(cluster: &Cluster) {
+    let name = cluster.agent_pod(&cluster.nodes[0]);
+    let pod = cluster.kubectl(&["get", &name, "--output=json"]);
+    let pod: Value = pod.parse().expect("kubectl prints JSON");
+    for (field, expected) in [
+        ("priorityClassName", json!("system-node-critical")),
+        ("nodeSelector", json!({ "kubernetes.io/os": "linux" })),
+        ("tolerations/0", json!({ "operator": "Exists" })),
+        ("containers/0/readinessProbe/httpGet/path", json!("/readyz")),
+        ("containers/0/livenessProbe/httpGet/path", json!("/healthz")),
+        (
+            "containers/0/securityContext/capabilities/drop",
+            json!(["ALL"]),
+        ),
+        // Kubernetes refuses this beside `privileged`.
+        (
+            "containers/0/securityContext/allowPrivilegeEscalation",
+            json!(false),
+        ),
+    ] {
+        assert_eq!(
+            pod["spec"].pointer(&format!("/{field}")),
+            Some(&expected),
+            "{field}"
+        );
+    }
+    assert_eq!(pod["status"]["qosClass"], "Burstable", "it has requests");
 }
 
 /// The container's capabilities and mounts suffice for what docs/troubleshooting.md runs there.

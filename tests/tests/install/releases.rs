@@ -1,12 +1,13 @@
 //! Released binaries as plain processes: each kind of download, and the way from one to another.
 
+use std::fs::{self, File};
 use std::time::Duration;
-use std::{env, fs};
+use std::{env, io};
 
 use aya::maps::MapInfo;
 use overlay_tests::{
-    Daemon, Datapath, Fabric, Member, NODES_FILE, Network, Node, NodeSpec, NumberedStream,
-    assert_mesh,
+    Agent, Daemon, Datapath, Fabric, Member, NODES_FILE, Network, Node, NodeSpec, NumberedStream,
+    assert_mesh, product_binary,
 };
 
 use crate::artifacts::{dist, fixture};
@@ -22,8 +23,11 @@ pub fn layouts(node: &Node) -> Vec<String> {
     names
 }
 
+/// It has no locked memory, and no right to raise that limit.
 fn spawn_agent(node: &Node, directory: &str) -> Daemon {
-    let mut command = node.command(format!("{directory}/overlay-agent"));
+    let mut command = node.command("prlimit");
+    command.args(["--memlock=0:0", "setpriv", "--bounding-set=-sys_resource"]);
+    command.arg(format!("{directory}/overlay-agent"));
     command.args(["--nodes-file", NODES_FILE, "--datapath=tc"]);
     Daemon::spawn(&format!("{directory}/overlay-agent"), command)
 }
@@ -108,6 +112,21 @@ fn the_plugins_in_the_tarball_run_on_a_host_with_no_libraries() {
         assert!(answer["supportedVersions"].is_array(), "{plugin}: {answer}");
     }
     assert!(node.exists(format!("{directory}/licenses/cni-plugins/LICENSE")));
+}
+
+#[test]
+fn a_runtime_that_has_opened_the_old_plugin_reads_it_whole() {
+    const PLUGIN: &str = "/opt/cni/bin/overlay-cni";
+    let fabric = Fabric::new();
+    let node = fabric.add_node(&NodeSpec::alder());
+    node.write(PLUGIN, "the old release");
+    let opened = node.run(|| File::open(PLUGIN)).expect("it was written");
+    let _agent = Agent::start_on_nodes_file(&node, &[NodeSpec::alder()], Datapath::Kernel);
+
+    let read = io::read_to_string(opened).expect("it is still text");
+    assert_eq!(read, "the old release");
+    let new = product_binary("overlay-cni");
+    node.sh(&format!("cmp {PLUGIN} '{}'", new.display()));
 }
 
 /// The id of the program on each of overlay's hooks.
