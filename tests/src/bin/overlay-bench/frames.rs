@@ -10,6 +10,8 @@ use crate::workload::MESSAGE;
 /// On the nodes' network, but no node's.
 pub const STRANGER: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 99));
 
+pub const VXLAN_PORT: u16 = 8472;
+
 #[derive(Clone, Copy)]
 pub struct Device {
     pub index: u32,
@@ -31,8 +33,7 @@ impl Device {
     }
 
     pub fn gets_tunnelled(self, from: IpAddr, to: IpAddr, inner: &[u8]) -> Vec<u8> {
-        const VNI_1: [u8; 8] = [0x08, 0, 0, 0, 0, 0, 1, 0];
-        self.gets_datagram(from, to, 8472, &[&VNI_1, inner].concat())
+        self.gets_datagram(from, to, VXLAN_PORT, &in_vxlan(inner))
     }
 
     fn gets_datagram(self, from: IpAddr, to: IpAddr, port: u16, payload: &[u8]) -> Vec<u8> {
@@ -48,6 +49,11 @@ impl Device {
             .expect("the payload fits");
         frame
     }
+}
+
+pub fn in_vxlan(frame: &[u8]) -> Vec<u8> {
+    const VNI_1: [u8; 8] = [0x08, 0, 0, 0, 0, 0, 1, 0];
+    [&VNI_1, frame].concat()
 }
 
 /// `struct __sk_buff`, as far as the device.

@@ -68,7 +68,7 @@ pub fn measure(
     sleep(SETTLE);
     let idle_writes = cluster.api_writes_while_idle(Duration::from_secs(scale.idle_seconds))?;
     let [passes, kernel_writes] = cluster.effect_of_heartbeats(scale.changes)?;
-    let delays = cluster.time_changes(scale.changes)?;
+    let [answers, delays] = cluster.time_changes(scale.changes)?;
 
     let title = format!("{} Nodes on a real API server", scale.nodes);
     let mut table = Table::new(Section::Nodes, title, ["measured"]);
@@ -84,6 +84,8 @@ pub fn measure(
         ("start until all peers are programmed (s)", start_seconds, Some(3.0)),
         ("peak RSS (MiB)", rss, Some(40.0)),
         ("map memory (MiB)", maps, Some(32.0)),
+        ("a change until the API server answers, p50 (ms)", answers.median(), None),
+        ("a change until the API server answers, p99 (ms)", answers.quantile(0.99), None),
         ("a change until it is in the map, p50 (ms)", delays.median(), None),
         ("a change until it is in the map, p99 (ms)", delays.quantile(0.99), Some(50.0)),
         (&format!("recompiles for {heartbeats}"), passes, Some(0.0)),
@@ -149,17 +151,18 @@ impl Cluster {
     }
 
     /// Moves one Node after another to a new address. Returns the milliseconds from each request's
-    /// start, so the API server's own time is included.
-    fn time_changes(&self, count: u32) -> Result<Distribution> {
+    /// start to its answer, and to its effect on the map.
+    fn time_changes(&self, count: u32) -> Result<[Distribution; 2]> {
         let map = self.node.run(pins::Peers::open)?;
         let before = self.activity()?;
-        let mut delays = Vec::new();
+        let (mut answers, mut delays) = (Vec::new(), Vec::new());
         for turn in 0..count {
             let (index, address) = (turn % self.peers, made_up::address(self.peers + turn));
             let patch = json!({ "metadata": { "annotations": { made_up::PUBLIC_IP: address } } });
             let pod = made_up::in_subnet(index, 2);
             let (earlier, start) = (map.owner_of(pod), Instant::now());
             self.api.patch_node(&made_up::node(index).name, &patch)?;
+            answers.push(start.elapsed().as_secs_f64() * 1e3);
             while [earlier, None].contains(&map.owner_of(pod)) {
                 ensure!(start.elapsed() < PATIENCE, "a change never reached the map");
                 sleep(Duration::from_micros(250));
@@ -172,6 +175,6 @@ impl Cluster {
             after[0] > before[0] && after[1] > before[1],
             "real changes left no trace, so the heartbeats' zeros would prove nothing"
         );
-        Ok(Distribution::of(delays))
+        Ok([answers, delays].map(Distribution::of))
     }
 }

@@ -2,14 +2,15 @@
 
 use overlay_tests::{Host, NIC, Node, VXLAN_DEVICE, Vtep};
 
-use super::{MTU, POD_DEVICES, PORT, masquerade_and_untrack_the_tunnel, routed_pod, subnet};
+use super::{MTU, POD_DEVICES, masquerade_and_untrack_the_tunnel, routed_pod, subnet};
+use crate::frames::VXLAN_PORT;
 
 /// Returns the client's and the server's pod, on the nodes that `homes` names.
 pub fn calico(nodes: &[Node; 2], homes: [usize; 2]) -> [Host; 2] {
     for node in nodes {
         node.sh(&format!(
             "ip link add {VXLAN_DEVICE} up mtu {MTU} type vxlan \
-                 id 4096 local {} dev {NIC} dstport {PORT} nolearning
+                 id 4096 local {} dev {NIC} dstport {VXLAN_PORT} nolearning
              ip address add {}/32 dev {VXLAN_DEVICE}
              iptables -A FORWARD -m conntrack --ctstate RELATED,ESTABLISHED -j ACCEPT
              iptables -A FORWARD -m conntrack --ctstate INVALID -j DROP",

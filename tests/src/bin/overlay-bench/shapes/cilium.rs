@@ -8,14 +8,14 @@ use aya::programs::{SchedClassifier, TcAttachType, tc};
 use aya_obj::generated::bpf_prog_type::BPF_PROG_TYPE_SCHED_CLS;
 use overlay_tests::{Host, Node, VXLAN_DEVICE};
 
-use super::{MTU, POD_DEVICES, PORT, masquerade_and_untrack_the_tunnel, routed_pod, subnet};
+use super::{MTU, POD_DEVICES, masquerade_and_untrack_the_tunnel, routed_pod, subnet};
 use crate::assembler::Argument::{Constant, Pointer};
 use crate::assembler::Width::{Half, Word};
 use crate::assembler::{
     self, Code, Register, STACK, call, exit, exit_with, if_at_most, if_equal, load, mask, set,
     store,
 };
-use crate::frames::Device;
+use crate::frames::{Device, VXLAN_PORT};
 
 const PIN: &str = "/sys/fs/bpf/cilium_shape";
 
@@ -34,7 +34,8 @@ pub fn cilium(nodes: &[Node; 2], homes: [usize; 2]) -> Result<[Host; 2]> {
     let pods = [0, 1].map(|side| routed_pod(nodes, homes, side));
     for (index, node) in nodes.iter().enumerate() {
         node.sh(&format!(
-            "ip link add {VXLAN_DEVICE} up mtu {MTU} type vxlan external dstport {PORT} nolearning"
+            "ip link add {VXLAN_DEVICE} up mtu {MTU} type vxlan external \
+                 dstport {VXLAN_PORT} nolearning"
         ));
         masquerade_and_untrack_the_tunnel(node);
         let (mut devices, mut routes) = (vec![VXLAN_DEVICE], Vec::new());

@@ -12,8 +12,9 @@ use overlay_tests::{Host, Namespace, Node, POD_NETWORK, VXLAN_DEVICE};
 pub use calico::calico;
 pub use cilium::cilium;
 
+use crate::frames::VXLAN_PORT;
+
 const MTU: u32 = 1450;
-const PORT: u16 = 8472;
 /// The node's end of each pod's veth.
 const POD_DEVICES: [&str; 2] = ["pod0", "pod1"];
 
@@ -54,8 +55,8 @@ fn routed_pod(nodes: &[Node; 2], homes: [usize; 2], side: usize) -> (Host, Ipv4A
 fn masquerade_and_untrack_the_tunnel(node: &Node) {
     node.sh(&format!(
         "iptables -t nat -A POSTROUTING -s {POD_NETWORK} ! -d {POD_NETWORK} -j MASQUERADE
-         iptables -t raw -A PREROUTING -p udp --dport {PORT} -j NOTRACK
-         iptables -t raw -A OUTPUT -p udp --dport {PORT} -j NOTRACK"
+         iptables -t raw -A PREROUTING -p udp --dport {VXLAN_PORT} -j NOTRACK
+         iptables -t raw -A OUTPUT -p udp --dport {VXLAN_PORT} -j NOTRACK"
     ));
 }
 
@@ -65,19 +66,21 @@ pub fn kernel_has_flowtables() -> bool {
     Namespace::new("trial").try_sh(trial).is_ok()
 }
 
-/// For a node of the flannel shape that has a pod, and so its bridge.
+/// For a node of the flannel shape that has its pod. With the pod's veth in the table, packets
+/// skip the bridge too.
 pub fn add_flowtable(node: &Node) {
+    let veth = &node.json("ip -j link show master cni0")[0]["ifname"];
     node.sh(&format!(
-        r#"nft 'add table ip offload
-         add counter ip offload forwarded
-         add flowtable ip offload flows {{ hook ingress priority 0; devices = {{ cni0, "{VXLAN_DEVICE}" }}; }}
-         add chain ip offload forward {{ type filter hook forward priority -1; }}
-         add rule ip offload forward counter name forwarded meta l4proto {{ tcp, udp }} flow add @flows'"#
+        r#"nft 'add table ip shortcut
+         add counter ip shortcut forwarded
+         add flowtable ip shortcut flows {{ hook ingress priority 0; devices = {{ {veth}, cni0, "{VXLAN_DEVICE}" }}; }}
+         add chain ip shortcut forward {{ type filter hook forward priority -1; }}
+         add rule ip shortcut forward counter name forwarded meta l4proto {{ tcp, udp }} flow add @flows'"#
     ));
 }
 
 pub fn packets_past_the_flowtable(node: &Node) -> u64 {
-    let listing = node.json("nft -j list counter ip offload forwarded");
+    let listing = node.json("nft -j list counter ip shortcut forwarded");
     let packets = listing["nftables"][1]["counter"]["packets"].as_u64();
     packets.expect("nft prints the counter")
 }
