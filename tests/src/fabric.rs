@@ -130,7 +130,7 @@ impl Fabric {
     /// The visitor with an IPv6 address too. [`Host::twin`] names that.
     pub fn add_dual_stack_visitor(&self) -> Host {
         let visitor = self.add_visitor();
-        visitor.sh(&configure_nic(visitor.twin(Family::V6).address));
+        self.add_address(&visitor, visitor.twin(Family::V6).address);
         visitor
     }
 
@@ -144,12 +144,19 @@ impl Fabric {
         self.connect(port, machine, NIC);
         self.sh(&format!("ip link set {port} master {switch}"));
         for &address in addresses {
-            machine.sh(&configure_nic(address));
+            self.add_address(machine, address);
         }
         // The kernel reports carrier from a work queue, and until then the port drops frames.
         wait_until("the port to forward", Duration::from_secs(30), || {
             self.json(&format!("bridge -j link show dev {port}"))[0]["state"] == "forwarding"
         });
+    }
+
+    /// Gives a machine's NIC its address of one family, and that family's default route.
+    pub fn add_address(&self, machine: &Namespace, address: IpAddr) {
+        let router = Switch::of(address).address(Family::of(address), 1);
+        let add_address = add_address(NIC, address);
+        machine.sh(&format!("{add_address}\nip route add default via {router}"));
     }
 
     /// Puts a host behind 1:1 NAT: across the router it is `public`, and nothing else. Calling it
@@ -173,12 +180,6 @@ impl Fabric {
              conntrack --flush"
         ));
     }
-}
-
-fn configure_nic(address: IpAddr) -> String {
-    let router = Switch::of(address).address(Family::of(address), 1);
-    let add_address = add_address(NIC, address);
-    format!("{add_address}\nip route add default via {router}")
 }
 
 impl Host {

@@ -106,16 +106,8 @@ impl Flannel {
     /// As [`Self::install_mesh`] with `DirectRouting`, for nodes on one link.
     pub fn install_direct_mesh(nodes: &[&Node]) {
         let installed: Vec<_> = nodes.iter().map(|node| Self::install(node)).collect();
-        for (
-            flannel,
-            Vtep {
-                address, subnet, ..
-            },
-        ) in Self::peerings(&installed)
-        {
-            flannel
-                .node
-                .sh(&format!("ip route add {subnet} via {address}"));
+        for (flannel, vtep) in Self::peerings(&installed) {
+            flannel.add_direct_peer(&vtep);
         }
     }
 
@@ -147,6 +139,13 @@ impl Flannel {
              bridge fdb replace {mac} dev {device} dst {address} self permanent
              ip route replace {subnet} via {gateway} dev {device} onlink"
         ));
+    }
+
+    /// What `DirectRouting` does for a peer on the same link.
+    pub fn add_direct_peer(&self, peer: &Vtep) {
+        let (subnet, address) = (peer.subnet, peer.address);
+        self.node
+            .sh(&format!("ip route replace {subnet} via {address}"));
     }
 
     /// The Node object, with the annotations that flanneld publishes.

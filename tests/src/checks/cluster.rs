@@ -7,7 +7,7 @@ use anyhow::ensure;
 use serde_json::Value;
 
 use super::{Layout, PATIENCE};
-use crate::{ControlPlane, Datapath, Fabric, Family, Member, Node, NodeSpec, ping, wait_for};
+use crate::{ControlPlane, Datapath, Fabric, Member, Node, NodeSpec, ping, wait_for};
 
 pub struct Cluster {
     pub plane: ControlPlane,
@@ -67,7 +67,9 @@ impl Cluster {
 /// In each family that both pods have.
 #[track_caller]
 pub fn wait_for_ping(from: &Member, to: &Member) {
-    let is_shared = |address: &IpAddr| from.node.spec.pod_cidr_in(Family::of(*address)).is_some();
+    let is_shared = |address: &IpAddr| {
+        (from.pod.addresses().iter()).any(|own| own.is_ipv4() == address.is_ipv4())
+    };
     for address in to.pod.addresses().into_iter().filter(is_shared) {
         let what = format!("{} to reach {address}", from.pod.name());
         wait_for(&what, PATIENCE, || ping(&from.pod, address));

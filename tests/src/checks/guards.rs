@@ -55,7 +55,7 @@ pub fn assert_dropped(node: &Node, reason: &str, send: impl FnOnce()) {
 }
 
 /// An address in a node's pod range that no pod has.
-fn unused_in(spec: NodeSpec, family: Family) -> IpAddr {
+pub fn unused_in(spec: NodeSpec, family: Family) -> IpAddr {
     let range = spec.with_stack(Stack::DUAL).pod_cidr_in(family);
     let address = range.and_then(|range| range.iter().nth(200));
     address.expect("the range is large enough")

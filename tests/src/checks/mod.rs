@@ -19,6 +19,13 @@ use crate::Stack;
 /// For anything that should be quick, on a machine that may be loaded.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
+#[track_caller]
+pub fn assert_mentions(text: &str, parts: &[&str]) {
+    for part in parts {
+        assert!(text.contains(part), "no {part:?} in\n{text}");
+    }
+}
+
 /// How a cluster's network is built.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layout {

@@ -1,13 +1,12 @@
 //! Flows that move between the fast path and the host stack, whole or for one packet.
 
-use std::io::ErrorKind;
 use std::thread;
 
 use overlay_tests::checks::PATIENCE;
 use overlay_tests::checks::services::{
     ECHO_PORT, FlowMaps, PendingReply, QUIET_PORT, Site, assert_close_cleanly, assert_work,
 };
-use overlay_tests::{Connection, Datapath, Pod, Protocol, ProxyMode, seen_as, wait_until};
+use overlay_tests::{Connection, Datapath, Pod, Protocol, ProxyMode, wait_until};
 
 const SETUPS: [(Datapath, ProxyMode); 2] = [
     (Datapath::Tc, ProxyMode::Iptables),
@@ -68,15 +67,8 @@ fn a_closed_port_refuses_directly_and_behind_a_service() {
         let services = site.expose_backends(QUIET_PORT);
         for datapath in [datapath, Datapath::Kernel] {
             site.switch_to([datapath; 2]);
-            let targets = (services.iter().map(|service| service.cluster_address))
-                .chain(site.backends().map(|pod| pod.at(QUIET_PORT)));
-            for to in targets {
-                for protocol in Protocol::BOTH {
-                    let error = seen_as(protocol, &site.client, to).unwrap_err();
-                    let case = format!("{protocol:?} to {to} with {datapath} and {mode:?}");
-                    assert_eq!(error.kind(), ErrorKind::ConnectionRefused, "{case}");
-                }
-            }
+            println!("{datapath} and {mode:?}");
+            site.assert_closed_ports_refuse(&services);
         }
     }
 }

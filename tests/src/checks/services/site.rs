@@ -1,6 +1,6 @@
 //! Two nodes with kube-proxy. Each test has its own, and all share one control plane.
 
-use std::io::{self, Read};
+use std::io::{self, ErrorKind, Read};
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use crate::checks::{Layout, PATIENCE};
 use crate::{
     Agent, Connection, ControlPlane, Datapath, EchoServer, Fabric, Family, Flannel, Host,
-    KubeProxy, Node, NodeSpec, Pod, PodSpec, Protocol, ProxyMode, Service,
+    KubeProxy, Node, NodeSpec, Pod, PodSpec, Protocol, ProxyMode, Service, seen_as,
 };
 
 pub const ECHO_PORT: u16 = 8080;
@@ -210,6 +210,22 @@ impl Site {
         let connections: Vec<_> = targets.into_iter().flat_map(open).collect();
         assert_work(&connections);
         connections
+    }
+
+    /// The `services` lead to [`QUIET_PORT`], which is closed.
+    #[track_caller]
+    pub fn assert_closed_ports_refuse(&self, services: &[Service; 2]) {
+        let translated = services.iter().map(|service| service.cluster_address);
+        for to in translated.chain(self.backends().map(|pod| pod.at(QUIET_PORT))) {
+            for protocol in Protocol::BOTH {
+                let error = seen_as(protocol, &self.client, to).map_err(|error| error.kind());
+                assert_eq!(
+                    error,
+                    Err(ErrorKind::ConnectionRefused),
+                    "{protocol:?} to {to}"
+                );
+            }
+        }
     }
 
     /// Whether both directions of a connection of `client` skip its node's stack.

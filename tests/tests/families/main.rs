@@ -1,0 +1,12 @@
+//! IPv6, dual-stack, direct routing and nodes behind NAT.
+
+mod addresses;
+mod direct;
+mod gaps;
+mod layouts;
+mod mixed;
+mod nat;
+mod packets;
+mod services;
+mod tunnels;
+mod views;
