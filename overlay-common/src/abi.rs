@@ -13,6 +13,8 @@ pub const MAX_PODS: usize = 1 << 12;
 pub const MAX_STACK_FLOWS: usize = 1 << 18;
 pub const ROUTE_SLOTS: usize = 1 << 8;
 pub const PORT_SLOTS: usize = 1 << 16;
+/// IPv6 dials are larger, so ports share slots. A full slot costs speed only.
+pub const DIAL_SLOTS_V6: usize = 1 << 14;
 pub const SPILL_SLOTS: usize = 1 << 12;
 /// Room for outcomes that later versions add, so that adding one changes no layout.
 pub const COUNTER_SLOTS: usize = 64;

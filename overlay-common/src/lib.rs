@@ -8,6 +8,7 @@ pub mod address;
 pub mod checksum;
 pub mod ecn;
 pub mod flows;
+pub mod ip;
 pub mod outcome;
 pub mod tables;
 pub mod tap;

@@ -64,8 +64,8 @@ outcomes! {
     KernelPathPod, "kernel_path_pod", Kernel, "to or from a pod that is kept on the kernel path";
     Fragment, "fragment", Kernel, "a fragment of a pod's packet";
     OuterFragment, "outer_fragment", Kernel, "a tunnel packet that the underlay fragmented; check the MTU of the path";
-    OtherProtocol, "other_protocol", Kernel, "not TCP, UDP or ICMP echo: ARP and ICMP errors, for example";
-    IpOptions, "ip_options", Kernel, "has IP options";
+    OtherProtocol, "other_protocol", Kernel, "not TCP, UDP or ICMP echo: ARP, neighbour discovery and ICMP errors, for example";
+    IpOptions, "ip_options", Kernel, "has IP options or IPv6 extension headers";
     TtlExpired, "ttl_expired", Kernel, "has no hop left; the kernel answers with ICMP";
     TooBig, "too_big", Kernel, "larger than the path's MTU; the kernel fragments it or answers with ICMP";
     NoUnderlayRoute, "no_underlay_route", Kernel, "no plain route leads to the peer's address";
@@ -76,13 +76,15 @@ outcomes! {
     SpoofedSource, "spoofed_source", Drop, "a pod sent from an address that is not its own";
     NotIp, "not_ip", Drop, "a pod sent a frame that has a VLAN tag, or is neither IP nor ARP";
     UnknownNode, "unknown_node", Drop, "a tunnel packet from an address that is no node's; see `overlayctl peers`";
-    WrongNode, "wrong_node", Drop, "a node sent a pod source that belongs to another node";
+    WrongNode, "wrong_node", Drop, "a pod source came from another node, or by another link, than its own";
     Congested, "congested", Drop, "the underlay marked congestion on a packet that does not support ECN";
     PortClash, "port_clash", Drop, "a Service connection that would have reset a direct one with the same ports";
     RewriteFailed, "rewrite_failed", Drop, "the headers could not be written after the packet was resized";
 
     FlowMapFull, "flow_map_full", Note, "a translated flow could not be recorded, so its pod moved to the kernel path";
-    KernelPathPeer, "kernel_path_peer", Kernel, "to a node that is reached through a device without Ethernet headers";
+    KernelPathPeer, "kernel_path_peer", Kernel, "to a node behind a device without Ethernet headers, or to flannel over IPv6";
+    DirectOut, "direct_out", Fast, "from a pod to a node on the same link, with no tunnel";
+    DirectIn, "direct_in", Fast, "from a node on the same link to a pod, with no tunnel";
 }
 
 const _: () = assert!(Outcome::ALL.len() <= crate::abi::COUNTER_SLOTS);

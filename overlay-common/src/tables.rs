@@ -1,9 +1,9 @@
 //! What the agent and the plugin tell the programs. Numbers are in host order. Maps keyed by
-//! address exist once per family and end in `_v4`; a node has one entry for each of its subnets.
+//! address exist once per family and end in `_v4` or `_v6`; a node has one entry for each of its subnets.
 
-use crate::address::{Ipv4, Mac};
+use crate::address::{Address, Ipv4, Ipv6, Mac};
 
-/// This node's end of the tunnel.
+/// This node's ends of the tunnel. The address is zero in a family that has none.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
@@ -17,10 +17,24 @@ pub struct Settings {
     /// any frame that arrives with it, and it is a secret for the moments when XDP is not attached.
     /// XDP metadata would serve too, but not every driver and kernel offers it.
     pub xdp_signature: Mac,
+    /// Not zero if some peers send without a tunnel.
+    pub direct_routing: u16,
+    pub endpoint_v6: Ipv6,
+    pub vtep_mac_v6: Mac,
     pub unused: u16,
 }
 
 impl Settings {
+    #[inline(always)]
+    pub fn endpoint_in<Outer: Address>(&self) -> Outer {
+        Outer::pick(&self.endpoint, &self.endpoint_v6)
+    }
+
+    #[inline(always)]
+    pub fn vtep_mac_in<Outer: Address>(&self) -> &Mac {
+        if Outer::IS_V6 { &self.vtep_mac_v6 } else { &self.vtep_mac }
+    }
+
     #[inline(always)]
     pub const fn uses_xdp(&self) -> bool {
         self.xdp_signature.octets[0] != 0
@@ -31,12 +45,16 @@ impl Settings {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Peer {
+    /// Zero if the subnet is reached over IPv6.
     pub endpoint: Ipv4,
     pub vtep_mac: Mac,
     /// The largest inner packet to send there.
     pub mtu: u16,
     /// One of the constants below.
     pub kind: u32,
+    /// For [`Self::DIRECT`], the device on the link that both nodes share.
+    pub link: u32,
+    pub endpoint_v6: Ipv6,
 }
 
 impl Peer {
@@ -46,6 +64,23 @@ impl Peer {
     pub const LOCAL: u32 = 2;
     /// Another node, to which only the kernel's VXLAN device can send.
     pub const KERNEL: u32 = 3;
+    /// Another node on the same link, reached with no tunnel.
+    pub const DIRECT: u32 = 4;
+
+    #[inline(always)]
+    pub const fn is_over_v6(&self) -> bool {
+        self.endpoint.raw() == 0
+    }
+
+    #[inline(always)]
+    pub fn endpoint_in<Outer: Address>(&self) -> Outer {
+        Outer::pick(&self.endpoint, &self.endpoint_v6)
+    }
+
+    #[inline(always)]
+    pub fn is_at<Outer: Address>(&self, address: &Outer) -> bool {
+        self.is_over_v6() == Outer::IS_V6 && self.endpoint_in::<Outer>().matches(address)
+    }
 }
 
 /// A pod on this node.
@@ -66,11 +101,10 @@ pub struct Pod {
 /// route or next-hop MAC takes effect without the agent.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Route {
+pub struct Route<A> {
     /// The coarse clock when the entry was made.
     pub tick: u64,
-    pub remote_pod: Ipv4,
-    pub peer: Peer,
+    pub remote_pod: A,
     /// The NIC to leave by. Zero until the kernel has named it and the MACs.
     pub ifindex: u32,
     pub nic_mac: Mac,
@@ -79,6 +113,7 @@ pub struct Route {
     pub path_mtu: u16,
     /// The next outer IP id. Consecutive ids let the receiver's GRO merge packets.
     pub next_id: u16,
+    pub peer: Peer,
 }
 
 #[repr(C)]
@@ -88,4 +123,4 @@ pub struct Count {
     pub bytes: u64,
 }
 
-crate::map_types!(Settings = 28, Peer = 16, Pod = 24, Route = 48, Count = 16);
+crate::map_types!(Settings = 52, Peer = 36, Pod = 24, Count = 16);

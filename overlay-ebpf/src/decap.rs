@@ -1,49 +1,49 @@
-//! Checks tunnel packets, strips their headers and delivers them to pods. `None` from a function
-//! here means that the packet is not ours.
+//! Checks tunnel packets, strips their headers and delivers them to pods. `Outer` is the family of
+//! the underlay, and `A` that of the pods.
 
+use overlay_common::address::{Ipv4, Ipv6};
 use overlay_common::ecn;
+use overlay_common::ip::IpHeader;
 use overlay_common::outcome::Outcome;
-use overlay_common::tables::{Peer, Pod, Settings};
-use overlay_common::wire::{
-    ETHERTYPE_IPV4, Ethernet, Ipv4Header, OVERHEAD_V4, PROTOCOL_UDP, Tcp, Udp, Vxlan,
-};
+use overlay_common::tables::Settings;
+use overlay_common::wire::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Ethernet, PROTOCOL_UDP, Tcp, Udp, Vxlan, overhead};
 
+use crate::deliver::{self, Accepted};
+use crate::maps::{self, Family};
 use crate::packet::{Bytes, Skb, XdpBuffer};
-use crate::transport::Flow;
-use crate::{Verdict, kernel, maps, route, stack_flows};
+use crate::route::{self, NotRemote};
+use crate::{Verdict, kernel};
 
-const OUTER_IP: usize = Ethernet::LEN;
-const OUTER_UDP: usize = OUTER_IP + Ipv4Header::LEN;
-const VXLAN: usize = OUTER_UDP + Udp::LEN;
-const INNER_ETHERNET: usize = VXLAN + Vxlan::LEN;
-const INNER_IP: usize = INNER_ETHERNET + Ethernet::LEN;
+/// Where each header of a tunnel packet begins.
+trait Offsets: Family {
+    const UDP: usize = Ethernet::LEN + Self::Header::LEN;
+    const VXLAN: usize = Self::UDP + Udp::LEN;
+    const INNER_ETHERNET: usize = Self::VXLAN + Vxlan::LEN;
+    const INNER_IP: usize = Self::INNER_ETHERNET + Ethernet::LEN;
+}
 
-/// A packet that may go straight to a pod.
-struct Accepted {
-    pod: &'static Pod,
-    /// The inner TOS byte, with the underlay's congestion mark.
-    tos: u8,
+impl<Outer: Family> Offsets for Outer {}
+
+/// `None` if the packet is not a tunnel packet of ours.
+#[inline(always)]
+pub fn by_tc<Outer: Family>(skb: &Skb, settings: &Settings) -> Option<Result<Verdict, Outcome>> {
+    let bytes = skb.headers(Outer::INNER_IP);
+    recognise::<Outer>(bytes, settings)?;
+    Some(match inner_is_v6::<Outer>(bytes) {
+        Ok(false) => strip_skb::<Outer, Ipv4>(skb, settings),
+        Ok(true) => strip_skb::<Outer, Ipv6>(skb, settings),
+        Err(outcome) => Err(outcome),
+    })
 }
 
 #[inline(always)]
-pub fn by_tc(skb: &Skb, settings: &Settings) -> Option<Result<Verdict, Outcome>> {
-    recognise(skb.headers(INNER_ETHERNET), settings)?;
-    Some(strip_skb(skb, settings).inspect_err(|&outcome| stack_flows::note_hand_off(skb, outcome)))
-}
-
-#[inline(always)]
-fn strip_skb(skb: &Skb, settings: &Settings) -> Result<Verdict, Outcome> {
-    let bytes = skb.headers(INNER_IP + Ipv4Header::LEN + Tcp::LEN);
-    let accepted = inspect(bytes, skb.length(), settings)?;
-    if !skb.strip_vxlan(settings.shrink_flags) {
+fn strip_skb<Outer: Family, A: Family>(skb: &Skb, settings: &Settings) -> Result<Verdict, Outcome> {
+    let bytes = skb.headers(Outer::INNER_IP + A::Header::LEN + Tcp::LEN);
+    let accepted = inspect::<Outer, A>(bytes, skb.length(), settings)?;
+    if !skb.strip_vxlan::<Outer, A>(settings.shrink_flags) {
         return Err(Outcome::CannotResize);
     }
-    let ethernet = Ethernet::ipv4(accepted.pod.host_mac, accepted.pod.mac);
-    forward(skb.bytes(), &accepted, ethernet)?;
-    Ok(Verdict {
-        outcome: Outcome::Decap,
-        code: kernel::deliver(accepted.pod.ifindex),
-    })
+    accepted.deliver::<A>(skb, Outcome::Decap)
 }
 
 /// XDP cannot deliver into a veth that has no NAPI, and would lose GRO if it did. So it strips the
@@ -52,152 +52,135 @@ fn strip_skb(skb: &Skb, settings: &Settings) -> Result<Verdict, Outcome> {
 pub fn by_xdp(buffer: &XdpBuffer) -> Option<Result<(), Outcome>> {
     let settings = maps::node_settings().filter(|settings| settings.uses_xdp())?;
     let ethernet: &Ethernet = buffer.bytes().at(0)?;
-    if ethernet.source.matches(&settings.xdp_signature) {
-        return Some(Err(Outcome::UnknownNode));
+    match ethernet.ethertype {
+        _ if ethernet.source.matches(&settings.xdp_signature) => Some(Err(Outcome::UnknownNode)),
+        ETHERTYPE_IPV4 => by_xdp_over::<Ipv4>(buffer, settings),
+        ETHERTYPE_IPV6 => by_xdp_over::<Ipv6>(buffer, settings),
+        _ => None,
     }
-    if ethernet.ethertype != ETHERTYPE_IPV4 {
-        return None;
-    }
-    recognise(buffer.bytes(), settings)?;
-    let signed = Ethernet::ipv4(settings.xdp_signature, ethernet.destination);
-    Some(strip_buffer(buffer, settings, signed))
 }
 
 #[inline(always)]
-fn strip_buffer(buffer: &XdpBuffer, settings: &Settings, signed: Ethernet) -> Result<(), Outcome> {
-    let accepted = inspect(buffer.bytes(), buffer.length(), settings)?;
-    if !buffer.strip_vxlan() {
+fn by_xdp_over<Outer: Family>(buffer: &XdpBuffer, settings: &Settings) -> Option<Result<(), Outcome>> {
+    let bytes = buffer.bytes();
+    recognise::<Outer>(bytes, settings)?;
+    Some(match inner_is_v6::<Outer>(bytes) {
+        Ok(false) => strip_buffer::<Outer, Ipv4>(buffer, settings),
+        Ok(true) => strip_buffer::<Outer, Ipv6>(buffer, settings),
+        Err(outcome) => Err(outcome),
+    })
+}
+
+#[inline(always)]
+fn strip_buffer<Outer: Family, A: Family>(buffer: &XdpBuffer, settings: &Settings) -> Result<(), Outcome> {
+    let bytes = buffer.bytes();
+    let accepted = inspect::<Outer, A>(bytes, buffer.length(), settings)?;
+    let arrived: &Ethernet = bytes.at(0).ok_or(Outcome::Malformed)?;
+    let signed = Ethernet::carrying::<A>(settings.xdp_signature, arrived.destination);
+    if !buffer.strip_vxlan::<Outer>() {
         return Err(Outcome::CannotResize);
     }
-    forward(buffer.bytes(), &accepted, signed)
+    accepted.forward::<A>(buffer.bytes(), signed)
 }
 
 #[inline(always)]
-pub fn deliver_from_xdp(skb: &Skb, settings: &Settings) -> Option<i32> {
+pub fn deliver_from_xdp<A: Family>(skb: &Skb, settings: &Settings) -> Option<i32> {
     if !settings.uses_xdp() {
         return None;
     }
-    let bytes = skb.headers(OUTER_UDP);
-    let ip: &Ipv4Header = bytes.at(OUTER_IP)?;
+    let bytes = skb.headers(Ethernet::LEN + A::Header::LEN);
+    let ip: &A::Header = bytes.at(Ethernet::LEN)?;
     let ethernet: &mut Ethernet = bytes.at(0)?;
     if !ethernet.source.matches(&settings.xdp_signature) {
         return None;
     }
-    let pod = maps::pod(ip.destination)?;
-    *ethernet = Ethernet::ipv4(pod.host_mac, pod.mac);
+    let pod = ip.destination().pod()?;
+    *ethernet = Ethernet::carrying::<A>(pod.host_mac, pod.mac);
     // The NIC judged the outer checksum, not the inner one.
     skb.distrust_checksum();
     Some(kernel::deliver(pod.ifindex))
 }
 
-/// Whether an IPv4 frame is VXLAN for this node's address, port and VNI.
+/// Whether an IP frame is VXLAN for this node's address, port and VNI.
 #[inline(always)]
-fn recognise(bytes: Bytes, settings: &Settings) -> Option<()> {
-    let vxlan: &Vxlan = bytes.at(VXLAN)?;
-    let udp: &Udp = bytes.at(OUTER_UDP)?;
-    let outer: &Ipv4Header = bytes.at(OUTER_IP)?;
-    let is_ours = outer.protocol == PROTOCOL_UDP
+fn recognise<Outer: Family>(bytes: Bytes, settings: &Settings) -> Option<()> {
+    let vxlan: &Vxlan = bytes.at(Outer::VXLAN)?;
+    let udp: &Udp = bytes.at(Outer::UDP)?;
+    let outer: &Outer::Header = bytes.at(Ethernet::LEN)?;
+    let is_ours = outer.protocol() == PROTOCOL_UDP
         && udp.destination == settings.port.to_be()
-        && outer.version_and_length == Ipv4Header::PLAIN
-        && outer.has_transport_header()
-        && outer.destination.raw() == settings.endpoint.raw()
+        && outer.has_transport_next()
+        && outer.destination().matches(&settings.endpoint_in())
         && vxlan.vni() == settings.vni;
     is_ours.then_some(())
 }
 
-/// Decides whether a recognised packet may take the fast path. It changes nothing in the packet.
+/// What a node sent gets `outcome`. What anyone else sent is dropped.
 #[inline(always)]
-fn inspect(bytes: Bytes, length: u32, settings: &Settings) -> Result<Accepted, Outcome> {
-    let outer: &Ipv4Header = bytes.at(OUTER_IP).ok_or(Outcome::Malformed)?;
-    let unless_stranger = |outcome| {
-        if maps::is_node(outer.source) {
-            outcome
-        } else {
-            Outcome::UnknownNode
-        }
-    };
-    let inner = inner_header(bytes, outer).map_err(unless_stranger)?;
-    check_sender(outer, inner).map_err(unless_stranger)?;
-    let pod = maps::pod(inner.destination).ok_or(Outcome::NotToPod)?;
-    check_framing(bytes, length, settings)?;
-    let flow = Flow::of_plain_packet(bytes, INNER_IP, inner)?;
-    if stack_flows::contains(&flow) {
-        return Err(Outcome::Translated);
+fn unless_stranger<Outer: Family>(bytes: Bytes, outcome: Outcome) -> Outcome {
+    match bytes.at::<Outer::Header>(Ethernet::LEN) {
+        Some(outer) if outer.source().is_node() => outcome,
+        _ => Outcome::UnknownNode,
     }
-    stack_flows::check_pod(inner.destination, pod)?;
-    if inner.ttl <= 1 {
-        return Err(Outcome::TtlExpired);
-    }
-    let tos = ecn::decapsulate(outer.tos, inner.tos).ok_or(Outcome::Congested)?;
-    Ok(Accepted { pod, tos })
 }
 
 #[inline(always)]
-fn inner_header(bytes: Bytes, outer: &Ipv4Header) -> Result<&'static Ipv4Header, Outcome> {
-    // Fragments can overlap, so only the reassembled packet can be judged.
-    if outer.is_fragment() {
-        return Err(Outcome::OuterFragment);
-    }
-    let inner = bytes.at(INNER_IP).ok_or(Outcome::Malformed)?;
-    let ethernet: &Ethernet = bytes.at(INNER_ETHERNET).ok_or(Outcome::Malformed)?;
-    if ethernet.ethertype != ETHERTYPE_IPV4 {
-        return Err(Outcome::OtherProtocol);
-    }
-    Ok(inner)
+fn inner_is_v6<Outer: Family>(bytes: Bytes) -> Result<bool, Outcome> {
+    let outer: &Outer::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::Malformed)?;
+    let ethertype = bytes.at::<Ethernet>(Outer::INNER_ETHERNET).map(|inner| inner.ethertype);
+    let outcome = match ethertype {
+        // Fragments can overlap, so only the reassembled packet can be judged.
+        _ if outer.is_fragment() => Outcome::OuterFragment,
+        Some(ETHERTYPE_IPV4) => return Ok(false),
+        Some(ETHERTYPE_IPV6) => return Ok(true),
+        Some(_) => Outcome::OtherProtocol,
+        None => Outcome::Malformed,
+    };
+    Err(unless_stranger::<Outer>(bytes, outcome))
+}
+
+/// Decides whether a recognised packet may take the fast path. It changes nothing in the packet.
+#[inline(always)]
+fn inspect<Outer: Family, A: Family>(bytes: Bytes, length: u32, settings: &Settings) -> Result<Accepted, Outcome> {
+    let outer: &Outer::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::Malformed)?;
+    let inner = check_sender::<Outer, A>(bytes, outer).map_err(|outcome| unless_stranger::<Outer>(bytes, outcome))?;
+    let pod = inner.destination().pod().ok_or(Outcome::NotToPod)?;
+    check_framing::<Outer>(bytes, length, inner.length(), settings)?;
+    deliver::admit::<A>(bytes, Outer::INNER_IP, inner, pod)?;
+    let tos = ecn::decapsulate(outer.tos(), inner.tos()).ok_or(Outcome::Congested)?;
+    Ok(Accepted { pod, tos })
 }
 
 /// The inner source must lie in a subnet of the node that the packet came from.
 #[inline(always)]
-fn check_sender(outer: &Ipv4Header, inner: &Ipv4Header) -> Result<(), Outcome> {
-    let now = kernel::now();
-    let owner = match route::cached(inner.source, now) {
-        Some(route) => route.peer.endpoint,
-        None => {
-            let peer = maps::peer(inner.source).ok_or(Outcome::NotFromPod)?;
-            if peer.kind == Peer::LOCAL {
-                return Err(Outcome::WrongNode);
-            }
-            route::start(inner.source, peer, now);
-            peer.endpoint
-        }
-    };
-    if owner.raw() == outer.source.raw() {
-        Ok(())
-    } else {
-        Err(Outcome::WrongNode)
+fn check_sender<Outer: Family, A: Family>(bytes: Bytes, outer: &Outer::Header) -> Result<&'static A::Header, Outcome> {
+    let inner: &A::Header = bytes.at(Outer::INNER_IP).ok_or(Outcome::Malformed)?;
+    match route::to(&inner.source(), kernel::now()) {
+        Ok(route) if route.peer.is_at(&outer.source()) => Ok(inner),
+        Ok(_) | Err(NotRemote::InOwnSubnet) => Err(Outcome::WrongNode),
+        Err(NotRemote::InNoSubnet) => Err(Outcome::NotFromPod),
     }
 }
 
 /// What the kernel's IP, UDP and VXLAN layers would check. Exact lengths also keep out datagrams
 /// that plain UDP GRO merged, which stripping one header would corrupt.
 #[inline(always)]
-fn check_framing(bytes: Bytes, length: u32, settings: &Settings) -> Result<(), Outcome> {
+fn check_framing<Outer: Family>(bytes: Bytes, length: u32, inner_length: u32, settings: &Settings) -> Result<(), Outcome> {
     let malformed = Outcome::Malformed;
-    let inner: &Ipv4Header = bytes.at(INNER_IP).ok_or(malformed)?;
-    let ethernet: &Ethernet = bytes.at(INNER_ETHERNET).ok_or(malformed)?;
-    let vxlan: &Vxlan = bytes.at(VXLAN).ok_or(malformed)?;
-    let udp: &Udp = bytes.at(OUTER_UDP).ok_or(malformed)?;
-    let outer: &Ipv4Header = bytes.at(OUTER_IP).ok_or(malformed)?;
-    let is_sound = outer.length() + OUTER_IP as u32 == length
-        && u32::from(u16::from_be(udp.length)) + OUTER_UDP as u32 == length
-        && inner.length() + OVERHEAD_V4 as u32 == outer.length()
+    let ethernet: &Ethernet = bytes.at(Outer::INNER_ETHERNET).ok_or(malformed)?;
+    let vxlan: &Vxlan = bytes.at(Outer::VXLAN).ok_or(malformed)?;
+    let udp: &Udp = bytes.at(Outer::UDP).ok_or(malformed)?;
+    let outer: &Outer::Header = bytes.at(Ethernet::LEN).ok_or(malformed)?;
+    let is_sound = outer.length() + Ethernet::LEN as u32 == length
+        && u32::from(u16::from_be(udp.length)) + Outer::UDP as u32 == length
+        && inner_length + overhead::<Outer>() as u32 == outer.length()
         && *vxlan == Vxlan::new(settings.vni)
         && outer.checksum_is_valid();
     if !is_sound {
         return Err(malformed);
     }
-    if !ethernet.destination.matches(&settings.vtep_mac) {
+    if !ethernet.destination.matches(settings.vtep_mac_in::<Outer>()) {
         return Err(Outcome::WrongVtepMac);
     }
-    Ok(())
-}
-
-/// Makes the stripped packet look as if the host had routed it.
-#[inline(always)]
-fn forward(bytes: Bytes, accepted: &Accepted, ethernet: Ethernet) -> Result<(), Outcome> {
-    let ip: &mut Ipv4Header = bytes.at(Ethernet::LEN).ok_or(Outcome::RewriteFailed)?;
-    ip.decrement_ttl();
-    ip.set_tos(accepted.tos);
-    *bytes.at(0).ok_or(Outcome::RewriteFailed)? = ethernet;
     Ok(())
 }

@@ -7,7 +7,7 @@ use overlay_common::tables::Pod;
 use overlay_common::wire::PROTOCOL_UDP;
 
 use crate::kernel::{self, Connection};
-use crate::maps;
+use crate::maps::{self, Family};
 use crate::packet::Skb;
 use crate::transport::Flow;
 
@@ -15,7 +15,7 @@ use crate::transport::Flow;
 const UDP_PORT_LIFETIME: u64 = 180_000_000_000;
 
 #[inline(always)]
-fn dial_of(flow: &Flow, pod: &Pod) -> Dial {
+fn dial_of<A: Family>(flow: &Flow<A>, pod: &Pod) -> Dial<A> {
     Dial {
         pod: flow.source.address,
         remote: flow.destination.address,
@@ -26,14 +26,14 @@ fn dial_of(flow: &Flow, pod: &Pod) -> Dial {
 }
 
 #[inline(always)]
-fn has_same_source(one: &Dial, other: &Dial) -> bool {
-    one.pod.raw() == other.pod.raw() && one.pod_port == other.pod_port
+fn has_same_source<A: Family>(one: &Dial<A>, other: &Dial<A>) -> bool {
+    one.pod.matches(&other.pod) && one.pod_port == other.pod_port
 }
 
 /// Notes a packet that a pod sends straight to another pod. False if it opens a connection that
 /// cannot be remembered, which conntrack must then see whole.
 #[inline(always)]
-pub fn note_direct(skb: &Skb, flow: &Flow, pod: &Pod, now: u64) -> bool {
+pub fn note_direct<A: Family>(skb: &Skb, flow: &Flow<A>, pod: &Pod, now: u64) -> bool {
     if flow.protocol == PROTOCOL_UDP
         && let Some(used_at) = maps::udp_port_used_at(flow.source)
         && *used_at != now
@@ -44,18 +44,18 @@ pub fn note_direct(skb: &Skb, flow: &Flow, pod: &Pod, now: u64) -> bool {
 }
 
 #[inline(always)]
-fn remember(skb: &Skb, flow: &Flow, pod: &Pod) -> bool {
+fn remember<A: Family>(skb: &Skb, flow: &Flow<A>, pod: &Pod) -> bool {
     let dial = dial_of(flow, pod);
     // A sandboxed pod has no socket in this kernel, so nothing would tell when the flow is over.
     if kernel::connection(skb, &dial) == Connection::Absent {
         return false;
     }
-    let Some(dials) = maps::dials(flow.source) else {
+    let Some(dials) = A::dials(flow.source) else {
         return false;
     };
     for way in &mut dials.ways {
         let is_same = has_same_source(way, &dial)
-            && way.remote.raw() == dial.remote.raw()
+            && way.remote.matches(&dial.remote)
             && way.remote_port == dial.remote_port;
         if is_same || way.pod_port == 0 || kernel::connection(skb, way) == Connection::Absent {
             *way = dial;
@@ -67,7 +67,7 @@ fn remember(skb: &Skb, flow: &Flow, pod: &Pod) -> bool {
 
 /// Whether a packet that may start a Service flow comes from a port that a direct flow uses.
 #[inline(always)]
-pub fn source_port_is_in_direct_use(skb: &Skb, flow: &Flow, pod: &Pod, now: u64) -> bool {
+pub fn source_port_is_in_direct_use<A: Family>(skb: &Skb, flow: &Flow<A>, pod: &Pod, now: u64) -> bool {
     if flow.protocol == PROTOCOL_UDP {
         return maps::udp_port_used_at(flow.source)
             .is_some_and(|used_at| *used_at != 0 && now < *used_at + UDP_PORT_LIFETIME);
@@ -76,7 +76,7 @@ pub fn source_port_is_in_direct_use(skb: &Skb, flow: &Flow, pod: &Pod, now: u64)
         return false;
     }
     let dial = dial_of(flow, pod);
-    maps::dials(flow.source).is_some_and(|dials| {
+    A::dials(flow.source).is_some_and(|dials| {
         dials.ways.iter().any(|way| {
             has_same_source(way, &dial) && kernel::connection(skb, way) != Connection::Absent
         })
@@ -85,6 +85,6 @@ pub fn source_port_is_in_direct_use(skb: &Skb, flow: &Flow, pod: &Pod, now: u64)
 
 /// Whether a translated SYN has come out with the addresses and ports of an open connection.
 #[inline(always)]
-pub fn would_reset_a_connection(skb: &Skb, flow: &Flow, pod: &Pod) -> bool {
+pub fn would_reset_a_connection<A: Family>(skb: &Skb, flow: &Flow<A>, pod: &Pod) -> bool {
     flow.opens_connection && kernel::connection(skb, &dial_of(flow, pod)) == Connection::Open
 }

@@ -1,98 +1,121 @@
-//! Adds the tunnel headers and sends the packet out of the NIC.
+//! Sends a pod's packet out of the NIC: in tunnel headers, or as it is to a node on the same link.
 
+use overlay_common::address::{Address, Ipv4, Ipv6};
 use overlay_common::ecn;
 use overlay_common::flows::outer_source_port;
+use overlay_common::ip::IpHeader;
 use overlay_common::outcome::Outcome;
-use overlay_common::tables::{Route, Settings};
-use overlay_common::wire::{Ethernet, Ipv4Header, OVERHEAD_V4, PROTOCOL_UDP, Udp, Vxlan};
+use overlay_common::tables::{Peer, Route, Settings};
+use overlay_common::wire::{Ethernet, Udp, Vxlan, overhead};
 
-use crate::kernel::{self, NextHop};
+use crate::kernel::{self, Neighbour, NextHop};
 use crate::packet::Skb;
 use crate::transport::Flow;
-use crate::{Verdict, maps};
-
-const OUTER_TTL: u8 = 64;
+use crate::{Verdict, from_stack, maps};
 
 #[inline(always)]
-pub fn send(skb: &Skb, flow: &Flow, route: &mut Route) -> Result<Verdict, Outcome> {
+pub fn send<A: Address>(skb: &Skb, flow: &Flow<A>, route: &mut Route<A>) -> Result<Verdict, Outcome> {
+    if route.peer.kind == Peer::KERNEL {
+        return Err(Outcome::KernelPathPeer);
+    }
     let settings = maps::node_settings().ok_or(Outcome::NoUnderlayRoute)?;
-    let code = if route.ifindex != 0 {
-        wrap(skb, flow, route, settings)?;
-        kernel::transmit(route.ifindex)
-    } else {
-        // The first packet of each tick goes through the neighbour table, which keeps the kernel
-        // checking that the MAC that the others use is alive.
-        let spread = flow.destination.address.number() as u16;
-        let next_hop = NextHop::find(skb, settings, route.peer.endpoint, spread)
-            .ok_or(Outcome::NoUnderlayRoute)?;
-        route.path_mtu = u16::MAX;
-        if let Some(link) = next_hop.link() {
-            (route.nic_mac, route.next_hop_mac, route.path_mtu) = link;
-            route.ifindex = next_hop.ifindex();
-        }
-        wrap(skb, flow, route, settings)?;
-        next_hop.transmit()
+    // The first packet of each tick goes through the neighbour table, which keeps the kernel
+    // checking that the MAC that the others use is alive.
+    let mut neighbour = match route.ifindex {
+        0 => find_next_hop(skb, route, settings).ok_or(Outcome::NoUnderlayRoute)?,
+        _ => Neighbour::default(),
     };
-    let outcome = Outcome::Encap;
+    let outcome = if route.peer.kind == Peer::DIRECT {
+        route_directly(skb, flow, route)?
+    } else if route.peer.is_over_v6() {
+        wrap::<Ipv6, A>(skb, flow, route, settings)?
+    } else {
+        wrap::<Ipv4, A>(skb, flow, route, settings)?
+    };
+    let code = match neighbour.ifindex {
+        0 => kernel::transmit(route.ifindex),
+        _ => neighbour.transmit(),
+    };
     Ok(Verdict { outcome, code })
 }
 
 #[inline(always)]
-fn wrap(skb: &Skb, flow: &Flow, route: &mut Route, settings: &Settings) -> Result<(), Outcome> {
-    let inner_length = skb.length() - Ethernet::LEN as u32;
-    let outer_length = inner_length + OVERHEAD_V4 as u32;
-    let headers_length = Ipv4Header::LEN as u32 + flow.header_length;
+fn find_next_hop<A: Address>(skb: &Skb, route: &mut Route<A>, settings: &Settings) -> Option<Neighbour> {
+    let spread = route.remote_pod.number() as u16;
+    let next_hop = NextHop::find(skb, settings, &route.peer, spread)?;
+    let neighbour = next_hop.neighbour();
+    route.path_mtu = u16::MAX;
+    if let Some(link) = next_hop.link() {
+        (route.nic_mac, route.next_hop_mac, route.path_mtu) = link;
+        route.ifindex = neighbour.ifindex;
+    }
+    Some(neighbour)
+}
+
+/// Checks that each segment fits the path with `overhead` more bytes, and returns their number.
+#[inline(always)]
+fn segments<A: Address>(skb: &Skb, flow: &Flow<A>, route: &Route<A>, overhead: usize) -> Result<u32, Outcome> {
+    let length = skb.length() - Ethernet::LEN as u32;
+    let headers_length = A::Header::LEN as u32 + flow.header_length;
     let (segment_length, segments) = match skb.gso_size() {
-        0 => (inner_length, 1),
+        0 => (length, 1),
         size => (
             headers_length + size,
-            inner_length.saturating_sub(headers_length).div_ceil(size),
+            length.saturating_sub(headers_length).div_ceil(size),
         ),
     };
-    if segment_length > route.peer.mtu.into()
-        || segment_length + OVERHEAD_V4 as u32 > route.path_mtu.into()
-        || outer_length > u16::MAX.into()
-    {
-        return Err(Outcome::TooBig);
-    }
-    if !skb.grow_for_vxlan() {
+    let fits = segment_length <= route.peer.mtu.into()
+        && segment_length + overhead as u32 <= route.path_mtu.into()
+        && length + overhead as u32 <= u16::MAX.into();
+    fits.then_some(segments).ok_or(Outcome::TooBig)
+}
+
+#[inline(always)]
+fn route_directly<A: Address>(skb: &Skb, flow: &Flow<A>, route: &Route<A>) -> Result<Outcome, Outcome> {
+    segments(skb, flow, route, 0)?;
+    let bytes = skb.bytes();
+    let ip: &mut A::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::Malformed)?;
+    *bytes.at(0).ok_or(Outcome::Malformed)? = Ethernet::carrying::<A>(route.nic_mac, route.next_hop_mac);
+    ip.decrement_ttl();
+    skb.set_tc_index(from_stack::NOT_FROM_STACK);
+    Ok(Outcome::DirectOut)
+}
+
+#[inline(always)]
+fn wrap<Outer: Address, A: Address>(
+    skb: &Skb,
+    flow: &Flow<A>,
+    route: &mut Route<A>,
+    settings: &Settings,
+) -> Result<Outcome, Outcome> {
+    let segments = segments(skb, flow, route, overhead::<Outer>())?;
+    if !skb.grow_for_vxlan::<Outer>() {
         return Err(Outcome::CannotResize);
     }
 
-    let bytes = skb.bytes();
+    let (bytes, length) = (skb.bytes(), (skb.length() - Ethernet::LEN as u32) as u16);
     let failed = Outcome::RewriteFailed;
-    let inner: &mut Ipv4Header = bytes.at(Ethernet::LEN + OVERHEAD_V4).ok_or(failed)?;
+    let inner: &mut A::Header = bytes.at(Ethernet::LEN + overhead::<Outer>()).ok_or(failed)?;
     inner.decrement_ttl();
-    *bytes.at(0).ok_or(failed)? = Ethernet::ipv4(route.nic_mac, route.next_hop_mac);
+    *bytes.at(0).ok_or(failed)? = Ethernet::carrying::<Outer>(route.nic_mac, route.next_hop_mac);
     let mut offset = Ethernet::LEN;
-    *bytes.at(offset).ok_or(failed)? = Ipv4Header {
-        version_and_length: Ipv4Header::PLAIN,
-        tos: ecn::encapsulate(inner.tos),
-        total_length: (outer_length as u16).to_be(),
-        id: route.next_id.to_be(),
-        // As on flannel, a narrow hop may fragment: that works even where ICMP is filtered.
-        fragment: 0,
-        ttl: OUTER_TTL,
-        protocol: PROTOCOL_UDP,
-        checksum: 0,
-        source: settings.endpoint,
-        destination: route.peer.endpoint,
-    }
-    .with_checksum();
-    offset += Ipv4Header::LEN;
+    let ends = [settings.endpoint_in::<Outer>(), route.peer.endpoint_in()];
+    *bytes.at(offset).ok_or(failed)? =
+        Outer::Header::outer(ends, ecn::encapsulate(inner.tos()), length, route.next_id);
+    offset += Outer::Header::LEN;
     *bytes.at(offset).ok_or(failed)? = Udp {
         source: outer_source_port(flow.source, flow.destination).to_be(),
         destination: settings.port.to_be(),
-        length: (outer_length as u16)
-            .wrapping_sub(Ipv4Header::LEN as u16)
-            .to_be(),
-        // Allowed over IPv4, and the only value that GSO leaves right for these packets.
+        length: length.wrapping_sub(Outer::Header::LEN as u16).to_be(),
+        // The only value that GSO leaves right for these packets. Over IPv6 the receiver must
+        // allow it (RFC 6935), and peers that do not are sent to by the kernel.
         checksum: 0,
     };
     offset += Udp::LEN;
     *bytes.at(offset).ok_or(failed)? = Vxlan::new(settings.vni);
     offset += Vxlan::LEN;
-    *bytes.at(offset).ok_or(failed)? = Ethernet::ipv4(settings.vtep_mac, route.peer.vtep_mac);
+    *bytes.at(offset).ok_or(failed)? =
+        Ethernet::carrying::<A>(*settings.vtep_mac_in::<Outer>(), route.peer.vtep_mac);
     route.next_id = route.next_id.wrapping_add(segments as u16);
-    Ok(())
+    Ok(Outcome::Encap)
 }

@@ -1,21 +1,24 @@
 //! Decides the way of each packet that a pod sends.
 
 use overlay_common::abi::MARK_REMAP_PORT;
+use overlay_common::address::{Ipv4, Ipv6};
+use overlay_common::ip::IpHeader;
 use overlay_common::outcome::Outcome;
-use overlay_common::tables::{Peer, Pod};
+use overlay_common::tables::Pod;
 use overlay_common::wire::{
-    ETHERTYPE_ARP, ETHERTYPE_IPV4, ETHERTYPE_IPV6, Ethernet, Ipv4Header, Tcp,
+    ETHERTYPE_ARP, ETHERTYPE_IPV4, ETHERTYPE_IPV6, Ethernet, Tcp,
 };
 
+use crate::maps::Family;
 use crate::packet::{Bytes, Skb};
 use crate::transport::Flow;
-use crate::{Verdict, dials, encap, kernel, maps, route, stack_flows};
+use crate::{Verdict, dials, encap, kernel, route, stack_flows};
 
 /// A packet whose source address is its sender's own.
-struct Sent<'a> {
+struct Sent<'a, A: Family> {
     skb: &'a Skb,
     bytes: Bytes,
-    ip: &'a mut Ipv4Header,
+    ip: &'a mut A::Header,
     pod: &'a Pod,
     now: u64,
 }
@@ -24,20 +27,34 @@ struct Sent<'a> {
 pub fn handle(skb: &Skb) -> Result<Verdict, Outcome> {
     match skb.ethertype() {
         // The tag would end up on the outer frame, and let the pod choose the underlay's VLAN.
-        _ if skb.has_vlan_tag() => return Err(Outcome::NotIp),
-        ETHERTYPE_IPV4 => {}
-        // Every pod solicits IPv6 routers as it starts, which is no fault. The host ignores it.
-        ETHERTYPE_ARP | ETHERTYPE_IPV6 => return Err(Outcome::OtherProtocol),
+        _ if skb.has_vlan_tag() => Err(Outcome::NotIp),
+        ETHERTYPE_IPV4 => handle_ip::<Ipv4>(skb),
+        ETHERTYPE_IPV6 => handle_ip::<Ipv6>(skb),
+        ETHERTYPE_ARP => Err(Outcome::OtherProtocol),
         // Handing these on would let stacked VLAN tags carry a forged source past the check.
-        _ => return Err(Outcome::NotIp),
+        _ => Err(Outcome::NotIp),
     }
-    let bytes = skb.headers(Ethernet::LEN + Ipv4Header::LEN + Tcp::LEN);
-    let ip: &mut Ipv4Header = bytes.at(Ethernet::LEN).ok_or(Outcome::NotIp)?;
-    let pod = maps::pod(ip.source)
-        .filter(|pod| pod.ifindex == skb.ifindex())
-        .ok_or(Outcome::SpoofedSource)?;
+}
+
+/// Neighbour discovery comes from such addresses, and the host forwards nothing that does.
+#[inline(always)]
+fn stays_on_link<A: Family>(source: &A) -> bool {
+    A::IS_V6 && (u32::from_be(source.words()[0]) >> 22 == 0xfe80 >> 6 || source.matches(&A::default()))
+}
+
+#[inline(always)]
+fn handle_ip<A: Family>(skb: &Skb) -> Result<Verdict, Outcome> {
+    let bytes = skb.headers(Ethernet::LEN + A::Header::LEN + Tcp::LEN);
+    let ip: &mut A::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::NotIp)?;
+    let source = ip.source();
+    let Some(pod) = source.pod().filter(|pod| pod.ifindex == skb.ifindex()) else {
+        return Err(match stays_on_link(&source) {
+            true => Outcome::OtherProtocol,
+            false => Outcome::SpoofedSource,
+        });
+    };
     let now = kernel::now();
-    let sent = Sent {
+    let sent = Sent::<A> {
         skb,
         bytes,
         ip,
@@ -48,32 +65,23 @@ pub fn handle(skb: &Skb) -> Result<Verdict, Outcome> {
 }
 
 #[inline(always)]
-fn forward(sent: Sent) -> Result<Verdict, Outcome> {
-    let destination = sent.ip.destination;
-    let route = match route::cached(destination, sent.now) {
+fn forward<A: Family>(sent: Sent<A>) -> Result<Verdict, Outcome> {
+    let destination = sent.ip.destination();
+    let route = match route::cached(&destination, sent.now) {
         Some(route) => route,
         None => {
-            if let Some(neighbour) = maps::pod(destination) {
+            if let Some(neighbour) = destination.pod() {
                 return to_same_node(sent, neighbour);
             }
-            match maps::peer(destination) {
-                Some(peer) if peer.kind != Peer::LOCAL => {
-                    route::start(destination, peer, sent.now).ok_or(Outcome::NotToPod)?
-                }
-                _ => return Err(to_host_stack(&sent)),
-            }
+            route::start(&destination, sent.now).map_err(|_| to_host_stack(&sent))?
         }
     };
-    let flow = admit(&sent)?;
-    if route.peer.kind != Peer::TUNNEL {
-        return Err(Outcome::KernelPathPeer);
-    }
-    encap::send(sent.skb, &flow, route)
+    encap::send(sent.skb, &admit(&sent)?, route)
 }
 
 /// The checks that every pod-to-pod packet must pass to skip the host stack.
 #[inline(always)]
-fn admit(sent: &Sent) -> Result<Flow, Outcome> {
+fn admit<A: Family>(sent: &Sent<A>) -> Result<Flow<A>, Outcome> {
     let flow = Flow::of_plain_packet(sent.bytes, Ethernet::LEN, sent.ip)?;
     if stack_flows::contains(&flow) {
         return Err(Outcome::Translated);
@@ -85,18 +93,18 @@ fn admit(sent: &Sent) -> Result<Flow, Outcome> {
     if sent.ip.length() + Ethernet::LEN as u32 != sent.skb.length() {
         return Err(Outcome::Malformed);
     }
-    if sent.ip.ttl <= 1 {
+    if sent.ip.ttl() <= 1 {
         return Err(Outcome::TtlExpired);
     }
     Ok(flow)
 }
 
 #[inline(always)]
-fn to_same_node(sent: Sent, neighbour: &Pod) -> Result<Verdict, Outcome> {
+fn to_same_node<A: Family>(sent: Sent<A>, neighbour: &Pod) -> Result<Verdict, Outcome> {
     let flow = admit(&sent)?;
     stack_flows::check_pod(flow.destination.address, neighbour)?;
     *sent.bytes.at(0).ok_or(Outcome::Malformed)? =
-        Ethernet::ipv4(neighbour.host_mac, neighbour.mac);
+        Ethernet::carrying::<A>(neighbour.host_mac, neighbour.mac);
     sent.ip.decrement_ttl();
     Ok(Verdict {
         outcome: Outcome::Local,
@@ -105,8 +113,8 @@ fn to_same_node(sent: Sent, neighbour: &Pod) -> Result<Verdict, Outcome> {
 }
 
 #[inline(always)]
-fn to_host_stack(sent: &Sent) -> Outcome {
-    if let Ok(flow) = Flow::of_plain_packet(sent.bytes, Ethernet::LEN, sent.ip)
+fn to_host_stack<A: Family>(sent: &Sent<A>) -> Outcome {
+    if let Ok(flow) = Flow::<A>::of_plain_packet(sent.bytes, Ethernet::LEN, sent.ip)
         && dials::source_port_is_in_direct_use(sent.skb, &flow, sent.pod, sent.now)
     {
         sent.skb.set_mark(sent.skb.mark() | MARK_REMAP_PORT);

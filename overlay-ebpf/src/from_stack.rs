@@ -1,37 +1,73 @@
-//! Watches what leaves the host stack for a pod or the tunnel, to record translated flows.
+//! Watches what leaves the host stack for a pod or another node, to record translated flows.
 
 use overlay_common::abi::{MARK_REMAP_PORT, MARK_UNTRANSLATED};
-use overlay_common::address::Ipv4;
+use overlay_common::address::{Ipv4, Ipv6};
+use overlay_common::ip::{IpHeader, Ipv4Header, Ipv6Header};
 use overlay_common::outcome::Outcome;
-use overlay_common::tables::Peer;
-use overlay_common::wire::{ETHERTYPE_IPV4, Ethernet, Ipv4Header, Tcp};
+use overlay_common::wire::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Ethernet, Tcp};
 
+use crate::maps::{self, Family};
 use crate::packet::Skb;
 use crate::transport::Flow;
-use crate::{dials, kernel, maps, route, stack_flows};
+use crate::{dials, kernel, route, stack_flows};
 
-const LONGEST_IP_HEADER: usize = 60;
+/// The `tc_index` of a packet that the fast path itself sends out of the NIC.
+pub const NOT_FROM_STACK: u32 = 0x6f76;
 
+/// At a pod's veth or a VXLAN device.
 #[inline(always)]
-pub fn handle(skb: &Skb) -> Result<(), Outcome> {
+pub fn at_own_device(skb: &Skb) -> Result<(), Outcome> {
     let mark = skb.mark();
     // The tunnel packet would inherit the marks.
     skb.set_mark(mark & !(MARK_UNTRANSLATED | MARK_REMAP_PORT));
-    if mark & MARK_UNTRANSLATED != 0 || skb.ethertype() != ETHERTYPE_IPV4 {
+    match skb.ethertype() {
+        _ if mark & MARK_UNTRANSLATED != 0 => Ok(()),
+        ETHERTYPE_IPV4 => record::<Ipv4>(skb),
+        ETHERTYPE_IPV6 => record::<Ipv6>(skb),
+        _ => Ok(()),
+    }
+}
+
+/// At the NIC, with direct routing. Most of what passes is not ours.
+#[inline(always)]
+pub fn at_nic(skb: &Skb) -> Result<(), Outcome> {
+    if skb.tc_index() == NOT_FROM_STACK {
+        skb.set_tc_index(0);
         return Ok(());
     }
-    let Some(flow) = flow_of(skb) else {
+    match skb.ethertype() {
+        _ if skb.mark() & MARK_UNTRANSLATED != 0 => Ok(()),
+        ETHERTYPE_IPV4 if is_between_pods::<Ipv4>(skb) => record::<Ipv4>(skb),
+        ETHERTYPE_IPV6 if is_between_pods::<Ipv6>(skb) => record::<Ipv6>(skb),
+        _ => Ok(()),
+    }
+}
+
+#[inline(always)]
+fn is_between_pods<A: Family>(skb: &Skb) -> bool {
+    let bytes = skb.headers(Ethernet::LEN + A::Header::LEN);
+    let (Some(ip), Some(settings)) = (bytes.at::<A::Header>(Ethernet::LEN), maps::node_settings()) else {
+        return false;
+    };
+    !ip.source().matches(&settings.endpoint_in())
+        && ip.source().pod().is_some()
+        && route::to(&ip.destination(), kernel::now()).is_ok()
+}
+
+#[inline(always)]
+fn record<A: Family>(skb: &Skb) -> Result<(), Outcome> {
+    let Some(flow) = flow_of::<A>(skb) else {
         return Ok(());
     };
     let now = kernel::now();
     // Only flows that the fast path could otherwise take need a record.
-    match maps::pod(flow.source.address) {
+    match flow.source.address.pod() {
         Some(pod) => {
             if dials::would_reset_a_connection(skb, &flow, pod) && !stack_flows::contains(&flow) {
                 return Err(Outcome::PortClash);
             }
         }
-        None if is_remote_pod(flow.source.address, now) => {}
+        None if route::to(&flow.source.address, now).is_ok() => {}
         None => return Ok(()),
     }
     stack_flows::record(&flow, now)
@@ -39,23 +75,42 @@ pub fn handle(skb: &Skb) -> Result<(), Outcome> {
 
 /// Unlike the fast path, this takes options and first fragments: the reply may have neither.
 #[inline(always)]
-fn flow_of(skb: &Skb) -> Option<Flow> {
-    let ip: &Ipv4Header = skb
-        .headers(Ethernet::LEN + Ipv4Header::LEN + Tcp::LEN)
-        .at(Ethernet::LEN)?;
-    if !ip.has_transport_header() {
-        return None;
+fn flow_of<A: Family>(skb: &Skb) -> Option<Flow<A>> {
+    let plain = Ethernet::LEN + A::Header::LEN;
+    let bytes = skb.headers(plain + Tcp::LEN);
+    let ip: &A::Header = bytes.at(Ethernet::LEN)?;
+    if ip.has_transport_next() {
+        return Flow::read(bytes, plain, ip, ip.protocol()).ok();
     }
-    if ip.version_and_length == Ipv4Header::PLAIN {
-        return Flow::read(skb.bytes(), Ethernet::LEN + Ipv4Header::LEN, ip).ok();
-    }
-    let bytes = skb.headers(Ethernet::LEN + LONGEST_IP_HEADER + Tcp::LEN);
-    let ip: &Ipv4Header = bytes.at(Ethernet::LEN)?;
-    Flow::read(bytes, Ethernet::LEN + ip.header_length(), ip).ok()
+    let (offset, protocol) = match A::IS_V6 {
+        true => after_extension_headers(skb, ip.protocol())?,
+        false => after_options(bytes.at(Ethernet::LEN)?)?,
+    };
+    let bytes = skb.headers(offset + Tcp::LEN);
+    Flow::read(bytes, offset, bytes.at::<A::Header>(Ethernet::LEN)?, protocol).ok()
 }
 
 #[inline(always)]
-fn is_remote_pod(address: Ipv4, now: u64) -> bool {
-    route::cached(address, now).is_some()
-        || maps::peer(address).is_some_and(|peer| peer.kind != Peer::LOCAL)
+fn after_options(ip: &Ipv4Header) -> Option<(usize, u8)> {
+    (!ip.is_later_fragment()).then_some((Ethernet::LEN + ip.header_length(), ip.protocol))
+}
+
+#[inline(always)]
+fn after_extension_headers(skb: &Skb, mut next: u8) -> Option<(usize, u8)> {
+    /// One of each kind, and destination options twice (RFC 8200, section 4.1).
+    const MOST: usize = 5;
+    let mut offset = Ethernet::LEN + Ipv6Header::LEN;
+    for _ in 0..MOST {
+        let is_fragment = next == Ipv6Header::FRAGMENT;
+        if !is_fragment && !Ipv6Header::is_option_header(next) {
+            break;
+        }
+        let [following, eights, high, low] = skb.word_at(offset)?;
+        if is_fragment && u16::from_be_bytes([high, low]) >> 3 != 0 {
+            return None;
+        }
+        offset += if is_fragment { 8 } else { (usize::from(eights) + 1) * 8 };
+        next = following;
+    }
+    Some((offset, next))
 }

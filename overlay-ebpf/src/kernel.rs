@@ -8,10 +8,10 @@ use aya_ebpf::helpers::{
     bpf_fib_lookup, bpf_get_prandom_u32, bpf_ktime_get_coarse_ns, bpf_ktime_get_ns, bpf_redirect,
     bpf_redirect_neigh, bpf_redirect_peer, bpf_sk_lookup_tcp, bpf_sk_release,
 };
-use overlay_common::address::{Ipv4, Mac};
+use overlay_common::address::{Address, Mac};
 use overlay_common::flows::Dial;
-use overlay_common::tables::Settings;
-use overlay_common::wire::{Ipv4Header, PROTOCOL_UDP};
+use overlay_common::tables::{Peer, Settings};
+use overlay_common::wire::PROTOCOL_UDP;
 
 use crate::packet::Skb;
 
@@ -57,31 +57,28 @@ pub struct NextHop {
 impl NextHop {
     /// `spread` picks among equal routes, where the host hashes on ports.
     #[inline(always)]
-    pub fn find(skb: &Skb, settings: &Settings, endpoint: Ipv4, spread: u16) -> Option<Self> {
+    pub fn find(skb: &Skb, settings: &Settings, peer: &Peer, spread: u16) -> Option<Self> {
         const AF_INET: u8 = 2;
+        const AF_INET6: u8 = 10;
         const LOOPBACK: u32 = 1;
         // SAFETY: the structure is made of integers.
         let mut lookup: FibLookup = unsafe { core::mem::zeroed() };
-        lookup.family = AF_INET;
         lookup.l4_protocol = PROTOCOL_UDP;
         lookup.sport = spread;
         lookup.dport = settings.port.to_be();
         // Routing rules see the host's own packets as coming from loopback.
         lookup.ifindex = LOOPBACK;
         // With a length, the kernel reports the route's MTU.
-        lookup.__bindgen_anon_1.tot_len = Ipv4Header::LEN as u16;
-        lookup.__bindgen_anon_3.ipv4_src = settings.endpoint.raw();
-        lookup.__bindgen_anon_4.ipv4_dst = endpoint.raw();
+        lookup.__bindgen_anon_1.tot_len = 1;
+        (lookup.family, lookup.__bindgen_anon_3.ipv6_src, lookup.__bindgen_anon_4.ipv6_dst) = match peer.is_over_v6() {
+            true => (AF_INET6, settings.endpoint_v6.words(), peer.endpoint_v6.words()),
+            false => (AF_INET, settings.endpoint.words(), peer.endpoint.words()),
+        };
         let size = size_of::<FibLookup>() as i32;
         // SAFETY: the context is valid, and the size is the structure's.
         let result = unsafe { bpf_fib_lookup(skb.as_context(), &raw mut lookup, size, 0) } as u32;
         let resolved = result == BPF_FIB_LKUP_RET_SUCCESS;
         (resolved || result == BPF_FIB_LKUP_RET_NO_NEIGH).then_some(Self { lookup, resolved })
-    }
-
-    #[inline(always)]
-    pub fn ifindex(&self) -> u32 {
-        self.lookup.ifindex
     }
 
     /// The NIC's MAC, the next hop's, and the route's MTU: known once the neighbour has answered.
@@ -94,19 +91,35 @@ impl NextHop {
             .then_some((mac(self.lookup.smac), mac(self.lookup.dmac), mtu))
     }
 
+    #[inline(always)]
+    pub fn neighbour(&self) -> Neighbour {
+        Neighbour {
+            ifindex: self.lookup.ifindex,
+            family: self.lookup.family.into(),
+            // SAFETY: the union is made of integers. Its longer member covers both families, and
+            // an IPv4 route may have an IPv6 gateway.
+            address: unsafe { self.lookup.__bindgen_anon_4.ipv6_dst },
+        }
+    }
+}
+
+/// After `ifindex`, this is the kernel's `bpf_redir_neigh`.
+#[repr(C)]
+#[derive(Default)]
+pub struct Neighbour {
+    pub ifindex: u32,
+    family: u32,
+    address: [u32; 4],
+}
+
+impl Neighbour {
     /// Sends the packet through the neighbour table, which resolves the MAC or checks that it
     /// still answers.
     #[inline(always)]
-    pub fn transmit(&self) -> i32 {
-        // SAFETY: both structures are made of integers, and the size is the structure's.
-        unsafe {
-            let mut neighbour: bpf_redir_neigh = core::mem::zeroed();
-            neighbour.nh_family = self.lookup.family.into();
-            // The longer member covers both families: an IPv4 route may have an IPv6 gateway.
-            neighbour.__bindgen_anon_1.ipv6_nh = self.lookup.__bindgen_anon_4.ipv6_dst;
-            let size = size_of::<bpf_redir_neigh>() as i32;
-            bpf_redirect_neigh(self.ifindex(), &raw mut neighbour, size, 0) as i32
-        }
+    pub fn transmit(&mut self) -> i32 {
+        let (ifindex, size) = (self.ifindex, size_of::<bpf_redir_neigh>() as i32);
+        // SAFETY: that many bytes follow, laid out as the helper expects.
+        unsafe { bpf_redirect_neigh(ifindex, (&raw mut *self).byte_add(4).cast(), size, 0) as i32 }
     }
 }
 
@@ -119,11 +132,11 @@ pub enum Connection {
 
 /// Asks the pod's own network stack about a connection.
 #[inline(always)]
-pub fn connection(skb: &Skb, dial: &Dial) -> Connection {
-    /// The IPv4 member of `bpf_sock_tuple`, for a packet that arrives at the socket.
+pub fn connection<A: Address>(skb: &Skb, dial: &Dial<A>) -> Connection {
+    /// A member of `bpf_sock_tuple`, for a packet that arrives at the socket.
     #[repr(C)]
-    struct Tuple {
-        addresses: [Ipv4; 2],
+    struct Tuple<A> {
+        addresses: [A; 2],
         ports: [u16; 2],
     }
     let mut tuple = Tuple {
@@ -135,7 +148,7 @@ pub fn connection(skb: &Skb, dial: &Dial) -> Connection {
         let socket = bpf_sk_lookup_tcp(
             skb.as_context(),
             (&raw mut tuple).cast(),
-            size_of::<Tuple>() as u32,
+            size_of::<Tuple<A>>() as u32,
             dial.netns_id.into(),
             0,
         );

@@ -4,7 +4,9 @@
 #![no_std]
 
 mod decap;
+mod deliver;
 mod dials;
+mod direct;
 mod encap;
 mod from_pod;
 mod from_stack;
@@ -19,9 +21,12 @@ mod transport;
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
+use overlay_common::address::{Ipv4, Ipv6};
+use overlay_common::tables::Settings;
 use overlay_common::outcome::{Action, Outcome};
-use overlay_common::wire::ETHERTYPE_IPV4;
+use overlay_common::wire::{ETHERTYPE_IPV4, ETHERTYPE_IPV6};
 
+use crate::maps::Family;
 use crate::packet::{Skb, XdpBuffer};
 use crate::report::Report;
 
@@ -37,13 +42,13 @@ struct Verdict {
 
 impl Verdict {
     #[inline(always)]
-    fn conclude(self, context: &TcContext, length: u32, is_from_wire: bool) -> i32 {
+    fn conclude(self, context: &TcContext, length: u32, came_tunnelled: bool) -> i32 {
         let (outcome, length_now) = (self.outcome, || Skb::new(context).length());
         Report {
             outcome,
             length,
             length_now,
-            is_from_wire,
+            came_tunnelled,
         }
         .send(context);
         self.code
@@ -75,19 +80,44 @@ pub fn overlay_pod(context: TcContext) -> i32 {
 #[classifier]
 pub fn overlay_wire(context: TcContext) -> i32 {
     let skb = Skb::new(&context);
-    let may_be_ours = skb.ethertype() == ETHERTYPE_IPV4 && skb.is_for_this_device();
-    let Some(settings) = maps::node_settings().filter(|_| may_be_ours) else {
+    let Some(settings) = maps::node_settings().filter(|_| skb.is_for_this_device()) else {
         return NEXT;
     };
-    if let Some(code) = decap::deliver_from_xdp(&skb, settings) {
-        return code;
-    }
     let length = skb.length();
-    let Some(result) = decap::by_tc(&skb, settings) else {
-        return NEXT;
+    let arrival = match skb.ethertype() {
+        ETHERTYPE_IPV4 => from_wire::<Ipv4>(&skb, settings),
+        ETHERTYPE_IPV6 => from_wire::<Ipv6>(&skb, settings),
+        _ => return NEXT,
     };
-    let verdict = result.unwrap_or_else(Verdict::from);
-    verdict.conclude(&context, length, true)
+    let (result, is_tunnelled) = match arrival {
+        Arrival::Uncounted(code) => return code,
+        Arrival::Tunnelled(result) => (result, true),
+        Arrival::Direct(result) => (result, false),
+    };
+    let result = result.inspect_err(|&outcome| stack_flows::note_hand_off(&skb, outcome));
+    result.unwrap_or_else(Verdict::from).conclude(&context, length, is_tunnelled)
+}
+
+enum Arrival {
+    Tunnelled(Result<Verdict, Outcome>),
+    Direct(Result<Verdict, Outcome>),
+    /// Not ours, or counted by XDP.
+    Uncounted(i32),
+}
+
+#[inline(always)]
+fn from_wire<A: Family>(skb: &Skb, settings: &Settings) -> Arrival {
+    if let Some(code) = decap::deliver_from_xdp::<A>(skb, settings) {
+        Arrival::Uncounted(code)
+    } else if let Some(result) = decap::by_tc::<A>(skb, settings) {
+        Arrival::Tunnelled(result)
+    } else if settings.direct_routing != 0
+        && let Some(result) = direct::receive::<A>(skb)
+    {
+        Arrival::Direct(result)
+    } else {
+        Arrival::Uncounted(NEXT)
+    }
 }
 
 /// Native XDP on the NIC. What it does not strip or drop goes on to [`overlay_wire`], which counts it.
@@ -105,20 +135,30 @@ pub fn overlay_xdp(context: XdpContext) -> u32 {
         outcome,
         length,
         length_now,
-        is_from_wire: true,
+        came_tunnelled: true,
     }
     .send(&context);
     code
 }
 
-/// TC egress of the VXLAN device and of each pod's veth: the exits of the host stack.
+/// TC egress of the VXLAN devices and of each pod's veth: the exits of the host stack.
 #[classifier]
 pub fn overlay_stack(context: TcContext) -> i32 {
-    let skb = Skb::new(&context);
-    let Err(outcome) = from_stack::handle(&skb) else {
-        return NEXT;
-    };
-    Verdict::from(outcome).conclude(&context, skb.length(), false)
+    leave_stack(&context, from_stack::at_own_device(&Skb::new(&context)))
+}
+
+/// TC egress of the NIC, which direct routing makes one more exit.
+#[classifier]
+pub fn overlay_direct(context: TcContext) -> i32 {
+    leave_stack(&context, from_stack::at_nic(&Skb::new(&context)))
+}
+
+#[inline(always)]
+fn leave_stack(context: &TcContext, result: Result<(), Outcome>) -> i32 {
+    match result {
+        Ok(()) => NEXT,
+        Err(outcome) => Verdict::from(outcome).conclude(context, Skb::new(context).length(), false),
+    }
 }
 
 #[cfg(target_arch = "bpf")]

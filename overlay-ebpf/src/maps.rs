@@ -12,10 +12,10 @@ use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, PerCpuArray, PerfEventArray};
 use aya_ebpf::macros::btf_map;
 use overlay_common::abi::{
-    COUNTER_SLOTS, MAX_NODES, MAX_PODS, MAX_STACK_FLOWS, MAX_SUBNETS, PORT_SLOTS, ROUTE_SLOTS,
+    COUNTER_SLOTS, DIAL_SLOTS_V6, MAX_NODES, MAX_PODS, MAX_STACK_FLOWS, MAX_SUBNETS, PORT_SLOTS, ROUTE_SLOTS,
     SPILL_SLOTS,
 };
-use overlay_common::address::Ipv4;
+use overlay_common::address::{Address, Ipv4, Ipv6};
 use overlay_common::flows::{Dials, FlowKey, Socket, spill_slot};
 use overlay_common::outcome::Outcome;
 use overlay_common::tables::{Count, Peer, Pod, Route, Settings};
@@ -28,11 +28,19 @@ static settings: Array<Settings, 1> = Array::new();
 #[btf_map]
 static peers_v4: LpmTrie<[u8; 4], Peer, MAX_SUBNETS> = LpmTrie::new();
 #[btf_map]
+static peers_v6: LpmTrie<[u8; 16], Peer, MAX_SUBNETS> = LpmTrie::new();
+#[btf_map]
 static nodes_v4: HashMap<Ipv4, u8, MAX_NODES, ON_DEMAND> = HashMap::new();
+#[btf_map]
+static nodes_v6: HashMap<Ipv6, u8, MAX_NODES, ON_DEMAND> = HashMap::new();
 #[btf_map]
 static pods_v4: HashMap<Ipv4, Pod, MAX_PODS, ON_DEMAND> = HashMap::new();
 #[btf_map]
-static routes_v4: PerCpuArray<Route, ROUTE_SLOTS> = PerCpuArray::new();
+static pods_v6: HashMap<Ipv6, Pod, MAX_PODS, ON_DEMAND> = HashMap::new();
+#[btf_map]
+static routes_v4: PerCpuArray<Route<Ipv4>, ROUTE_SLOTS> = PerCpuArray::new();
+#[btf_map]
+static routes_v6: PerCpuArray<Route<Ipv6>, ROUTE_SLOTS> = PerCpuArray::new();
 #[btf_map]
 static counters: PerCpuArray<Count, COUNTER_SLOTS> = PerCpuArray::new();
 
@@ -47,14 +55,18 @@ static capture_events: PerfEventArray = PerfEventArray::new();
 #[btf_map]
 static stack_flows_v4: HashMap<FlowKey, u64, MAX_STACK_FLOWS, ON_DEMAND> = HashMap::new();
 #[btf_map]
+static stack_flows_v6: HashMap<FlowKey<Ipv6>, u64, MAX_STACK_FLOWS, ON_DEMAND> = HashMap::new();
+#[btf_map]
 static dials_v4: Array<Dials, PORT_SLOTS> = Array::new();
+#[btf_map]
+static dials_v6: Array<Dials<Ipv6>, DIAL_SLOTS_V6> = Array::new();
 /// When a pod last sent UDP straight to another pod from a port.
 #[btf_map]
 static udp_ports: Array<u64, PORT_SLOTS> = Array::new();
 /// When recording one of a pod's flows last failed.
 #[btf_map]
 static spills: Array<u64, SPILL_SLOTS> = Array::new();
-/// When the agent last began to copy conntrack into `stack_flows_v4`. Zero turns the fast path off.
+/// When the agent last began to copy conntrack into the stack flows. Zero turns the fast path off.
 #[btf_map]
 static swept_at: Array<u64, 1> = Array::new();
 
@@ -69,28 +81,62 @@ pub fn node_settings() -> Option<&'static Settings> {
     settings.get(0)
 }
 
-#[inline(always)]
-pub fn peer(address: Ipv4) -> Option<&'static Peer> {
-    peers_v4.get(&Key::new(32, address.octets))
+/// The maps that exist once for each address family.
+pub trait Family: Address {
+    fn peer(&self) -> Option<&'static Peer>;
+    fn is_node(&self) -> bool;
+    fn pod(&self) -> Option<&'static Pod>;
+    fn route_slot(&self) -> Option<&'static mut Route<Self>>;
+    fn stack_flow(key: &FlowKey<Self>) -> Option<&'static mut u64>;
+    fn insert_stack_flow(key: &FlowKey<Self>, now: u64) -> bool;
+    fn dials(from: Socket<Self>) -> Option<&'static mut Dials<Self>>;
 }
 
-#[inline(always)]
-pub fn is_node(address: Ipv4) -> bool {
-    nodes_v4.get_ptr(address).is_some()
-}
+macro_rules! family {
+    ($address:ty: $peers:ident, $nodes:ident, $pods:ident, $routes:ident, $flows:ident, $dials:ident) => {
+        impl Family for $address {
+            #[inline(always)]
+            fn peer(&self) -> Option<&'static Peer> {
+                $peers.get(&Key::new(size_of::<Self>() as u32 * 8, self.octets))
+            }
 
-#[inline(always)]
-pub fn pod(address: Ipv4) -> Option<&'static Pod> {
-    value(pods_v4.get_ptr_mut(address)).map(|pod| &*pod)
-}
+            #[inline(always)]
+            fn is_node(&self) -> bool {
+                $nodes.get_ptr(self).is_some()
+            }
 
-#[inline(always)]
-pub fn route_slot(remote_pod: Ipv4) -> Option<&'static mut Route> {
-    let number = remote_pod.number();
-    // Pods on different nodes often end in the same byte.
-    let slot = number.wrapping_add((number >> 8).wrapping_mul(37)) % ROUTE_SLOTS as u32;
-    value(routes_v4.get_ptr_mut(slot))
+            #[inline(always)]
+            fn pod(&self) -> Option<&'static Pod> {
+                value($pods.get_ptr_mut(self)).map(|pod| &*pod)
+            }
+
+            #[inline(always)]
+            fn route_slot(&self) -> Option<&'static mut Route<Self>> {
+                let number = self.number();
+                // Pods on different nodes often end in the same byte.
+                let slot = number.wrapping_add((number >> 8).wrapping_mul(37));
+                value($routes.get_ptr_mut(slot % ROUTE_SLOTS as u32))
+            }
+
+            #[inline(always)]
+            fn stack_flow(key: &FlowKey<Self>) -> Option<&'static mut u64> {
+                value($flows.get_ptr_mut(key))
+            }
+
+            #[inline(always)]
+            fn insert_stack_flow(key: &FlowKey<Self>, now: u64) -> bool {
+                $flows.insert(key, now, BPF_ANY.into()).is_ok()
+            }
+
+            #[inline(always)]
+            fn dials(from: Socket<Self>) -> Option<&'static mut Dials<Self>> {
+                value($dials.get_ptr_mut(from.dial_slot()))
+            }
+        }
+    };
 }
+family!(Ipv4: peers_v4, nodes_v4, pods_v4, routes_v4, stack_flows_v4, dials_v4);
+family!(Ipv6: peers_v6, nodes_v6, pods_v6, routes_v6, stack_flows_v6, dials_v6);
 
 #[inline(always)]
 pub fn counter(outcome: Outcome) -> Option<&'static mut Count> {
@@ -98,27 +144,12 @@ pub fn counter(outcome: Outcome) -> Option<&'static mut Count> {
 }
 
 #[inline(always)]
-pub fn stack_flow(key: &FlowKey) -> Option<&'static mut u64> {
-    value(stack_flows_v4.get_ptr_mut(key))
-}
-
-#[inline(always)]
-pub fn insert_stack_flow(key: &FlowKey, now: u64) -> bool {
-    stack_flows_v4.insert(key, now, BPF_ANY.into()).is_ok()
-}
-
-#[inline(always)]
-pub fn dials(from: Socket) -> Option<&'static mut Dials> {
-    value(dials_v4.get_ptr_mut(from.port_slot()))
-}
-
-#[inline(always)]
-pub fn udp_port_used_at(from: Socket) -> Option<&'static mut u64> {
+pub fn udp_port_used_at(from: Socket<impl Address>) -> Option<&'static mut u64> {
     value(udp_ports.get_ptr_mut(from.port_slot()))
 }
 
 #[inline(always)]
-pub fn spilled_at(pod: Ipv4) -> Option<&'static mut u64> {
+pub fn spilled_at(pod: impl Address) -> Option<&'static mut u64> {
     value(spills.get_ptr_mut(spill_slot(pod)))
 }
 

@@ -3,15 +3,16 @@
 use aya_ebpf::bindings::bpf_adj_room_mode::BPF_ADJ_ROOM_MAC;
 use aya_ebpf::bindings::{
     __sk_buff, BPF_CSUM_LEVEL_DEC, BPF_CSUM_LEVEL_RESET, BPF_F_ADJ_ROOM_ENCAP_L2_ETH,
-    BPF_F_ADJ_ROOM_ENCAP_L3_IPV4, BPF_F_ADJ_ROOM_ENCAP_L4_UDP, BPF_F_ADJ_ROOM_FIXED_GSO,
+    BPF_F_ADJ_ROOM_DECAP_L3_IPV4, BPF_F_ADJ_ROOM_DECAP_L3_IPV6, BPF_F_ADJ_ROOM_ENCAP_L3_IPV6, BPF_F_ADJ_ROOM_ENCAP_L3_IPV4, BPF_F_ADJ_ROOM_ENCAP_L4_UDP, BPF_F_ADJ_ROOM_FIXED_GSO,
     BPF_F_ADJ_ROOM_NO_CSUM_RESET, xdp_md,
 };
 use aya_ebpf::helpers::{
-    bpf_csum_level, bpf_skb_adjust_room, bpf_skb_pull_data, bpf_xdp_adjust_head,
+    bpf_csum_level, bpf_skb_adjust_room, bpf_skb_load_bytes, bpf_skb_pull_data, bpf_xdp_adjust_head,
     bpf_xdp_get_buff_len,
 };
 use aya_ebpf::programs::{TcContext, XdpContext};
-use overlay_common::wire::{Ethernet, OVERHEAD_V4};
+use overlay_common::address::Address;
+use overlay_common::wire::{Ethernet, overhead};
 
 /// Reads a field of a program's context. The verifier only accepts a plain load at a constant
 /// offset, so the compiler must not merge or move it.
@@ -107,6 +108,27 @@ impl Skb {
         unsafe { (&raw mut (*self.0).mark).write_volatile(mark) }
     }
 
+    /// A number that only TC reads, so it can tell one of our hooks something from another.
+    #[inline(always)]
+    pub fn tc_index(&self) -> u32 {
+        field!(self.0, tc_index)
+    }
+
+    #[inline(always)]
+    pub fn set_tc_index(&self, index: u32) {
+        // SAFETY: the context is valid, and TC programs may write this field.
+        unsafe { (&raw mut (*self.0).tc_index).write_volatile(index) }
+    }
+
+    /// Copies four bytes from anywhere in the packet.
+    #[inline(always)]
+    pub fn word_at(&self, offset: usize) -> Option<[u8; 4]> {
+        let mut word = [0; 4];
+        // SAFETY: the context is valid, and the size is the buffer's.
+        let failure = unsafe { bpf_skb_load_bytes(self.0.cast(), offset as u32, word.as_mut_ptr().cast(), 4) };
+        (failure == 0).then_some(word)
+    }
+
     #[inline(always)]
     pub fn bytes(&self) -> Bytes {
         Bytes::new(field!(self.0, data), field!(self.0, data_end))
@@ -126,25 +148,31 @@ impl Skb {
 
     /// Makes room for the tunnel headers after the Ethernet header, and tells GSO about them.
     #[inline(always)]
-    pub fn grow_for_vxlan(&self) -> bool {
+    pub fn grow_for_vxlan<Outer: Address>(&self) -> bool {
         const INNER_L2_LENGTH_SHIFT: u32 = 56;
         // The pod's MTU already leaves room, so segments keep their size.
         let flags = BPF_F_ADJ_ROOM_FIXED_GSO
-            | BPF_F_ADJ_ROOM_ENCAP_L3_IPV4
+            | if Outer::IS_V6 { BPF_F_ADJ_ROOM_ENCAP_L3_IPV6 } else { BPF_F_ADJ_ROOM_ENCAP_L3_IPV4 }
             | BPF_F_ADJ_ROOM_ENCAP_L4_UDP
             | BPF_F_ADJ_ROOM_ENCAP_L2_ETH;
         let flags = u64::from(flags) | (Ethernet::LEN as u64) << INNER_L2_LENGTH_SHIFT;
         // SAFETY: the context is valid.
-        unsafe { bpf_skb_adjust_room(self.0, OVERHEAD_V4 as i32, BPF_ADJ_ROOM_MAC, flags) == 0 }
+        unsafe { bpf_skb_adjust_room(self.0, overhead::<Outer>() as i32, BPF_ADJ_ROOM_MAC, flags) == 0 }
     }
 
     /// Removes the tunnel headers after the Ethernet header.
     #[inline(always)]
-    pub fn strip_vxlan(&self, more_flags: u32) -> bool {
-        let flags = u64::from(BPF_F_ADJ_ROOM_FIXED_GSO | BPF_F_ADJ_ROOM_NO_CSUM_RESET | more_flags);
+    pub fn strip_vxlan<Outer: Address, Inner: Address>(&self, more_flags: u32) -> bool {
+        // A kernel that lacks these flags refuses, and the packet takes the kernel path.
+        let family = match (Outer::IS_V6, Inner::IS_V6) {
+            (true, false) => BPF_F_ADJ_ROOM_DECAP_L3_IPV4,
+            (false, true) => BPF_F_ADJ_ROOM_DECAP_L3_IPV6,
+            _ => 0,
+        };
+        let flags = u64::from(BPF_F_ADJ_ROOM_FIXED_GSO | BPF_F_ADJ_ROOM_NO_CSUM_RESET | family | more_flags);
         // SAFETY: the context is valid.
         unsafe {
-            if bpf_skb_adjust_room(self.0, -(OVERHEAD_V4 as i32), BPF_ADJ_ROOM_MAC, flags) != 0 {
+            if bpf_skb_adjust_room(self.0, -(overhead::<Outer>() as i32), BPF_ADJ_ROOM_MAC, flags) != 0 {
                 return false;
             }
             // One of the checksums that the NIC vouched for was the outer UDP's.
@@ -183,8 +211,8 @@ impl XdpBuffer {
 
     /// Removes the outer headers, which leaves the inner Ethernet header first.
     #[inline(always)]
-    pub fn strip_vxlan(&self) -> bool {
+    pub fn strip_vxlan<Outer: Address>(&self) -> bool {
         // SAFETY: the context is valid.
-        unsafe { bpf_xdp_adjust_head(self.0, OVERHEAD_V4 as i32) == 0 }
+        unsafe { bpf_xdp_adjust_head(self.0, overhead::<Outer>() as i32) == 0 }
     }
 }

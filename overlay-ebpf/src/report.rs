@@ -13,7 +13,7 @@ pub struct Report<L: Fn() -> u32> {
     pub length: u32,
     /// Asked only while someone is watching.
     pub length_now: L,
-    pub is_from_wire: bool,
+    pub came_tunnelled: bool,
 }
 
 impl<L: Fn() -> u32> Report<L> {
@@ -29,7 +29,7 @@ impl<L: Fn() -> u32> Report<L> {
         if outcome.action() == Action::Fast {
             self.copy(context, tap::CAPTURE, outcome == Outcome::Encap);
         } else {
-            self.copy(context, tap::TRACE, self.is_from_wire);
+            self.copy(context, tap::TRACE, self.came_tunnelled);
             // The level is a load-time constant, so with debug off the verifier removes this code.
             debug!(context, "outcome {} for {} bytes", outcome as u32, length);
         }

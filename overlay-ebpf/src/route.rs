@@ -1,27 +1,45 @@
 //! Finds the node that a remote pod is on.
 
-use overlay_common::address::Ipv4;
 use overlay_common::tables::{Peer, Route};
 
-use crate::{kernel, maps};
+use crate::kernel;
+use crate::maps::Family;
+
+/// Why an address has no route.
+pub enum NotRemote {
+    InOwnSubnet,
+    InNoSubnet,
+}
 
 /// The route to `remote_pod`, if this CPU looked it up during this tick.
 #[inline(always)]
-pub fn cached(remote_pod: Ipv4, now: u64) -> Option<&'static mut Route> {
-    maps::route_slot(remote_pod)
-        .filter(|route| route.tick == now && route.remote_pod.raw() == remote_pod.raw())
+pub fn cached<A: Family>(remote_pod: &A, now: u64) -> Option<&'static mut Route<A>> {
+    let slot = remote_pod.route_slot();
+    slot.filter(|route| route.tick == now && route.remote_pod.matches(remote_pod))
 }
 
-/// Starts a route from the peer table. Encapsulation adds the next hop.
+/// Starts a route from the peer table. Sending adds the next hop.
 #[inline(always)]
-pub fn start(remote_pod: Ipv4, peer: &Peer, now: u64) -> Option<&'static mut Route> {
-    let route = maps::route_slot(remote_pod)?;
-    if route.remote_pod.raw() != remote_pod.raw() {
+pub fn start<A: Family>(remote_pod: &A, now: u64) -> Result<&'static mut Route<A>, NotRemote> {
+    let peer = remote_pod.peer().ok_or(NotRemote::InNoSubnet)?;
+    if peer.kind == Peer::LOCAL {
+        return Err(NotRemote::InOwnSubnet);
+    }
+    let route = remote_pod.route_slot().ok_or(NotRemote::InNoSubnet)?;
+    if !route.remote_pod.matches(remote_pod) {
         route.next_id = kernel::random() as u16;
     }
     route.tick = now;
-    route.remote_pod = remote_pod;
+    route.remote_pod = *remote_pod;
     route.peer = *peer;
     route.ifindex = 0;
-    Some(route)
+    Ok(route)
+}
+
+#[inline(always)]
+pub fn to<A: Family>(remote_pod: &A, now: u64) -> Result<&'static mut Route<A>, NotRemote> {
+    match cached(remote_pod, now) {
+        Some(route) => Ok(route),
+        None => start(remote_pod, now),
+    }
 }

@@ -2,22 +2,21 @@
 //! they leave the stack, and never evicted: only the agent removes one, after conntrack has.
 
 use overlay_common::abi::MARK_UNTRANSLATED;
-use overlay_common::address::Ipv4;
 use overlay_common::outcome::Outcome;
 use overlay_common::tables::Pod;
 
-use crate::maps;
+use crate::maps::{self, Family};
 use crate::packet::Skb;
 use crate::transport::Flow;
 
 #[inline(always)]
-pub fn contains(flow: &Flow) -> bool {
-    maps::stack_flow(&flow.key()).is_some()
+pub fn contains<A: Family>(flow: &Flow<A>) -> bool {
+    A::stack_flow(&flow.key()).is_some()
 }
 
 /// Whether a flow of this pod that is not in the map may take the fast path.
 #[inline(always)]
-pub fn check_pod(address: Ipv4, pod: &Pod) -> Result<(), Outcome> {
+pub fn check_pod(address: impl Family, pod: &Pod) -> Result<(), Outcome> {
     if pod.kernel_path != 0 {
         return Err(Outcome::KernelPathPod);
     }
@@ -29,16 +28,16 @@ pub fn check_pod(address: Ipv4, pod: &Pod) -> Result<(), Outcome> {
 
 /// If there is no room, the flow's local pods leave the fast path until a sweep finds some.
 #[inline(always)]
-pub fn record(flow: &Flow, now: u64) -> Result<(), Outcome> {
+pub fn record<A: Family>(flow: &Flow<A>, now: u64) -> Result<(), Outcome> {
     let key = flow.key();
-    if let Some(seen_at) = maps::stack_flow(&key) {
+    if let Some(seen_at) = A::stack_flow(&key) {
         // Not writing keeps the cache line shared between CPUs.
         if *seen_at != now {
             *seen_at = now;
         }
         return Ok(());
     }
-    if maps::insert_stack_flow(&key, now) {
+    if A::insert_stack_flow(&key, now) {
         return Ok(());
     }
     spill(flow.source.address, now);
@@ -47,8 +46,8 @@ pub fn record(flow: &Flow, now: u64) -> Result<(), Outcome> {
 }
 
 #[inline(always)]
-fn spill(address: Ipv4, now: u64) {
-    if maps::pod(address).is_some()
+fn spill(address: impl Family, now: u64) {
+    if address.pod().is_some()
         && let Some(spilled_at) = maps::spilled_at(address)
     {
         *spilled_at = now;

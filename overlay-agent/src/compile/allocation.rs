@@ -8,17 +8,20 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use super::assignment::reserved_range;
-use super::capacity::{is_nearly_full, sizes_that_fit};
+use super::assignment::reserved_ranges;
+use super::capacity::{is_nearly_full, room, sizes_that_fit};
 use crate::model::cluster::{Claim, Cluster};
+use crate::model::family::Family;
 use crate::model::node::Node;
 use crate::model::plan::Networks;
 use crate::model::problem::Problem;
 use crate::model::subnet::{Subnet, counted, listed};
 
-/// Enough for the kubelet's usual 110 pods, and the size that people expect.
-const LARGEST_BLOCK: u8 = 24;
-const SMALLEST_BLOCK: u8 = 29;
+/// The prefix lengths to choose from, best first. The first is the size that people expect.
+fn block_sizes(family: Family) -> &'static [u8] {
+    family.pick(&[24, 25, 26, 27, 28, 29], &[64, 80, 96, 112, 120, 122, 124])
+}
+
 /// How many nodes look after the claims of deleted Nodes, beside Kubernetes' garbage collector.
 const JANITORS: usize = 3;
 
@@ -56,49 +59,66 @@ impl Taken {
         let addresses = cluster.nodes.values().flat_map(|node| &node.internal_ips);
         let addresses = addresses.filter_map(|text| text.trim().parse().ok().map(Subnet::single));
         Self(Subnet::union(
-            ranges.chain(addresses).chain(networks.services.clone()),
+            ranges.chain(addresses).chain(networks.services.clone()).chain(reserved_ranges().map(|(range, _)| range)),
         ))
     }
 
-    pub fn is_free(&self, block: Subnet) -> bool {
-        let after = self
-            .0
-            .partition_point(|taken| taken.first() <= block.last());
-        !self.0[..after]
-            .last()
-            .is_some_and(|taken| taken.overlaps(block))
-            && reserved_range(block).is_none()
+    /// The last taken range that overlaps `block`.
+    fn obstacle(&self, block: Subnet) -> Option<Subnet> {
+        let after = self.0.partition_point(|taken| taken.first() <= block.last());
+        self.0[..after].last().copied().filter(|taken| taken.overlaps(block))
     }
 
-    pub fn free_blocks<'a>(
-        &'a self,
-        pool: &'a [Subnet],
-        prefix: u8,
-    ) -> impl Iterator<Item = Subnet> + 'a {
-        let blocks = pool.iter().flat_map(move |range| range.blocks(prefix));
+    pub fn is_free(&self, block: Subnet) -> bool {
+        self.obstacle(block).is_none()
+    }
+
+    /// It steps over a taken range at once, since an IPv6 one may hold more blocks than can be counted.
+    pub fn free_blocks<'a>(&'a self, pool: &'a [Subnet], prefix: u8) -> impl Iterator<Item = Subnet> + 'a {
+        let blocks = pool.iter().flat_map(move |range| {
+            let next = move |&block: &Subnet| range.next_block(prefix, Some(self.obstacle(block).unwrap_or(block).last()));
+            std::iter::successors(range.next_block(prefix, None), next)
+        });
         blocks.filter(|&block| self.is_free(block))
     }
 }
 
-/// The largest block that leaves room for half as many nodes again, and for at least eight.
+/// The largest block that leaves room for half as many nodes again, and for at least eight. The
+/// pool is of one family.
 pub fn fitting_prefix(pool: &[Subnet], nodes: usize) -> u8 {
     let wanted = (nodes + nodes.div_ceil(2)).max(8) as u128;
-    let room = |prefix| {
-        pool.iter()
-            .map(|range| range.room_for(prefix))
-            .sum::<u128>()
-    };
-    (LARGEST_BLOCK..SMALLEST_BLOCK)
-        .find(|&prefix| room(prefix) >= wanted)
-        .unwrap_or(SMALLEST_BLOCK)
+    let sizes = block_sizes(pool.first().map_or(Family::V4, |range| range.family()));
+    let fitting = sizes.iter().find(|&&prefix| room(pool, prefix) >= wanted);
+    *fitting.unwrap_or(&sizes[sizes.len() - 1])
 }
 
 impl Situation<'_> {
+    /// A node has blocks in each family that has a pool.
     pub fn next_step(&self) -> Step {
-        let claims = self.cluster.claims.values();
+        let own = self.cluster.claims.values().filter(|claim| claim.belongs_to(self.node));
+        let ranges = self.networks.pods.iter().copied().chain(own.map(|claim| claim.subnet));
+        let mut families: BTreeSet<Family> = ranges.map(Subnet::family).collect();
+        if families.is_empty() {
+            families.insert(Family::V4);
+        }
+        let steps = families.into_iter().map(|family| self.next_step_in(family));
+        let urgency = |step: &Step| match step {
+            Step::Wait(None) => 2,
+            Step::Wait(Some(_)) => 1,
+            _ => 0,
+        };
+        steps.min_by_key(urgency).unwrap_or(Step::Wait(None))
+    }
+
+    fn claims(&self, family: Family) -> impl Iterator<Item = &Claim> + Clone {
+        self.cluster.claims.values().filter(move |claim| claim.subnet.family() == family)
+    }
+
+    pub fn next_step_in(&self, family: Family) -> Step {
+        let claims = self.claims(family);
         let own = claims.clone().filter(|claim| claim.belongs_to(self.node));
         let (held, pending): (Vec<&Claim>, Vec<&Claim>) = own.partition(|claim| claim.confirmed);
-        let capacity: u128 = held.iter().map(|claim| claim.subnet.pod_capacity()).sum();
+        let capacity: u128 = held.iter().map(|claim| claim.subnet.pod_capacity()).fold(0, u128::saturating_add);
         let is_held = |pod: &&IpAddr| held.iter().any(|claim| claim.subnet.contains(**pod));
         let needs_block = self.pods.iter().filter(is_held).count() as u128 >= capacity;
 
@@ -123,18 +143,20 @@ impl Situation<'_> {
         {
             return Step::Release(orphan.clone());
         }
-        if self.networks.pods.is_empty() {
+        let pool = Subnet::only(family, &self.networks.pods);
+        if pool.is_empty() {
             return Step::Wait(needs_block.then(|| no_pool(held.is_empty())));
         }
-        self.look_at_pool(needs_block, held.is_empty())
+        self.look_at_pool(&pool, needs_block, held.is_empty())
     }
 
     fn linux_nodes(&self) -> impl Iterator<Item = &Node> {
         self.cluster.nodes.values().filter(|node| !node.is_windows)
     }
 
-    fn look_at_pool(&self, needs_block: bool, is_first: bool) -> Step {
-        let (pool, claims) = (&self.networks.pods, self.cluster.claims.values());
+    fn look_at_pool(&self, pool: &[Subnet], needs_block: bool, is_first: bool) -> Step {
+        let family = pool[0].family();
+        let claims = self.claims(family);
         let ranges = claims.clone().map(|claim| claim.subnet);
         let taken = Taken::new(
             self.cluster,
@@ -147,9 +169,8 @@ impl Situation<'_> {
             .filter(|n| !served.contains(&*n.name))
             .collect();
         let nodes = self.linux_nodes().count();
-        let preferred = self
-            .block_prefix
-            .unwrap_or_else(|| fitting_prefix(pool, nodes));
+        let chosen = self.block_prefix.filter(|_| family == Family::V4);
+        let preferred = chosen.unwrap_or_else(|| fitting_prefix(pool, nodes));
         let free = |prefix| taken.free_blocks(pool, prefix);
 
         if !needs_block {
@@ -160,7 +181,7 @@ impl Situation<'_> {
             return Step::Wait(warns.then(|| {
                 let message = format!(
                     "the pod network is nearly full: {}",
-                    self.arithmetic(preferred)
+                    self.arithmetic(pool, preferred)
                 );
                 Problem::warning("PodNetworkNearlyFull", message, ADD_A_POOL)
             }));
@@ -168,7 +189,8 @@ impl Situation<'_> {
         // Waiting nodes each try another block, and a second block never takes a node's only one.
         let place = waiting.iter().position(|node| node.name == self.node.name);
         let place = place.unwrap_or(waiting.len());
-        let sizes = preferred..=self.block_prefix.unwrap_or(SMALLEST_BLOCK);
+        let smaller = block_sizes(family).iter().copied().filter(|&size| chosen.is_none() && size > preferred);
+        let sizes = [preferred].into_iter().chain(smaller);
         let choice = sizes.clone().find_map(|prefix| {
             let enough = free(prefix)
                 .nth(waiting.len().saturating_sub(1).max(place))
@@ -182,13 +204,13 @@ impl Situation<'_> {
                 .or_else(|| free(prefix).nth(place))
                 .filter(|_| enough)
         });
-        let last_resort = || free(*sizes.end()).next().filter(|_| is_first);
+        let last_resort = || free(sizes.last()?).next().filter(|_| is_first);
         match choice.or_else(last_resort) {
             Some(block) => Step::Create(block),
             None => {
                 let message = format!(
                     "the pod network is full: {}; {}",
-                    self.arithmetic(preferred),
+                    self.arithmetic(pool, preferred),
                     sizes_that_fit(pool, nodes as u128)
                 );
                 Step::Wait(Some(shortage(
@@ -201,15 +223,13 @@ impl Situation<'_> {
         }
     }
 
-    fn arithmetic(&self, prefix: u8) -> String {
-        let pool = &self.networks.pods;
-        let room: u128 = pool.iter().map(|range| range.room_for(prefix)).sum();
+    fn arithmetic(&self, pool: &[Subnet], prefix: u8) -> String {
         format!(
             "{} in /{prefix} blocks has room for {}, {} registered, {} claimed",
             listed(pool),
-            counted(room, "node"),
+            counted(room(pool, prefix), "node"),
             self.linux_nodes().count(),
-            counted(self.cluster.claims.values().count() as u128, "block"),
+            counted(self.claims(pool[0].family()).count() as u128, "block"),
         )
     }
 }

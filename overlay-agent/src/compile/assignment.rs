@@ -1,12 +1,14 @@
 //! Which subnets each node has, by the chosen source.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use crate::model::cluster::{Cluster, Failure, Listing};
 use crate::model::config::SubnetSource;
+use crate::model::family::Family;
 use crate::model::node::Node;
 use crate::model::problem::Problem;
-use crate::model::subnet::{Subnet, listed};
+use crate::model::subnet::Subnet;
 
 pub const NO_POD_CIDR: &str = "NoPodCIDR";
 
@@ -60,7 +62,8 @@ impl<'a> Assignment<'a> {
             SubnetSource::Node => pod_cidrs(node)?,
             _ => self.held.get(name.as_str()).cloned().unwrap_or_default(),
         };
-        subnets.retain(|subnet| subnet.is_ipv4());
+        // Calico's IPv6 pools are not followed.
+        subnets.retain(|subnet| self.source != SubnetSource::Calico || subnet.family() == Family::V4);
         if let Some((subnet, range)) = subnets.iter().find_map(|&s| Some((s, reserved_range(s)?))) {
             let message = format!("node {name}'s subnet {subnet} overlaps the {range} range");
             return Err(Problem::error("BadPodCIDR", message, replace_subnet(name)));
@@ -125,11 +128,7 @@ pub fn pod_cidrs(node: &Node) -> Result<Vec<Subnet>, Problem> {
         if subnet.pod_capacity() == 0 {
             return Err(bad(format!("{subnet} has no room for a pod")));
         }
-        subnets.extend(Some(subnet).filter(|subnet| subnet.is_ipv4()));
-    }
-    if subnets.is_empty() {
-        let all = listed(&node.pod_cidrs);
-        return Err(bad(format!("{all} is IPv6, and overlay needs IPv4")));
+        subnets.push(subnet);
     }
     Ok(subnets)
 }
@@ -142,15 +141,22 @@ pub fn replace_subnet(name: &str) -> String {
 }
 
 pub fn reserved_range(subnet: Subnet) -> Option<&'static str> {
+    reserved_ranges().find_map(|(range, name)| range.overlaps(subnet).then_some(name))
+}
+
+pub fn reserved_ranges() -> impl Iterator<Item = (Subnet, &'static str)> {
+    let v4 = |octets: [u8; 4]| IpAddr::from(octets);
+    let v6 = |first, sixth| IpAddr::from([first, 0, 0, 0, 0, sixth, 0, 0_u16]);
     [
-        ([0, 0, 0, 0], 8, "unspecified"),
-        ([127, 0, 0, 0], 8, "loopback"),
-        ([224, 0, 0, 0], 4, "multicast"),
-        ([255, 255, 255, 255], 32, "broadcast"),
+        (v4([0, 0, 0, 0]), 8, "unspecified"),
+        (v4([127, 0, 0, 0]), 8, "loopback"),
+        (v4([224, 0, 0, 0]), 4, "multicast"),
+        (v4([255, 255, 255, 255]), 32, "broadcast"),
+        (v6(0, 0), 96, "unspecified and loopback"),
+        (v6(0, 0xffff), 96, "IPv4-mapped"),
+        (v6(0xfe80, 0), 10, "link-local"),
+        (v6(0xff00, 0), 8, "multicast"),
     ]
     .into_iter()
-    .find_map(|(octets, prefix, name)| {
-        let range = Subnet::around(octets.into(), prefix)?;
-        range.overlaps(subnet).then_some(name)
-    })
+    .filter_map(|(first, prefix, name)| Some((Subnet::around(first, prefix)?, name)))
 }

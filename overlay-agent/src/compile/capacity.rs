@@ -20,11 +20,12 @@ impl Usage {
     fn of(networks: &Networks, cluster: &Cluster) -> Option<Self> {
         let nodes = cluster.nodes.values();
         let given: Vec<Subnet> = nodes.clone().flat_map(pod_cidrs).flatten().collect();
+        let given = Subnet::primary(&given);
         let prefix = given.iter().map(|subnet| subnet.prefix()).max()?;
-        let pool = match networks.pods.is_empty() {
-            true => Subnet::union(given.clone()),
-            false => networks.pods.clone(),
-        };
+        let mut pool = Subnet::only(given[0].family(), &networks.pods);
+        if pool.is_empty() {
+            pool = Subnet::union(given.clone());
+        }
         Some(Self {
             room: room(&pool, prefix),
             given: given.len() as u128,
@@ -43,18 +44,19 @@ impl Usage {
     }
 }
 
-fn room(pool: &[Subnet], prefix: u8) -> u128 {
-    pool.iter().map(|range| range.room_for(prefix)).sum()
+pub fn room(pool: &[Subnet], prefix: u8) -> u128 {
+    pool.iter().map(|range| range.room_for(prefix)).fold(0, u128::saturating_add)
 }
 
 /// The sizes that would give each of `nodes` a subnet, for a message.
 pub fn sizes_that_fit(pool: &[Subnet], nodes: u128) -> String {
-    let fitting = (1..=30)
+    let bits = pool.first().map_or(32, |range| range.family().bits());
+    let fitting = (1..=bits - 2)
         .filter(|&prefix| room(pool, prefix) >= nodes)
         .take(2);
     let sizes: Vec<String> = fitting
         .map(|prefix| {
-            let pods = (1_u64 << (32 - prefix)) - 3;
+            let pods = (1_u128 << (bits - prefix)) - 3;
             format!("/{prefix} ({} nodes of {pods} pods)", room(pool, prefix))
         })
         .collect();

@@ -3,24 +3,21 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use overlay_common::wire::OVERHEAD_V4;
-
-use super::member::{Wire, internal_ips, optional_address};
+use super::member::{Wire, advertised_address, internal_ips, optional_address};
 use super::nic;
 use crate::model::calico;
 use crate::model::cluster::{Cluster, Failure};
-use crate::model::config::{Config, Datapath, SubnetSource, TunnelChoice, Vni};
+use crate::model::config::{Config, Datapath, NicChoice, SubnetSource, TunnelChoice, Vni};
+use crate::model::family::Family;
 use crate::model::flannel::{self, BackendData};
 use crate::model::footprint::Predecessor;
 use crate::model::host::{Device, Host};
 use crate::model::node::{self, Node};
 use crate::model::opt_out::OptOuts;
-use crate::model::plan::{Local, Networks, Nic, Peer, Tunnel};
+use crate::model::plan::{End, Local, Networks, Nic, Peer, Tunnel};
 use crate::model::problem::Problem;
+use crate::model::subnet::listed;
 
-/// IPv4 must carry this much in one piece (RFC 791).
-pub const SMALLEST_MTU: u32 = 576;
-pub const OVERHEAD: u32 = OVERHEAD_V4 as u32;
 
 /// The settings of the flannel or Calico that ran here: as saved, else from its device, else from
 /// its annotations.
@@ -35,8 +32,10 @@ pub fn predecessor(host: &Host, node: Option<&Node>, source: SubnetSource) -> Op
             .devices
             .iter()
             .find(|d| Some(d.index) == settings.lower);
-        let mtu = device.mtu + OVERHEAD;
-        (device.name == device_name(source, vni)).then_some(Predecessor {
+        // flannel takes off the same over either underlay.
+        let mtu = device.mtu + Family::V4.overhead();
+        let names = Family::ALL.map(|family| device_name(source, vni, family));
+        names.contains(&device.name).then_some(Predecessor {
             tunnel: TunnelChoice {
                 vni: Some(vni),
                 port: Some(settings.port),
@@ -51,7 +50,7 @@ pub fn predecessor(host: &Host, node: Option<&Node>, source: SubnetSource) -> Op
         let is_first_run = !host.devices.iter().any(Device::is_our_tunnel);
         let node =
             node.filter(|n| is_first_run && !n.runs_overlay && source != SubnetSource::Calico)?;
-        let data = BackendData::parse(node.annotation(flannel::BACKEND_DATA)?).ok()?;
+        let data = Family::ALL.into_iter().find_map(|family| BackendData::parse(node.annotation(flannel::keys(family).backend_data)?).ok())?;
         let mut predecessor = Predecessor::default();
         predecessor.tunnel.vni = Some(Vni::new(data.vni?).filter(|&vni| vni != Vni::FLANNEL)?);
         Some(predecessor)
@@ -63,10 +62,10 @@ pub fn predecessor(host: &Host, node: Option<&Node>, source: SubnetSource) -> Op
         .or_else(from_annotation)
 }
 
-fn device_name(source: SubnetSource, vni: Vni) -> String {
+fn device_name(source: SubnetSource, vni: Vni, underlay: Family) -> String {
     match source {
         SubnetSource::Calico => calico::DEVICE.to_owned(),
-        _ => vni.device_name(),
+        _ => vni.device_name(underlay),
     }
 }
 
@@ -74,50 +73,69 @@ fn device_name(source: SubnetSource, vni: Vni) -> String {
 pub struct Draft<'a> {
     config: &'a Config,
     node: &'a Node,
-    nic: Nic,
+    wire: Wire,
     predecessor: Option<Predecessor>,
-    pub public_address: IpAddr,
+    /// One of each family that could carry a tunnel, IPv4 first, with the address to publish.
+    nics: Vec<(Nic, IpAddr)>,
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(
-        config: &'a Config,
-        node: &'a Node,
-        host: &Host,
-        predecessor: Option<Predecessor>,
-    ) -> Result<Self, Problem> {
-        let hints = nic::Hints {
-            annotated: optional_address(node, flannel::NODE_PUBLIC_IP)?,
-            public: config.public_ip,
-            inherited: predecessor.and_then(|predecessor| predecessor.address),
-        };
-        let nic = nic::choose(&config.nic, hints, node, host)?;
-        let overwrite = optional_address(node, flannel::PUBLIC_IP_OVERWRITE)?;
-        let public = overwrite.or(hints.annotated).or(config.public_ip);
-        Ok(Self {
-            public_address: public.unwrap_or(nic.address),
-            config,
-            node,
-            nic,
-            predecessor,
-        })
+    pub fn new(config: &'a Config, node: &'a Node, host: &Host, wire: Wire, predecessor: Option<Predecessor>) -> Result<Self, Problem> {
+        let mut draft = Self { config, node, wire, predecessor, nics: Vec::new() };
+        let has_ipv4 = internal_ips(node).map_or(true, |own| own[0].is_ipv4());
+        match draft.find_nic(Family::V4, &config.nic, host) {
+            Ok(first) => {
+                // Flags that chose one NIC must not leave a second tunnel on another.
+                let is_allowed = |(nic, _): &(Nic, IpAddr)| config.nic.is_empty() || nic.index == first.0.index;
+                let second = draft.find_nic(Family::V6, &NicChoice::default(), host).ok().filter(is_allowed);
+                draft.nics = [first].into_iter().chain(second).collect();
+            }
+            Err(problem) if has_ipv4 && config.nic.is_empty() => return Err(problem),
+            Err(problem) => {
+                let only = draft.find_nic(Family::V6, &config.nic, host);
+                draft.nics = vec![only.map_err(|other| if has_ipv4 { problem } else { other })?];
+            }
+        }
+        Ok(draft)
     }
 
-    pub fn finish(
-        &self,
-        member: Peer,
-        wire: Wire,
-        networks: Networks,
-        cluster: &Cluster,
-    ) -> Result<Local, Problem> {
-        let tunnel = Tunnel {
-            device: device_name(wire.source, wire.vni),
-            vni: wire.vni,
-            port: wire.port,
-            mac: member.vtep_mac,
-            address: member.tunnel_address.unwrap_or(self.nic.address),
+    fn find_nic(&self, family: Family, choice: &NicChoice, host: &Host) -> Result<(Nic, IpAddr), Problem> {
+        let (node, keys) = (self.node, flannel::keys(family));
+        let of_family = |address: &IpAddr| family.has(*address);
+        let inherited = self.predecessor.and_then(|predecessor| predecessor.address);
+        // flannel finds an IPv6 address on the NIC even where the Node has none.
+        let is_unlisted = family == Family::V6 && !internal_ips(node).iter().flatten().any(of_family);
+        let published = || optional_address(node, keys.public_ip, family).ok()?.filter(|_| is_unlisted);
+        let hints = nic::Hints {
+            annotated: optional_address(node, keys.node_public_ip, family)?,
+            public: self.config.public_ips.iter().copied().find(of_family),
+            inherited: inherited.filter(of_family).or_else(published),
         };
-        let mtu = self.mtu()?;
+        let nic = nic::choose(family, choice, hints, node, host)?;
+        let public = advertised_address(node, family, self.wire)?.or(hints.public);
+        let public = public.unwrap_or(nic.address);
+        Ok((nic, public))
+    }
+
+    pub fn public_addresses(&self) -> Vec<IpAddr> {
+        self.nics.iter().map(|&(_, public)| public).collect()
+    }
+
+    pub fn finish(&self, member: Peer, networks: Networks, cluster: &Cluster) -> Result<Local, Problem> {
+        let wire = self.wire;
+        let tunnel = |((nic, public), end): (&(Nic, IpAddr), &End)| Tunnel {
+            device: device_name(wire.source, wire.vni, end.underlay()),
+            mac: end.mac,
+            nic: nic.clone(),
+            public_address: *public,
+        };
+        let tunnels: Vec<Tunnel> = self.nics.iter().zip(&member.ends).map(tunnel).collect();
+        let pods = member.tunnel_addresses.iter().map(|&address| Family::of(address));
+        let smallest = pods.max().unwrap_or(Family::V4).smallest_mtu();
+        let mut mtu = u32::MAX;
+        for tunnel in &tunnels {
+            mtu = mtu.min(self.mtu(tunnel, smallest)?);
+        }
         let datapath = match self.node.annotation(node::DATAPATH) {
             Some(value) if value.eq_ignore_ascii_case("kernel") => Some(Datapath::Kernel),
             _ => self.config.datapath,
@@ -126,11 +144,13 @@ impl<'a> Draft<'a> {
             subnet_source: wire.source,
             subnets: member.subnets,
             networks,
-            nic: self.nic.clone(),
+            vni: wire.vni,
+            port: wire.port,
+            direct_routing: wire.direct_routing,
             uplinks: BTreeMap::new(),
-            public_address: self.public_address,
-            annotations: self.annotations(wire.source, &tunnel, mtu),
-            tunnel,
+            annotations: self.annotations(&tunnels, &member.tunnel_addresses, mtu),
+            tunnels,
+            tunnel_addresses: member.tunnel_addresses,
             mtu,
             datapath,
             masquerade: self.config.masquerade,
@@ -147,45 +167,46 @@ impl<'a> Draft<'a> {
         })
     }
 
-    fn mtu(&self) -> Result<u32, Problem> {
+    fn mtu(&self, tunnel: &Tunnel, smallest: u32) -> Result<u32, Problem> {
         let chosen = self
             .config
             .tunnel
             .or(self.predecessor.unwrap_or_default().tunnel);
         // Loopback's MTU is larger than any IP packet.
-        let underlay = self.nic.mtu.min(chosen.mtu.unwrap_or(u16::MAX.into()));
-        let mtu = underlay.saturating_sub(OVERHEAD);
-        if mtu >= SMALLEST_MTU {
+        let overhead = tunnel.underlay().overhead();
+        let underlay = tunnel.nic.mtu.min(chosen.mtu.unwrap_or(u16::MAX.into()));
+        let mtu = underlay.saturating_sub(overhead);
+        if mtu >= smallest {
             return Ok(mtu);
         }
         Err(Problem::error(
             "MtuTooSmall",
             format!(
                 "an MTU of {underlay} on {} leaves {mtu} for pods",
-                self.nic.name
+                tunnel.nic.name
             ),
-            format!("raise it to at least {}", SMALLEST_MTU + OVERHEAD),
+            format!("raise it to at least {}", smallest + overhead),
         ))
     }
 
-    fn annotations(
-        &self,
-        source: SubnetSource,
-        tunnel: &Tunnel,
-        mtu: u32,
-    ) -> BTreeMap<String, String> {
-        let public = self.public_address;
-        let mut annotations = match source {
+    fn annotations(&self, tunnels: &[Tunnel], addresses: &[IpAddr], mtu: u32) -> BTreeMap<String, String> {
+        let (wire, first) = (self.wire, &tunnels[0]);
+        let mut annotations: BTreeMap<_, _> = match wire.source {
             SubnetSource::Calico => [
-                (calico::ADDRESS, format!("{public}/{}", self.nic.prefix)),
-                (calico::TUNNEL_ADDRESS, tunnel.address.to_string()),
-                (calico::TUNNEL_MAC, tunnel.mac.to_string()),
+                (calico::ADDRESS, format!("{}/{}", first.public_address, first.nic.prefix)),
+                (calico::TUNNEL_ADDRESS, listed(addresses)),
+                (calico::TUNNEL_MAC, first.mac.to_string()),
             ]
             .map(|(key, value)| (key.to_owned(), value))
             .into(),
-            _ => flannel::annotations(public, tunnel.vni, tunnel.mac),
+            _ => (tunnels.iter())
+                .flat_map(|tunnel| flannel::annotations(tunnel.public_address, wire.vni, tunnel.mac))
+                .collect(),
         };
-        annotations.insert(node::PORT.into(), tunnel.port.to_string());
+        if wire.direct_routing {
+            annotations.insert(node::DIRECT_ROUTING.into(), "true".into());
+        }
+        annotations.insert(node::PORT.into(), wire.port.to_string());
         annotations.insert(node::MTU.into(), mtu.to_string());
         annotations
     }

@@ -1,4 +1,4 @@
-//! Reads one Node by itself: its subnets and its end of the tunnel.
+//! Reads one Node by itself: its subnets and its ends of the tunnel.
 
 use std::net::IpAddr;
 
@@ -6,12 +6,13 @@ use super::assignment::{Assignment, reserved_range};
 use crate::model::calico;
 use crate::model::cluster::Cluster;
 use crate::model::config::{Config, SubnetSource, Vni};
+use crate::model::family::Family;
 use crate::model::flannel::{self, BackendData};
 use crate::model::footprint::Predecessor;
 use crate::model::host::Host;
 use crate::model::mac::Mac;
 use crate::model::node::{self, Node};
-use crate::model::plan::Peer;
+use crate::model::plan::{End, Peer};
 use crate::model::problem::Problem;
 use crate::model::subnet::Subnet;
 
@@ -21,6 +22,8 @@ pub struct Wire {
     pub source: SubnetSource,
     pub vni: Vni,
     pub port: u16,
+    pub direct_routing: bool,
+    pub advertise_external_ip: bool,
 }
 
 impl Wire {
@@ -28,6 +31,7 @@ impl Wire {
         config: &Config,
         predecessor: Option<Predecessor>,
         source: SubnetSource,
+        cluster: &Cluster,
     ) -> Self {
         let chosen = config.tunnel.or(predecessor.unwrap_or_default().tunnel);
         let (vni, port) = match source {
@@ -38,40 +42,57 @@ impl Wire {
             source,
             vni: chosen.vni.unwrap_or(vni),
             port: chosen.port.unwrap_or(port),
+            direct_routing: config.direct_routing || match source {
+                SubnetSource::Calico => cluster.calico_pools.values().any(|pool| pool.cross_subnet),
+                _ => cluster.declared.as_ref().is_some_and(|declared| declared.direct_routing),
+            },
+            advertise_external_ip: config.advertise_external_ip,
         }
     }
 }
 
 /// This node. Its annotations are ours to rewrite, so a bad one is no problem; a good MAC is kept.
-pub fn local(
-    node: &Node,
-    assignment: &Assignment,
-    endpoint: IpAddr,
-    host: &Host,
-) -> Result<Peer, Problem> {
+pub fn local(node: &Node, assignment: &Assignment, endpoints: &[IpAddr], host: &Host) -> Result<Peer, Problem> {
     let subnets = assignment.of(node)?;
     if assignment.source == SubnetSource::Calico {
         let address = calico_tunnel_address(node).or(host.footprint.tunnel_address);
         let mac = calico_mac(node).unwrap_or_else(|_| Mac::for_calico_node(&node.name));
-        return Ok(calico_member(node, subnets, endpoint, mac, address));
+        return Ok(calico_member(node, subnets, End::new(endpoints[0], mac), address));
     }
-    let kept_mac = (node.annotation(flannel::BACKEND_DATA))
-        .filter(|_| node.has_flannel_annotations())
-        .and_then(|json| BackendData::parse(json).ok()?.vtep_mac);
-    let mac = kept_mac.unwrap_or_else(|| Mac::for_node(&node.name));
-    Ok(member(node, subnets, endpoint, mac))
+    let end = |&address: &IpAddr| {
+        let kept_mac = (node.annotation(flannel::keys(Family::of(address)).backend_data))
+            .filter(|_| node.has_flannel_annotations())
+            .and_then(|json| BackendData::parse(json).ok()?.vtep_mac);
+        End::new(address, kept_mac.unwrap_or_else(|| Mac::for_node(&node.name)))
+    };
+    let ends = needed_ends(endpoints.iter().map(end).collect(), &subnets);
+    Ok(member(node, subnets, ends))
 }
 
-pub fn peer(
-    node: &Node,
-    assignment: &Assignment,
-    wire: Wire,
-    cluster: &Cluster,
-) -> Result<Peer, Problem> {
+/// An IPv6 end costs every pod 20 bytes of MTU, so a node has one only for IPv6 pods, or for want
+/// of another.
+fn needed_ends(mut ends: Vec<End>, subnets: &[Subnet]) -> Vec<End> {
+    if !subnets.iter().any(|subnet| subnet.family() == Family::V6) {
+        ends.truncate(1);
+    }
+    ends
+}
+
+pub fn peer(node: &Node, assignment: &Assignment, wire: Wire, cluster: &Cluster) -> Result<Peer, Problem> {
+    let takes_direct = match node.runs_overlay {
+        true => node.annotation(node::DIRECT_ROUTING) == Some("true"),
+        false => !node.is_windows,
+    };
+    Ok(Peer {
+        allows_direct: wire.direct_routing && takes_direct,
+        ..tunnelled_peer(node, assignment, wire, cluster)?
+    })
+}
+
+fn tunnelled_peer(node: &Node, assignment: &Assignment, wire: Wire, cluster: &Cluster) -> Result<Peer, Problem> {
     let name = &node.name;
-    let runs_flannel = node.has_flannel_annotations() && !node.runs_overlay;
     let subnets = assignment.of(node).map_err(|problem| match wire.source {
-        SubnetSource::Allocate if runs_flannel || node.is_windows => Problem::error(
+        SubnetSource::Allocate if node.runs_flannel() || node.is_windows => Problem::error(
             "FlannelPeerCannotReachClaims",
             format!("node {name} uses flannel, which routes by podCIDR alone and cannot reach allocated subnets"),
             format!("run overlay on {name}; for Windows, use podCIDRs, as `overlayctl plan` shows"),
@@ -82,62 +103,61 @@ pub fn peer(
     if wire.source == SubnetSource::Calico {
         check_calico_pools(node, &subnets, cluster)?;
         let endpoint = match node.annotation(calico::ADDRESS) {
-            Some(cidr) => annotated_address(node, calico::ADDRESS, cidr.split('/').next())?,
+            Some(cidr) => annotated_address(node, calico::ADDRESS, cidr.split('/').next(), Family::V4)?,
             None => internal_ips(node)?[0],
         };
         let (mac, address) = (calico_mac(node)?, calico_tunnel_address(node));
-        return Ok(calico_member(node, subnets, endpoint, mac, address));
+        return Ok(calico_member(node, subnets, End::new(endpoint, mac), address));
     }
-    let (endpoint, mac) = match node.has_flannel_annotations() {
-        true => announcement(node, wire.vni)?,
+    let ends = match node.has_flannel_annotations() {
+        true => announced_ends(node, wire.vni)?,
         false if node.is_windows => return Err(not_ready(name)),
-        // As its agent will announce it, so that a nodes file needs no annotations.
-        false => (unannounced_endpoint(node)?, Mac::for_node(name)),
+        // As its agent will announce them, so that a nodes file needs no annotations.
+        false => needed_ends(expected_ends(node, wire)?, &subnets),
     };
-    Ok(member(node, subnets, endpoint, mac))
+    Ok(member(node, subnets, ends))
 }
 
-fn member(node: &Node, subnets: Vec<Subnet>, endpoint: IpAddr, vtep_mac: Mac) -> Peer {
+fn member(node: &Node, subnets: Vec<Subnet>, mut ends: Vec<End>) -> Peer {
     let mtu = node.annotation(node::MTU).filter(|_| node.runs_overlay);
     let mtu = mtu.and_then(|text| text.parse().ok());
+    for end in &mut ends {
+        end.mtu = mtu.filter(|&mtu| mtu >= Family::V4.smallest_mtu());
+        // flannel's IPv6 device drops packets that have no UDP checksum.
+        end.kernel_path = node.runs_flannel() && end.underlay() == Family::V6;
+    }
+    let first_of = |family| subnets.iter().find(|subnet| subnet.family() == family);
     Peer {
         name: node.name.clone(),
         // Windows has no address on its tunnel.
-        tunnel_address: subnets
-            .first()
-            .filter(|_| !node.is_windows)
-            .map(|s| s.first()),
-        mtu: mtu.filter(|&mtu| mtu >= super::local::SMALLEST_MTU),
-        kernel_path: false,
+        tunnel_addresses: (Family::ALL.into_iter().filter(|_| !node.is_windows))
+            .filter_map(|family| Some(first_of(family)?.first()))
+            .collect(),
+        runs_flannel: node.runs_flannel(),
+        allows_direct: false,
         subnets,
-        endpoint,
-        vtep_mac,
+        ends,
     }
 }
 
-fn calico_member(
-    node: &Node,
-    mut subnets: Vec<Subnet>,
-    endpoint: IpAddr,
-    vtep_mac: Mac,
-    tunnel_address: Option<IpAddr>,
-) -> Peer {
+fn calico_member(node: &Node, mut subnets: Vec<Subnet>, end: End, tunnel_address: Option<IpAddr>) -> Peer {
     let is_routed = |address: &IpAddr| subnets.iter().any(|subnet| subnet.contains(*address));
     let unrouted = tunnel_address.filter(|address| !is_routed(address));
     subnets.extend(unrouted.map(Subnet::single));
     Peer {
-        tunnel_address,
-        ..member(node, subnets, endpoint, vtep_mac)
+        tunnel_addresses: tunnel_address.into_iter().collect(),
+        ..member(node, subnets, vec![end])
     }
 }
 
-/// The node's usable InternalIPs: at least one.
+/// The node's usable InternalIPs, IPv4 first: at least one.
 pub fn internal_ips(node: &Node) -> Result<Vec<IpAddr>, Problem> {
-    let usable: Vec<IpAddr> = node
+    let mut usable: Vec<IpAddr> = node
         .internal_ips
         .iter()
         .filter_map(|text| unicast(text))
         .collect();
+    usable.sort_by_key(IpAddr::is_ipv6);
     if !usable.is_empty() {
         return Ok(usable);
     }
@@ -147,15 +167,14 @@ pub fn internal_ips(node: &Node) -> Result<Vec<IpAddr>, Problem> {
     };
     Err(Problem::error(
         "NoNodeAddress",
-        format!("node {} has no usable IPv4 InternalIP{has}", node.name),
+        format!("node {} has no usable InternalIP{has}", node.name),
         "start its kubelet with --node-ip set to the address that other nodes reach it at",
     ))
 }
 
 fn unicast(text: &str) -> Option<IpAddr> {
     let address: IpAddr = text.trim().parse().ok()?;
-    let is_usable = address.is_ipv4() && reserved_range(Subnet::single(address)).is_none();
-    is_usable.then_some(address)
+    reserved_range(Subnet::single(address)).is_none().then_some(address)
 }
 
 fn bad_annotation(node: &Node, key: &str, why: &str) -> Problem {
@@ -167,29 +186,56 @@ fn bad_annotation(node: &Node, key: &str, why: &str) -> Problem {
     )
 }
 
-fn annotated_address(node: &Node, key: &str, text: Option<&str>) -> Result<IpAddr, Problem> {
+fn annotated_address(node: &Node, key: &str, text: Option<&str>, family: Family) -> Result<IpAddr, Problem> {
     let text = text.unwrap_or_default();
-    let why = || format!("{text:?} is not a unicast IPv4 address");
-    unicast(text).ok_or_else(|| bad_annotation(node, key, &why()))
+    let why = || format!("{text:?} is not a unicast {family} address");
+    let address = unicast(text).filter(|&address| family.has(address));
+    address.ok_or_else(|| bad_annotation(node, key, &why()))
 }
 
 /// An address that the operator may have set on the Node.
-pub fn optional_address(node: &Node, key: &str) -> Result<Option<IpAddr>, Problem> {
+pub fn optional_address(node: &Node, key: &str, family: Family) -> Result<Option<IpAddr>, Problem> {
     let text = node.annotation(key).filter(|text| !text.is_empty());
-    text.map(|text| annotated_address(node, key, Some(text)))
-        .transpose()
+    text.map(|text| annotated_address(node, key, Some(text), family)).transpose()
 }
 
-fn unannounced_endpoint(node: &Node) -> Result<IpAddr, Problem> {
-    let overwrite = optional_address(node, flannel::PUBLIC_IP_OVERWRITE)?;
-    match overwrite.or(optional_address(node, flannel::NODE_PUBLIC_IP)?) {
-        Some(address) => Ok(address),
-        None => Ok(internal_ips(node)?[0]),
+/// The address that the Node tells peers to send to, if it is not the NIC's own.
+pub fn advertised_address(node: &Node, family: Family, wire: Wire) -> Result<Option<IpAddr>, Problem> {
+    let keys = flannel::keys(family);
+    let mut external = node.external_ips.iter().filter_map(|text| unicast(text));
+    let external = external.find(|&address| wire.advertise_external_ip && family.has(address));
+    Ok(optional_address(node, keys.overwrite, family)?
+        .or(optional_address(node, keys.node_public_ip, family)?)
+        .or(external))
+}
+
+fn expected_ends(node: &Node, wire: Wire) -> Result<Vec<End>, Problem> {
+    let (internal, mac) = (internal_ips(node), Mac::for_node(&node.name));
+    let mut ends = Vec::new();
+    for family in Family::ALL {
+        let own = internal.iter().flatten().copied().find(|&address| family.has(address));
+        let address = advertised_address(node, family, wire)?.or(own);
+        ends.extend(address.map(|address| End::new(address, mac)));
+    }
+    match internal {
+        Err(problem) if ends.is_empty() => Err(problem),
+        _ => Ok(ends),
     }
 }
 
-fn announcement(node: &Node, vni: Vni) -> Result<(IpAddr, Mac), Problem> {
-    let name = &node.name;
+fn announced_ends(node: &Node, vni: Vni) -> Result<Vec<End>, Problem> {
+    let is_announced = |family| {
+        let keys = flannel::keys(family);
+        let mut values = [keys.public_ip, keys.backend_data].into_iter().filter_map(|key| node.annotation(key));
+        values.any(|value| !["", "null"].contains(&value))
+    };
+    let has_v6 = is_announced(Family::V6);
+    let families = Family::ALL.into_iter().filter(|&family| family.pick(is_announced(family) || !has_v6, has_v6));
+    families.map(|family| announcement(node, family, vni)).collect()
+}
+
+fn announcement(node: &Node, family: Family, vni: Vni) -> Result<End, Problem> {
+    let (name, keys) = (&node.name, flannel::keys(family));
     let text = |key| node.annotation(key).unwrap_or_default();
     let backend = text(flannel::BACKEND_TYPE);
     if backend != flannel::VXLAN {
@@ -202,13 +248,9 @@ fn announcement(node: &Node, vni: Vni) -> Result<(IpAddr, Mac), Problem> {
             format!("run overlay, or flannel with the vxlan backend, on {name}"),
         ));
     }
-    let endpoint = annotated_address(
-        node,
-        flannel::PUBLIC_IP,
-        node.annotation(flannel::PUBLIC_IP),
-    )?;
-    let data = BackendData::parse(text(flannel::BACKEND_DATA))
-        .map_err(|why| bad_annotation(node, flannel::BACKEND_DATA, &why))?;
+    let endpoint = annotated_address(node, keys.public_ip, node.annotation(keys.public_ip), family)?;
+    let data = BackendData::parse(text(keys.backend_data))
+        .map_err(|why| bad_annotation(node, keys.backend_data, &why))?;
     if let Some(theirs) = data.vni.filter(|&theirs| theirs != u64::from(vni.get())) {
         return Err(mismatch(
             node,
@@ -218,7 +260,7 @@ fn announcement(node: &Node, vni: Vni) -> Result<(IpAddr, Mac), Problem> {
             vni.get().into(),
         ));
     }
-    Ok((endpoint, data.vtep_mac.ok_or_else(|| not_ready(name))?))
+    Ok(End::new(endpoint, data.vtep_mac.ok_or_else(|| not_ready(name))?))
 }
 
 fn not_ready(name: &str) -> Problem {
@@ -250,7 +292,7 @@ fn check_port(node: &Node, wire: Wire) -> Result<(), Problem> {
 }
 
 fn mismatch(node: &Node, code: &str, setting: &str, theirs: u64, ours: u64) -> Problem {
-    let vni = node.annotation(flannel::BACKEND_DATA);
+    let vni = node.annotation(flannel::keys(Family::V4).backend_data);
     let vni = vni
         .and_then(|json| BackendData::parse(json).ok()?.vni)
         .unwrap_or(4096);

@@ -10,6 +10,7 @@ mod member;
 pub mod networks;
 mod nic;
 mod ownership;
+mod pairing;
 pub mod preview;
 pub mod ruleset;
 pub mod tables;
@@ -49,10 +50,10 @@ pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
     let source = assignment.source;
     let own = cluster.node(&config.node_name);
     let predecessor = local::predecessor(host, own, source);
-    let wire = Wire::resolve(config, predecessor, source);
+    let wire = Wire::resolve(config, predecessor, source, cluster);
     let draft = own
         .ok_or_else(|| node_not_found(&config.node_name, cluster))
-        .and_then(|node| Draft::new(config, node, host, predecessor));
+        .and_then(|node| Draft::new(config, node, host, wire, predecessor));
     plan.problems.extend(draft.as_ref().err().cloned());
 
     let mut owners = Owners::new(host, &networks.services);
@@ -60,7 +61,7 @@ pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
         let is_local = node.name == config.node_name;
         let member = match (is_local, &draft) {
             (false, _) => member::peer(node, &assignment, wire, cluster),
-            (true, Ok(draft)) => member::local(node, &assignment, draft.public_address, host),
+            (true, Ok(draft)) => member::local(node, &assignment, &draft.public_addresses(), host),
             (true, Err(_)) => continue,
         };
         let mut report = |problem: Problem| {
@@ -80,9 +81,9 @@ pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
             .into_iter()
             .for_each(&mut report);
         match (is_local, &draft) {
-            (true, Ok(_)) if member.tunnel_address.is_none() => plan.needs_tunnel_address = true,
+            (true, Ok(_)) if member.tunnel_addresses.is_empty() => plan.needs_tunnel_address = true,
             (true, Ok(draft)) => {
-                let local = draft.finish(member, wire, networks.clone(), cluster);
+                let local = draft.finish(member, networks.clone(), cluster);
                 plan.local = local.map_err(report).ok();
             }
             _ => plan.peers.push(member),
@@ -93,6 +94,7 @@ pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
             .extend(capacity::nearly_full(&config.node_name, &networks, cluster));
     }
     plan.problems.extend(local::unread_opt_outs(cluster));
+    pairing::fit(&mut plan);
     plan.peers.sort_unstable_by(|a, b| a.name.cmp(&b.name));
     plan.problems.sort();
     plan

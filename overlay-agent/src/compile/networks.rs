@@ -41,14 +41,13 @@ pub fn resolve(asked: &Addressing, cluster: &Cluster, problems: &mut Vec<Problem
         .iter()
         .copied()
         .chain(declared.service_networks);
-    let ipv4 = |subnet: &Subnet| subnet.is_ipv4();
     let networks = Networks {
-        pods: Subnet::union(pods.into_iter().filter(ipv4)),
+        pods: Subnet::union(pods),
         origin: match origins.is_empty() {
             true => "the nodes' subnets".to_owned(),
             false => origins.join(" and "),
         },
-        services: Subnet::union(services.filter(ipv4)),
+        services: Subnet::union(services),
     };
     problems.extend(nesting(&networks));
     networks
@@ -73,8 +72,9 @@ fn nesting(networks: &Networks) -> Option<Problem> {
 pub fn outside(member: &Peer, networks: &Networks) -> Option<Problem> {
     let ranges = &networks.pods;
     let is_inside = |subnet: Subnet| ranges.iter().any(|range| range.covers(subnet));
+    let is_declared = |subnet: Subnet| ranges.iter().any(|range| range.family() == subnet.family());
     let mut subnets = member.subnets.iter();
-    let subnet = subnets.find(|&&subnet| !ranges.is_empty() && !is_inside(subnet))?;
+    let subnet = subnets.find(|&&subnet| is_declared(subnet) && !is_inside(subnet))?;
     Some(Problem::warning(
         "OutsidePodNetwork",
         format!(

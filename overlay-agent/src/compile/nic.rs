@@ -2,8 +2,10 @@
 
 use std::net::IpAddr;
 
+use super::assignment::reserved_range;
 use super::member;
 use crate::model::config::NicChoice;
+use crate::model::family::Family;
 use crate::model::host::{Device, Host};
 use crate::model::node::Node;
 use crate::model::plan::Nic;
@@ -23,13 +25,13 @@ pub struct Hints {
     pub inherited: Option<IpAddr>,
 }
 
-pub fn choose(choice: &NicChoice, hints: Hints, node: &Node, host: &Host) -> Result<Nic, Problem> {
+pub fn choose(family: Family, choice: &NicChoice, hints: Hints, node: &Node, host: &Host) -> Result<Nic, Problem> {
     let internal_ips = member::internal_ips(node);
     let own = internal_ips.as_deref().unwrap_or_default();
     let mut candidates: Vec<Candidate> = (host.devices.iter())
         .filter(|device| !device.belongs_to_a_pod_network())
         .flat_map(|device| device.addresses.iter().map(move |a| (device, a.ip())))
-        .filter(|(_, address)| address.is_ipv4() && !address.is_loopback())
+        .filter(|(_, address)| family.has(*address) && reserved_range(Subnet::single(*address)).is_none())
         .collect();
     // The Node's own address goes first, so a floating one is never taken in its place.
     let rank = |address: &IpAddr| own.iter().position(|ip| ip == address);
@@ -82,7 +84,7 @@ pub fn choose(choice: &NicChoice, hints: Hints, node: &Node, host: &Host) -> Res
     if let Some(wanted) = hints.annotated {
         let reason = format!("holds {wanted}, from the Node's node-public-ip annotation");
         nic = attempt(reason, &|_, address| address == wanted);
-    } else if choice.names.is_empty() && choice.patterns.is_empty() && choice.can_reach.is_none() {
+    } else if choice.is_empty() {
         for (wanted, origin) in [
             (hints.public, "--public-ip"),
             (hints.inherited, "the earlier network's"),
@@ -107,7 +109,7 @@ pub fn choose(choice: &NicChoice, hints: Hints, node: &Node, host: &Host) -> Res
         Problem::error(
             "NoInterface",
             format!(
-                "no device with an IPv4 address {}; this host has [{}]",
+                "no device with an {family} address {}; this host has [{}]",
                 tried.join(" or "),
                 listed(present)
             ),

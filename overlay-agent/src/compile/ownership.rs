@@ -5,9 +5,11 @@ use std::net::IpAddr;
 use std::rc::Rc;
 
 use super::assignment::replace_subnet;
+use crate::model::family::Family;
+use crate::model::flannel;
 use crate::model::host::Host;
 use crate::model::mac::Mac;
-use crate::model::plan::Peer;
+use crate::model::plan::{End, Peer};
 use crate::model::problem::Problem;
 use crate::model::subnet::Subnet;
 
@@ -18,7 +20,7 @@ pub struct Owners<'a> {
     /// Disjoint, and keyed by first address. Borrowed addresses, which nest, are left out.
     subnets: BTreeMap<IpAddr, (Subnet, Rc<str>)>,
     endpoints: BTreeMap<IpAddr, Rc<str>>,
-    macs: BTreeMap<Mac, Rc<str>>,
+    macs: BTreeMap<(Family, Mac), Rc<str>>,
 }
 
 impl<'a> Owners<'a> {
@@ -37,21 +39,25 @@ impl<'a> Owners<'a> {
         for &subnet in &node.subnets {
             self.check_subnet(&node, subnet)?;
         }
-        self.check_tunnel_end(&node)?;
+        for end in &node.ends {
+            self.check_tunnel_end(&node.name, end)?;
+        }
         let name: Rc<str> = node.name.as_str().into();
+        for end in &node.ends {
+        self.macs.insert((end.underlay(), end.mac), name.clone());
         // A replaced machine often comes back under a new name while its old Node lingers.
-        if let Some(other) = self.endpoints.insert(node.endpoint, name.clone()) {
+        if let Some(other) = self.endpoints.insert(end.address, name.clone()) {
             warn(Problem::warning(
                 "DuplicateNodeAddress",
-                format!("nodes {other} and {name} both have {}", node.endpoint),
+                format!("nodes {other} and {name} both have {}", end.address),
                 "delete the Node that no longer exists, or give each its own address with the \
                  kubelet's --node-ip",
             ));
         }
+        }
         for &subnet in node.subnets.iter().filter(|subnet| subnet.host_bits() > 0) {
             self.subnets.insert(subnet.first(), (subnet, name.clone()));
         }
-        self.macs.insert(node.vtep_mac, name);
         Ok(node)
     }
 
@@ -85,9 +91,8 @@ impl<'a> Owners<'a> {
             );
         }
         let mut inside = self.endpoints.range(subnet.first()..=subnet.last());
-        let own = subnet
-            .contains(node.endpoint)
-            .then_some((node.endpoint, name.as_str()));
+        let own = node.ends.iter().find(|end| subnet.contains(end.address));
+        let own = own.map(|end| (end.address, name.as_str()));
         match own.or_else(|| inside.next().map(|(&address, owner)| (address, &**owner))) {
             Some((address, owner)) => {
                 let clash = format!("holds {address}, the address of node {owner}");
@@ -97,13 +102,8 @@ impl<'a> Owners<'a> {
         }
     }
 
-    fn check_tunnel_end(&self, node: &Peer) -> Result<(), Problem> {
-        let Peer {
-            name,
-            endpoint,
-            vtep_mac,
-            ..
-        } = node;
+    fn check_tunnel_end(&self, name: &str, end: &End) -> Result<(), Problem> {
+        let (endpoint, vtep_mac) = (&end.address, &end.mac);
         if let Some((subnet, owner)) = self.owner_of(Subnet::single(*endpoint)) {
             return Err(Problem::error(
                 "NodeAddressInPodNetwork",
@@ -111,13 +111,13 @@ impl<'a> Owners<'a> {
                 format!("give {name} an address outside the pod network"),
             ));
         }
-        match self.macs.get(vtep_mac) {
+        match self.macs.get(&(end.underlay(), *vtep_mac)) {
             Some(owner) => Err(Problem::error(
                 "DuplicateVtepMAC",
                 format!("nodes {owner} and {name} both have the tunnel MAC {vtep_mac}"),
                 format!(
                     "kubectl annotate node {name} {}-",
-                    crate::model::flannel::BACKEND_DATA
+                    flannel::keys(end.underlay()).backend_data
                 ),
             )),
             None => Ok(()),

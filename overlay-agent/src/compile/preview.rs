@@ -1,14 +1,16 @@
 //! What each node would get if overlay were installed, for `overlayctl plan`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
+use serde_json::json;
 
 use super::allocation::{Situation, Step, Taken, fitting_prefix};
 use super::assignment::{Assignment, NO_POD_CIDR, pod_cidrs};
 use super::{capacity, member, networks};
 use crate::model::cluster::{Claim, Cluster};
 use crate::model::config::{Addressing, SubnetSource};
+use crate::model::family::Family;
 use crate::model::node::Node;
 use crate::model::plan::Networks;
 use crate::model::problem::Problem;
@@ -48,7 +50,10 @@ impl Preview {
     pub fn of(asked: &Addressing, cluster: &Cluster) -> Result<Self, Problem> {
         let mut problems = cluster.problems.clone();
         let networks = networks::resolve(asked, cluster, &mut problems);
-        let (allocated, shortages) = simulate_allocation(asked, cluster, &networks);
+        let mut allocated = Cluster { is_offline: false, ..cluster.clone() };
+        let shortages: Vec<Problem> = (Family::ALL.into_iter())
+            .filter_map(|family| simulate_allocation(asked, &mut allocated, &networks, family))
+            .collect();
         let assignment = match asked.source {
             Some(SubnetSource::Allocate) => {
                 problems.extend(shortages);
@@ -73,14 +78,15 @@ impl Preview {
             );
             nodes.push(NodePreview {
                 name: node.name.clone(),
-                pods: subnets.iter().map(|&s| assignment.source.pods_in(s)).sum(),
+                pods: Subnet::primary(&subnets).iter().map(|&s| assignment.source.pods_in(s)).sum(),
                 if_allocated: None,
                 subnets,
             });
         }
         if let Some(Err(problem)) = lacking.first().map(|node| pod_cidrs(node)) {
             problems.push(capacity::explain(problem, &networks, cluster));
-            let claims = allocated.claims.values();
+            let primary = Subnet::primary(&networks.pods);
+            let claims = allocated.claims.values().filter(|claim| primary.iter().any(|range| range.covers(claim.subnet)));
             let claims: BTreeMap<_, _> = claims.map(|claim| (&claim.node, claim.subnet)).collect();
             for node in &mut nodes {
                 node.if_allocated = claims.get(&node.name).copied();
@@ -98,18 +104,16 @@ impl Preview {
     }
 }
 
-/// The cluster after every Linux node has claimed its first block, and what stopped any.
-fn simulate_allocation(
-    asked: &Addressing,
-    cluster: &Cluster,
-    networks: &Networks,
-) -> (Cluster, Option<Problem>) {
-    let mut after = Cluster {
-        is_offline: false,
-        ..cluster.clone()
-    };
-    let claims = after.claims.items.get_or_insert_default();
-    let served: Vec<String> = claims.values().map(|claim| claim.node.clone()).collect();
+/// Gives every Linux node its first block of a family, and returns what stopped any.
+fn simulate_allocation(asked: &Addressing, after: &mut Cluster, networks: &Networks, family: Family) -> Option<Problem> {
+    let claims = after.claims.items.get_or_insert_default().values();
+    let claims = claims.filter(|claim| claim.subnet.family() == family);
+    let served: BTreeSet<String> = claims.map(|claim| claim.node.clone()).collect();
+    let pool = Subnet::only(family, &networks.pods);
+    if pool.is_empty() && (family == Family::V6 || !networks.pods.is_empty()) {
+        return None;
+    }
+    let cluster = &after.clone();
     let waiting = cluster.nodes.values();
     let waiting: Vec<&Node> = waiting
         .filter(|n| !n.is_windows && !served.contains(&n.name))
@@ -124,14 +128,14 @@ fn simulate_allocation(
             underlay,
             pods,
         }
-        .next_step()
+        .next_step_in(family)
     };
     // All waiting nodes pick the same size, and take the free blocks in the order of their names.
-    if let Some(Step::Create(first)) = waiting.first().map(|node| step(node, &after)) {
+    if let Some(Step::Create(first)) = waiting.first().map(|node| step(node, after)) {
         let taken = Taken::new(cluster, networks, cluster.claims.values().map(|c| c.subnet));
         for (node, subnet) in waiting
             .iter()
-            .zip(taken.free_blocks(&networks.pods, first.prefix()))
+            .zip(taken.free_blocks(&pool, first.prefix()))
         {
             let claim = Claim {
                 uid: Claim::name_for(subnet),
@@ -147,11 +151,10 @@ fn simulate_allocation(
                 .insert(claim.uid.clone(), claim);
         }
     }
-    let shortage = match waiting.last().map(|node| step(node, &after)) {
+    match waiting.last().map(|node| step(node, after)) {
         Some(Step::Wait(problem)) => problem,
         _ => None,
-    };
-    (after, shortage)
+    }
 }
 
 fn capacity(
@@ -161,14 +164,18 @@ fn capacity(
     networks: &Networks,
 ) -> Option<Capacity> {
     let subnets = nodes.iter().flat_map(|node| &node.subnets);
+    /// More than any cluster has, and few enough to count.
+    const PLENTY: usize = 1 << 24;
+    let pool = Subnet::primary(&networks.pods);
+    let family = pool.first()?.family();
     let usual = subnets
-        .filter(|s| s.host_bits() > 0)
+        .filter(|s| s.host_bits() > 0 && s.family() == family)
         .map(|s| s.prefix())
         .max();
-    let prefix = usual.unwrap_or_else(|| fitting_prefix(&networks.pods, nodes.len()));
-    let block = Subnet::around(networks.pods.first()?.first(), prefix)?;
+    let prefix = usual.unwrap_or_else(|| fitting_prefix(&pool, nodes.len()));
+    let block = Subnet::around(pool[0].first(), prefix)?;
     let taken = Taken::new(cluster, networks, [].into_iter());
-    let nodes = taken.free_blocks(&networks.pods, prefix).count() as u128;
+    let nodes = taken.free_blocks(&pool, prefix).take(PLENTY).count() as u128;
     let pods_per_node = source.pods_in(block);
     Some(Capacity {
         prefix,
@@ -227,9 +234,14 @@ fn pod_cidr_commands(lacking: &[&Node], cluster: &Cluster, networks: &Networks) 
         .flat_map(pod_cidrs)
         .flatten()
         .collect();
-    let usual = given.iter().map(|subnet| subnet.prefix()).max();
-    let prefix = usual.unwrap_or_else(|| fitting_prefix(&networks.pods, lacking.len()));
-    let taken = Taken::new(cluster, networks, given.into_iter());
+    let taken = Taken::new(cluster, networks, given.iter().copied());
+    let pools = Family::ALL.map(|family| Subnet::only(family, &networks.pods));
+    let mut free: Vec<_> = (pools.iter().filter(|pool| !pool.is_empty()))
+        .map(|pool| {
+            let usual = Subnet::only(pool[0].family(), &given).into_iter().map(Subnet::prefix).max();
+            taken.free_blocks(pool, usual.unwrap_or_else(|| fitting_prefix(pool, lacking.len())))
+        })
+        .collect();
     let is_plain = |node: &&&Node| {
         node.name
             .bytes()
@@ -237,10 +249,10 @@ fn pod_cidr_commands(lacking: &[&Node], cluster: &Cluster, networks: &Networks) 
     };
     // A name from a file could hold anything, and these lines get pasted into a shell.
     let commands: Vec<String> = (lacking.iter().filter(is_plain))
-        .zip(taken.free_blocks(&networks.pods, prefix))
-        .map(|(node, subnet)| {
-            let patch = format!(r#"{{"spec":{{"podCIDR":"{subnet}","podCIDRs":["{subnet}"]}}}}"#);
-            format!("kubectl patch node {} -p '{patch}'", node.name)
+        .map_while(|node| {
+            let subnets: Vec<Subnet> = free.iter_mut().map(Iterator::next).collect::<Option<_>>()?;
+            let patch = json!({"spec": {"podCIDR": subnets.first()?, "podCIDRs": subnets}});
+            Some(format!("kubectl patch node {} -p '{patch}'", node.name))
         })
         .collect();
     if commands.len() == lacking.len() {

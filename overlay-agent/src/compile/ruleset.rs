@@ -2,24 +2,24 @@
 //! do not grow with the cluster.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt::Write;
 use std::net::IpAddr;
 
 use overlay_common::abi::{MARK_REMAP_PORT, MARK_UNTRANSLATED};
 
-use super::tables::ipv4;
 use crate::model::config::Masquerade;
+use crate::model::family::Family;
 use crate::model::host::FLANNEL_BRIDGE;
 use crate::model::lease::POD_DEVICE_PREFIX;
 use crate::model::plan::{Local, Peer};
-use crate::model::subnet::{Subnet, listed};
+use crate::model::subnet::{Subnet, listed, number};
 
 pub const TABLE: &str = "inet overlay";
 
 /// Fields of a tunnel packet, by their bit offsets from its UDP header.
 const VNI: &str = "@th,96,24";
 const INNER_ETHERTYPE: &str = "@th,224,16";
-const INNER_SOURCE: &str = "@th,336,32";
+
+const FORGED: &str = "counter name spoofed_source drop";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ruleset {
@@ -35,41 +35,83 @@ pub enum Element {
     Subnet(Subnet),
     /// The node at this address has it.
     Owner(Subnet, IpAddr),
+    /// It is reached with no tunnel.
+    Direct(Subnet),
 }
 
 impl Element {
     /// The set's name, and the element in nft's syntax.
     pub fn written(self) -> (String, String) {
-        let number = |subnet: Subnet| ipv4(subnet.first()).number();
+        let key = |subnet: Subnet| format!("{:#x}", number(subnet.first()));
         match self {
-            Self::Node(address) => ("nodes_v4".into(), address.to_string()),
-            Self::Subnet(s) => (format!("subnets_{}", s.prefix()), number(s).to_string()),
-            Self::Owner(s, node) => (
-                format!("owners_{}", s.prefix()),
-                format!("{node} . {}", number(s)),
-            ),
+            Self::Node(address) => (format!("nodes_{}", Family::of(address).suffix()), address.to_string()),
+            Self::Subnet(subnet) => (Size::of(subnet).subnets(), key(subnet)),
+            Self::Owner(subnet, node) => (Size::of(subnet).owners(Family::of(node)), format!("{node} . {}", key(subnet))),
+            Self::Direct(subnet) => (format!("direct_{}", subnet.family().suffix()), subnet.to_string()),
         }
     }
 }
 
+/// Subnets of one family and prefix length share hashed sets.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Size(Family, u8);
+
+impl Size {
+    fn of(subnet: Subnet) -> Self {
+        Self(subnet.family(), subnet.prefix())
+    }
+
+    fn subnets(self) -> String {
+        format!("subnets_{}_{}", self.0.suffix(), self.1)
+    }
+
+    fn owners(self, underlay: Family) -> String {
+        format!("owners_{}_{}_over_{}", self.0.suffix(), self.1, underlay.suffix())
+    }
+
+    fn inner_source(self) -> &'static str {
+        self.0.pick("@th,336,32", "@th,304,128")
+    }
+
+    fn mask(self) -> u128 {
+        let Self(family, prefix) = self;
+        let all = number(Subnet::everything(family).last());
+        all & !all.checked_shr(prefix.into()).unwrap_or(0)
+    }
+}
+
+/// nft's word for a family's header, and the ending of its sets' names.
+fn words(family: Family) -> (&'static str, &'static str) {
+    (family.pick("ip", "ip6"), family.suffix())
+}
+
+fn each<T>(items: impl IntoIterator<Item = T>, text: impl FnMut(T) -> String) -> String {
+    items.into_iter().map(text).collect()
+}
+
 impl Ruleset {
     pub fn of(local: &Local, peers: &[Peer]) -> Self {
-        let mut elements: Vec<Element> =
-            local.subnets.iter().map(|&s| Element::Subnet(s)).collect();
-        let mut prefixes: BTreeSet<u8> = local.subnets.iter().map(|s| s.prefix()).collect();
+        let mut elements: Vec<Element> = local.subnets.iter().map(|&s| Element::Subnet(s)).collect();
+        let mut sizes: BTreeSet<Size> = local.subnets.iter().map(|&s| Size::of(s)).collect();
+        let mut direct = Vec::new();
         for peer in peers {
-            elements.push(Element::Node(peer.endpoint));
-            for &subnet in &peer.subnets {
-                prefixes.insert(subnet.prefix());
-                elements.extend([
-                    Element::Subnet(subnet),
-                    Element::Owner(subnet, peer.endpoint),
-                ]);
+            elements.extend(peer.ends.iter().map(|end| Element::Node(end.address)));
+            for subnet in local.routed(peer) {
+                sizes.insert(Size::of(subnet));
+                let owner = peer.end_for(subnet.family()).address;
+                elements.extend([Element::Subnet(subnet), Element::Owner(subnet, owner)]);
+                direct.extend(peer.link_for(subnet.family()).map(|_| subnet));
             }
         }
+        // An interval set takes no range inside another.
+        direct.sort_unstable();
+        direct.dedup_by(|later, earlier| earlier.covers(*later));
+        elements.extend(direct.into_iter().map(Element::Direct));
         let sections = [
-            sets(local),
-            entry_checks(local, &prefixes),
+            sets(local, &sizes),
+            source_checks(local),
+            sender_checks(local, &sizes),
+            excuses(local),
             translation(local),
         ];
         Self {
@@ -79,20 +121,44 @@ impl Ruleset {
     }
 }
 
-fn sets(local: &Local) -> String {
-    let ranges = |subnets: &[Subnet]| match subnets {
-        [] => String::new(),
-        _ => format!(
-            "elements = {{ {} }};",
-            listed(Subnet::union(subnets.to_vec()))
-        ),
-    };
-    let (own, all) = (ranges(&local.subnets), ranges(&local.networks.pods));
+fn underlays(local: &Local) -> impl Iterator<Item = Family> {
+    local.tunnels.iter().map(|tunnel| tunnel.underlay())
+}
+
+/// For `iifname` and `oifname`.
+fn tunnels(local: &Local) -> String {
+    format!("{{ {} }}", listed(local.tunnels.iter().map(|tunnel| format!("{:?}", tunnel.device))))
+}
+
+fn is_tunnel_packet(local: &Local) -> String {
+    format!("udp dport {} {VNI} {}", local.port, local.vni)
+}
+
+fn sets(local: &Local, sizes: &BTreeSet<Size>) -> String {
+    let of_pods = each(local.pod_families(), |family| {
+        let ranges = |subnets: &[Subnet]| match &Subnet::union(Subnet::only(family, subnets))[..] {
+            [] => String::new(),
+            ranges => format!("elements = {{ {} }};", listed(ranges)),
+        };
+        let (v, own, all) = (family.suffix(), ranges(&local.subnets), ranges(&local.networks.pods));
+        format!(
+            "
+    set own_subnets_{v} {{ type ip{v}_addr; flags interval; {own} }}
+    set pod_networks_{v} {{ type ip{v}_addr; flags interval; {all} }}
+    set direct_{v} {{ type ip{v}_addr; flags interval; }}"
+        )
+    });
+    let of_subnets = each(sizes, |size| format!("\n    set {} {{ typeof {}; }}", size.subnets(), size.inner_source()));
+    let of_nodes = each(underlays(local), |underlay| {
+        let (ip, v) = words(underlay);
+        let owners = each(sizes, |size| {
+            let (name, source) = (size.owners(underlay), size.inner_source());
+            format!("\n    set {name} {{ typeof {ip} saddr . {source}; }}")
+        });
+        format!("\n    set nodes_{v} {{ type ip{v}_addr; }}{owners}")
+    });
     format!(
-        "
-    set own_subnets_v4 {{ type ipv4_addr; flags interval; {own} }}
-    set pod_networks_v4 {{ type ipv4_addr; flags interval; {all} }}
-    set nodes_v4 {{ type ipv4_addr; }}
+        "{of_pods}{of_subnets}{of_nodes}
     counter spoofed_source {{ }}
     counter unknown_node {{ }}
     counter wrong_node {{ }}
@@ -100,70 +166,126 @@ fn sets(local: &Local) -> String {
     )
 }
 
-/// The kernel path's half of the checks that the programs make on the fast path.
-fn entry_checks(local: &Local, prefixes: &BTreeSet<u8>) -> String {
-    let (tunnel, address) = (&local.tunnel.device, local.nic.address);
-    let is_tunnel_packet = format!("udp dport {} {VNI} {}", local.tunnel.port, local.tunnel.vni);
-    // A hashed set for each prefix length, longest first, as the trie would match.
-    let (mut owner_sets, mut owner_rules) = (String::new(), String::new());
-    for prefix in prefixes.iter().rev() {
-        let subnet = format!("{INNER_SOURCE} & {:#x}", u32::MAX << (32 - prefix));
-        let _ = write!(
-            owner_sets,
-            "
-    set owners_{prefix} {{ typeof ip saddr . {INNER_SOURCE}; }}
-    set subnets_{prefix} {{ typeof {INNER_SOURCE}; }}"
-        );
-        let _ = write!(
-            owner_rules,
-            "
-        ip saddr . {subnet} @owners_{prefix} accept
-        {subnet} @subnets_{prefix} counter name wrong_node drop"
-        );
-    }
-    // Without masquerade, other nodes' pods reach this node's address unencapsulated.
-    let only_to_pods = match local.masquerade {
-        Masquerade::Off => "ip daddr @own_subnets_v4",
-        _ => "",
-    };
-    let forged = "counter name spoofed_source drop";
+/// Nobody sends from a pod's address but that pod, as on the fast path.
+fn source_checks(local: &Local) -> String {
+    let is_tunnel_packet = is_tunnel_packet(local);
+    let tunnel_packets = each(&local.tunnels, |tunnel| {
+        let (ip, address) = (words(tunnel.underlay()).0, tunnel.nic.address);
+        format!("\n        {ip} daddr {address} {is_tunnel_packet} accept")
+    });
+    let from_elsewhere = each(local.pod_families(), |family| {
+        let (ip, v) = words(family);
+        // Without masquerade, other nodes' pods reach this node's address unencapsulated.
+        let packets = match local.masquerade {
+            Masquerade::Off => format!("{ip} daddr @own_subnets_{v}"),
+            _ => format!("meta nfproto ip{v}"),
+        };
+        let bypassing = each(&local.tunnels, |tunnel| format!("\n        {packets} fib saddr oifname {:?} {FORGED}", tunnel.device));
+        let direct = match local.direct_routing {
+            true => format!("\n        {ip} saddr @direct_{v} fib saddr . iif oif missing counter name wrong_node drop"),
+            false => String::new(),
+        };
+        format!(
+            r#"
+        iifname "{FLANNEL_BRIDGE}" meta nfproto ip{v} fib saddr . iif oif missing {FORGED}
+        {ip} saddr @own_subnets_{v} fib saddr . iif oif missing {FORGED}{bypassing}{direct}"#
+        )
+    });
+    // Masquerade would give a pod's home-made tunnel packet a node's address.
+    let home_made = each(underlays(local).map(words), |(ip, v)| {
+        format!("\n        {is_tunnel_packet} {ip} daddr @nodes_{v} {ip} saddr != @nodes_{v} {FORGED}")
+    });
+    let tunnels = tunnels(local);
     format!(
-        r#"{owner_sets}
-
+        r#"
     chain check_source {{
         type filter hook prerouting priority raw;
-        iifname {{ "lo", "{tunnel}" }} accept
-        iifname "{POD_DEVICE_PREFIX}*" fib saddr . iif oif missing {forged}
+        iifname "lo" accept
+        iifname {tunnels} accept
+        ip6 saddr {{ ::, fe80::/10 }} accept
+        iifname "{POD_DEVICE_PREFIX}*" fib saddr . iif oif missing {FORGED}
         iifname "{POD_DEVICE_PREFIX}*" accept
-        iifname "{FLANNEL_BRIDGE}" meta nfproto ipv4 fib saddr . iif oif missing {forged}
-        ip daddr {address} {is_tunnel_packet} accept
-        ip saddr @own_subnets_v4 fib saddr . iif oif missing {forged}
-        meta nfproto ipv4 {only_to_pods} fib saddr oifname "{tunnel}" {forged}
+        iifname != "{FLANNEL_BRIDGE}" jump pass_tunnel_packets{from_elsewhere}
     }}
 
-    # The input hook sees a fragmented packet whole.
-    chain find_tunnel_packets {{
-        type filter hook input priority filter - 10;
-        meta nfproto ipv4 {is_tunnel_packet} goto check_sender
+    chain pass_tunnel_packets {{{tunnel_packets}
     }}
 
-    chain check_sender {{
-        ip saddr != @nodes_v4 counter name unknown_node drop
-        ip daddr != {address} counter name unknown_node drop
-        {INNER_ETHERTYPE} != 0x0800 drop{owner_rules}
-    }}
-
-    # Masquerade would give a pod's home-made tunnel packet a node's address.
     chain guard_tunnel_port {{
-        type filter hook forward priority filter - 10;
-        {is_tunnel_packet} ip daddr @nodes_v4 ip saddr != @nodes_v4 {forged}
+        type filter hook forward priority filter - 10;{home_made}
     }}
 "#
     )
 }
 
+/// A tunnel packet comes from a node, and from the one that owns its inner source.
+fn sender_checks(local: &Local, sizes: &BTreeSet<Size>) -> String {
+    let ethertype = |family: Family| family.pick("0x0800", "0x86dd");
+    let ethertypes = listed(local.pod_families().map(ethertype));
+    let chains = each(&local.tunnels, |tunnel| {
+        let ((ip, v), address) = (words(tunnel.underlay()), tunnel.nic.address);
+        // Longest first, as the trie would match.
+        let owners = each(sizes.iter().rev(), |size| {
+            let subnet = format!("{} & {:#x}", size.inner_source(), size.mask());
+            let inner = format!("{INNER_ETHERTYPE} {}", ethertype(size.0));
+            let (owners, subnets) = (size.owners(tunnel.underlay()), size.subnets());
+            format!(
+                "
+        {inner} {ip} saddr . {subnet} @{owners} accept
+        {inner} {subnet} @{subnets} counter name wrong_node drop"
+            )
+        });
+        format!(
+            "
+    chain check_sender_{v} {{
+        {ip} saddr != @nodes_{v} counter name unknown_node drop
+        {ip} daddr != {address} counter name unknown_node drop
+        {INNER_ETHERTYPE} != {{ {ethertypes} }} drop{owners}
+    }}
+"
+        )
+    });
+    let is_tunnel_packet = is_tunnel_packet(local);
+    let jumps = each(underlays(local).map(Family::suffix), |v| {
+        format!("\n        meta nfproto ip{v} {is_tunnel_packet} goto check_sender_{v}")
+    });
+    format!(
+        "{chains}
+    # The input hook sees a fragmented packet whole.
+    chain find_tunnel_packets {{
+        type filter hook input priority filter - 10;{jumps}
+    }}
+"
+    )
+}
+
+/// Conntrack cannot pick up a fast-path flow from a FIN, a RST or an ICMP error, and kube-proxy
+/// drops what conntrack calls invalid.
+fn excuses(local: &Local) -> String {
+    let tunnels = tunnels(local);
+    let rules = each(local.pod_families().map(words), |(ip, v)| {
+        let own = format!("@own_subnets_{v}");
+        let to_tunnel = each(&local.tunnels, |tunnel| format!("\n        {ip} saddr {own} fib daddr oifname {:?} notrack", tunnel.device));
+        format!(
+            "
+        iifname {tunnels} {ip} daddr {own} notrack
+        {ip} saddr {own} {ip} daddr {own} notrack{to_tunnel}
+        {ip} saddr {own} {ip} daddr @direct_{v} notrack
+        {ip} saddr @direct_{v} {ip} daddr {own} notrack"
+        )
+    });
+    format!(
+        "
+    chain excuse_direct_flows {{
+        type filter hook prerouting priority mangle - 10;
+        ct state != invalid accept{rules}
+    }}
+"
+    )
+}
+
 fn translation(local: &Local) -> String {
-    let (tunnel, port) = (&local.tunnel.device, local.tunnel.port);
+    let (tunnels, port) = (tunnels(local), local.port);
     let random = match local.masquerade {
         Masquerade::SamePorts => "",
         _ => "fully-random",
@@ -173,44 +295,46 @@ fn translation(local: &Local) -> String {
         ..32_768 => format!("{}-65535", port.max(1023) + 1),
         _ => format!("1024-{}", port - 1),
     };
-    let leaves = "ip saddr @own_subnets_v4 ip daddr != @own_subnets_v4 \
-                  ip daddr != @pod_networks_v4 ip daddr != 224.0.0.0/4";
-    let masquerade = match local.masquerade {
-        Masquerade::Off => String::new(),
-        _ => format!(
-            "{leaves} meta l4proto udp masquerade to :{other_ports} {random}
-        {leaves} masquerade {random}"
-        ),
-    };
     let clashes = format!("meta mark & {MARK_REMAP_PORT} != 0 ct status dnat");
+    let families = || local.pod_families().map(words);
+    let to_direct = each(families(), |(ip, v)| format!("\n        {ip} daddr @direct_{v} goto to_other_node"));
+    let from_outside = each(families(), |(ip, v)| format!("\n        {ip} saddr != @own_subnets_{v} masquerade {random}"));
+    let masquerade = each(local.pod_families().filter(|_| local.masquerade != Masquerade::Off), |family| {
+        let ((ip, v), multicast) = (words(family), family.pick("224.0.0.0/4", "ff00::/8"));
+        let leaves = format!(
+            "{ip} saddr @own_subnets_{v} {ip} daddr != @own_subnets_{v} \
+             {ip} daddr != @pod_networks_{v} {ip} daddr != {multicast}"
+        );
+        format!(
+            "
+        {leaves} meta l4proto udp masquerade to :{other_ports} {random}
+        {leaves} masquerade {random}"
+        )
+    });
+    let remaps = each(families(), |(ip, _)| {
+        format!(
+            "
+        meta l4proto {{ tcp, udp }} th sport < 16384 snat {ip} to {ip} saddr : 16384-32767 fully-random
+        meta l4proto {{ tcp, udp }} th sport < 32768 snat {ip} to {ip} saddr : 1024-16383 fully-random
+        meta l4proto {{ tcp, udp }} snat {ip} to {ip} saddr : 1024-32767 fully-random"
+        )
+    });
     let other_marks = !MARK_UNTRANSLATED;
     format!(
         r#"
-    # Conntrack cannot pick up a fast-path flow from a FIN, a RST or an ICMP error, and kube-proxy
-    # drops what conntrack calls invalid.
-    chain excuse_direct_flows {{
-        type filter hook prerouting priority mangle - 10;
-        ct state != invalid accept
-        iifname "{tunnel}" ip daddr @own_subnets_v4 notrack
-        ip saddr @own_subnets_v4 ip daddr @own_subnets_v4 notrack
-        ip saddr @own_subnets_v4 fib daddr oifname "{tunnel}" notrack
-    }}
-
     # After kube-proxy, whose own masquerade wins.
     chain translate {{
         type nat hook postrouting priority srcnat + 10;
-        oifname "{tunnel}" ip saddr != @own_subnets_v4 masquerade {random}
-        oifname "{tunnel}" {clashes} jump remap_port
-        oifname "{tunnel}" accept
-        oifname "{POD_DEVICE_PREFIX}*" {clashes} jump remap_port
-        {masquerade}
+        oifname {tunnels} goto to_other_node{to_direct}
+        oifname "{POD_DEVICE_PREFIX}*" {clashes} jump remap_port{masquerade}
+    }}
+
+    chain to_other_node {{{from_outside}
+        {clashes} jump remap_port
     }}
 
     # To another port for certain, and below the ephemeral ports that direct flows use.
-    chain remap_port {{
-        meta l4proto {{ tcp, udp }} th sport < 16384 snat ip to ip saddr : 16384-32767 fully-random
-        meta l4proto {{ tcp, udp }} th sport < 32768 snat ip to ip saddr : 1024-16383 fully-random
-        meta l4proto {{ tcp, udp }} snat ip to ip saddr : 1024-32767 fully-random
+    chain remap_port {{{remaps}
     }}
 
     # Tells the programs at the stack's exits which packets belong to translated flows.

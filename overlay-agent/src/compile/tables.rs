@@ -1,23 +1,31 @@
 //! A plan as the rows of the kernel's tables: the same peers, once for each path.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
-use overlay_common::address::Ipv4;
+use overlay_common::address::Address;
 use overlay_common::tables;
 
 use crate::model::config::SubnetSource;
+use crate::model::family::Family;
 use crate::model::mac::Mac;
-use crate::model::plan::{Local, Peer};
+use crate::model::plan::{End, Local, Peer};
 use crate::model::subnet::Subnet;
 
-/// The kernel path, in flannel's shape: a subnet is routed via its first address, which resolves to
-/// the node's tunnel MAC, which is forwarded to the node's address.
+/// The kernel path, in flannel's shape: a subnet is routed via an address that resolves to the
+/// node's tunnel MAC, which is forwarded to the node's address. A family in a key names the tunnel
+/// device over that underlay.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct TunnelTables {
-    pub routes: BTreeMap<Subnet, PeerRoute>,
-    pub neighbours: BTreeMap<IpAddr, Mac>,
-    pub forwarding: BTreeMap<Mac, IpAddr>,
+    pub routes: BTreeMap<Subnet, (Exit, PeerRoute)>,
+    pub neighbours: BTreeMap<(Family, IpAddr), Mac>,
+    pub forwarding: BTreeMap<(Family, Mac), IpAddr>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Tunnel(Family),
+    Nic(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,21 +37,39 @@ pub struct PeerRoute {
 
 impl TunnelTables {
     pub fn of(local: &Local, peers: &[Peer]) -> Self {
-        let mut tables = Self::default();
+        let (mut routes, mut neighbours, mut forwarding) = (Vec::new(), Vec::new(), Vec::new());
         for peer in peers {
-            tables.forwarding.insert(peer.vtep_mac, peer.endpoint);
-            for &subnet in &peer.subnets {
-                let via = match local.subnet_source {
-                    // The first address of a block may be lent to another node.
-                    SubnetSource::Calico => peer.endpoint,
-                    _ => subnet.first(),
+            forwarding.extend(peer.ends.iter().map(|end| ((end.underlay(), end.mac), end.address)));
+            for subnet in local.routed(peer) {
+                let (family, end) = (subnet.family(), peer.end_for(subnet.family()));
+                let mtu = end.mtu.map(|mtu| mtu.max(family.smallest_mtu())).filter(|&mtu| mtu < local.mtu);
+                let (exit, via) = match peer.link_for(family) {
+                    Some(index) => (Exit::Nic(index), end.address),
+                    None => {
+                        let via = tunnel_gateway(local, subnet, end);
+                        neighbours.push(((end.underlay(), via), end.mac));
+                        (Exit::Tunnel(end.underlay()), via)
+                    }
                 };
-                let mtu = peer.mtu.filter(|&mtu| mtu < local.mtu);
-                tables.neighbours.insert(via, peer.vtep_mac);
-                tables.routes.insert(subnet, PeerRoute { via, mtu });
+                routes.push((subnet, (exit, PeerRoute { via, mtu })));
             }
         }
-        tables
+        // Building a map at once is several times faster than inserting.
+        Self {
+            routes: routes.into_iter().collect(),
+            neighbours: neighbours.into_iter().collect(),
+            forwarding: forwarding.into_iter().collect(),
+        }
+    }
+}
+
+fn tunnel_gateway(local: &Local, subnet: Subnet, end: &End) -> IpAddr {
+    match (subnet.family(), local.subnet_source) {
+        // The kernel refuses an IPv6 gateway that another route covers.
+        (Family::V6, _) => end.mac.link_local(),
+        // The first address of a block may be lent to another node.
+        (Family::V4, SubnetSource::Calico) => end.address,
+        (Family::V4, _) => subnet.first(),
     }
 }
 
@@ -51,61 +77,58 @@ impl TunnelTables {
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct MapTables {
     pub peers: BTreeMap<Subnet, tables::Peer>,
-    pub nodes: BTreeMap<Ipv4, u8>,
+    pub nodes: BTreeMap<IpAddr, u8>,
 }
 
 impl MapTables {
     pub fn of(local: &Local, peers: &[Peer]) -> Self {
-        let mut maps = Self::default();
-        let mut add = |subnets: &[Subnet], row: tables::Peer| {
-            maps.peers
-                .extend(subnets.iter().map(|&subnet| (subnet, row)));
-            maps.nodes.insert(row.endpoint, 1);
+        let row = |end: &End, kind, link| tables::Peer {
+            endpoint: or_zero(end.address),
+            endpoint_v6: or_zero(end.address),
+            vtep_mac: end.mac.into(),
+            mtu: end.mtu.unwrap_or(local.mtu).min(local.mtu) as u16,
+            kind,
+            link,
         };
-        add(
-            &local.subnets,
-            tables::Peer {
-                endpoint: ipv4(local.nic.address),
-                vtep_mac: local.tunnel.mac.into(),
-                mtu: local.mtu as u16,
-                kind: tables::Peer::LOCAL,
-            },
-        );
-        for peer in peers {
-            add(
-                &peer.subnets,
-                tables::Peer {
-                    endpoint: ipv4(peer.endpoint),
-                    vtep_mac: peer.vtep_mac.into(),
-                    mtu: peer.mtu.unwrap_or(local.mtu).min(local.mtu) as u16,
-                    kind: match peer.kernel_path {
-                        true => tables::Peer::KERNEL,
-                        false => tables::Peer::TUNNEL,
-                    },
-                },
-            );
+        let own_end = End::new(local.tunnel().nic.address, local.tunnel().mac);
+        let own = local.subnets.iter().map(|&subnet| (subnet, row(&own_end, tables::Peer::LOCAL, 0)));
+        let others = peers.iter().flat_map(|peer| {
+            local.routed(peer).map(|subnet| {
+                let (end, link) = (peer.end_for(subnet.family()), peer.link_for(subnet.family()));
+                let kind = match link {
+                    Some(_) => tables::Peer::DIRECT,
+                    None if end.kernel_path => tables::Peer::KERNEL,
+                    None => tables::Peer::TUNNEL,
+                };
+                (subnet, row(end, kind, link.unwrap_or(0)))
+            })
+        });
+        let ends = peers.iter().flat_map(|peer| &peer.ends).map(|end| end.address);
+        let addresses = ends.chain(local.tunnels.iter().map(|tunnel| tunnel.nic.address));
+        Self {
+            peers: own.chain(others).collect(),
+            nodes: addresses.map(|address| (address, 1)).collect(),
         }
-        maps
     }
 }
 
 pub fn settings(local: &Local, shrink_flags: u32, xdp_signature: Option<Mac>) -> tables::Settings {
+    let [v4, v6] = Family::ALL.map(|family| local.tunnel_over(family));
     tables::Settings {
-        endpoint: ipv4(local.nic.address),
-        vni: local.tunnel.vni.get(),
-        port: local.tunnel.port,
-        vtep_mac: local.tunnel.mac.into(),
+        endpoint: v4.map(|tunnel| or_zero(tunnel.nic.address)).unwrap_or_default(),
+        endpoint_v6: v6.map(|tunnel| or_zero(tunnel.nic.address)).unwrap_or_default(),
+        vtep_mac: v4.map(|tunnel| tunnel.mac.into()).unwrap_or_default(),
+        vtep_mac_v6: v6.map(|tunnel| tunnel.mac.into()).unwrap_or_default(),
+        vni: local.vni.get(),
+        port: local.port,
         shrink_flags,
         xdp_signature: xdp_signature.map(Into::into).unwrap_or_default(),
+        direct_routing: local.direct_routing.into(),
         unused: 0,
     }
 }
 
-/// The key of an address in a `_v4` map. Compile admits no other family, and 0.0.0.0 matches no
-/// node or pod.
-pub fn ipv4(address: IpAddr) -> Ipv4 {
-    match address {
-        IpAddr::V4(address) => address.into(),
-        IpAddr::V6(_) => Ipv4Addr::UNSPECIFIED.into(),
-    }
+/// Zero for an address of the other family.
+fn or_zero<A: Address>(address: IpAddr) -> A {
+    A::from_ip(address).unwrap_or_default()
 }

@@ -56,7 +56,7 @@ impl Netlink {
             .with_context(|| format!("cannot delete device {}", device.name))
     }
 
-    /// Adds the address with no route to its prefix.
+    /// Adds the address with no route to its prefix, and no wait for duplicates.
     pub async fn add_address(&self, index: u32, address: IpNetwork) -> Result<()> {
         let mut request = self
             .handle
@@ -65,9 +65,10 @@ impl Netlink {
             .replace();
         let attributes = &mut request.message_mut().attributes;
         attributes.retain(|attribute| !matches!(attribute, AddressAttribute::Broadcast(_)));
-        if address != address.ip().into() {
-            attributes.push(AddressAttribute::Flags(AddressFlags::Noprefixroute));
-        }
+        let mut flags = AddressFlags::empty();
+        flags.set(AddressFlags::Noprefixroute, address.is_ipv6() || address != address.ip().into());
+        flags.set(AddressFlags::Nodad, address.is_ipv6());
+        attributes.push(AddressAttribute::Flags(flags));
         let added = request.execute().await;
         added.with_context(|| format!("cannot add the address {address}"))
     }
@@ -137,6 +138,7 @@ fn vxlan(options: &[InfoVxlan]) -> VxlanSettings {
             InfoVxlan::Local(address) => settings.local = Some(address.into()),
             InfoVxlan::Local6(address) => settings.local = Some(address.into()),
             InfoVxlan::Link(index) => settings.lower = Some(index),
+            InfoVxlan::UDPZeroCsumRX(allowed) => settings.takes_zero_checksums = allowed,
             InfoVxlan::Learning(learning) => settings.learning = learning,
             _ => {}
         }

@@ -31,4 +31,6 @@ pub struct Pool {
     pub subnet: Subnet,
     pub uses_ipip: bool,
     pub uses_vxlan: bool,
+    /// No tunnel to nodes on the same link.
+    pub cross_subnet: bool,
 }

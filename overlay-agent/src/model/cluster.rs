@@ -165,6 +165,8 @@ pub struct Declared {
     /// Where `pod_networks` was read.
     pub origin: String,
     pub service_networks: Vec<Subnet>,
+    /// flannel's DirectRouting. Its nodes then send with no tunnel, whatever ours expect.
+    pub direct_routing: bool,
 }
 
 /// A SubnetClaim object. It counts only once confirmed: see [`crate::compile::allocation`].

@@ -7,6 +7,9 @@ use std::str::FromStr;
 use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
 
+use overlay_common::abi::MAX_PODS;
+
+use super::family::Family;
 use super::paths::Paths;
 use super::subnet::Subnet;
 
@@ -17,8 +20,12 @@ pub struct Config {
     /// The CNI IPAM plugin that gives out addresses from Calico's blocks.
     pub ipam_plugin: String,
     pub nic: NicChoice,
-    /// The address that peers send to, if it is not the NIC's.
-    pub public_ip: Option<IpAddr>,
+    /// The addresses that peers send to, if they are not the NIC's; at most one of each family.
+    pub public_ips: Vec<IpAddr>,
+    /// Whether a Node's ExternalIP is the address that peers send to.
+    pub advertise_external_ip: bool,
+    /// Whether peers on the same link are reached with no tunnel.
+    pub direct_routing: bool,
     /// `None` asks for the fastest that works.
     pub datapath: Option<Datapath>,
     pub tunnel: TunnelChoice,
@@ -36,7 +43,7 @@ pub struct Addressing {
     pub source: Option<SubnetSource>,
     pub pod_networks: Vec<Subnet>,
     pub service_networks: Vec<Subnet>,
-    /// The size of allocated blocks. `None` fits it to the pool.
+    /// The size of allocated IPv4 blocks. `None` fits it to the pool.
     pub block_prefix: Option<u8>,
 }
 
@@ -59,9 +66,10 @@ impl SubnetSource {
         }
     }
 
-    /// Calico gives out every address of a block.
+    /// Calico gives out every address of a block. With IPv6 the map of pods is the limit.
     pub fn pods_in(self, subnet: Subnet) -> u128 {
         match self {
+            _ if subnet.family() == Family::V6 => subnet.pod_capacity().min(MAX_PODS as u128),
             Self::Calico => subnet.room_for(32),
             _ => subnet.pod_capacity(),
         }
@@ -115,6 +123,12 @@ pub struct NicChoice {
     pub can_reach: Option<IpAddr>,
 }
 
+impl NicChoice {
+    pub fn is_empty(&self) -> bool {
+        self.names.is_empty() && self.patterns.is_empty() && self.can_reach.is_none()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Datapath {
@@ -151,12 +165,14 @@ impl Vni {
         self.0
     }
 
-    /// flannel's name for the device, so that either can take over from the other. flannel cannot
-    /// use an eight-digit VNI, whose name would be too long.
-    pub fn device_name(self) -> String {
-        match self.0 {
-            ..10_000_000 => format!("flannel.{self}"),
-            _ => format!("flannel{self}"),
+    /// flannel's name for the device over that underlay, so that either can take over from the
+    /// other. flannel cannot use a VNI that makes the name too long.
+    pub fn device_name(self, underlay: Family) -> String {
+        match (underlay, self.0) {
+            (Family::V4, ..10_000_000) => format!("flannel.{self}"),
+            (Family::V4, _) => format!("flannel{self}"),
+            (Family::V6, ..10_000) => format!("flannel-v6.{self}"),
+            (Family::V6, number) => format!("flannel6.{number:x}"),
         }
     }
 }

@@ -6,22 +6,44 @@ use std::net::IpAddr;
 use serde_json::Value;
 
 use super::config::Vni;
+use super::family::Family;
 use super::mac::Mac;
 
 pub const PREFIX: &str = "flannel.alpha.coreos.com/";
 pub const MANAGED: &str = "flannel.alpha.coreos.com/kube-subnet-manager";
 pub const BACKEND_TYPE: &str = "flannel.alpha.coreos.com/backend-type";
-pub const BACKEND_DATA: &str = "flannel.alpha.coreos.com/backend-data";
-pub const PUBLIC_IP: &str = "flannel.alpha.coreos.com/public-ip";
-/// Set by the operator: the local address to use.
-pub const NODE_PUBLIC_IP: &str = "flannel.alpha.coreos.com/node-public-ip";
-/// Set by the operator: the address to publish, which need not be local.
-pub const PUBLIC_IP_OVERWRITE: &str = "flannel.alpha.coreos.com/public-ip-overwrite";
+
+/// The annotations that exist once for each family of the underlay.
+pub struct Keys {
+    pub backend_data: &'static str,
+    pub public_ip: &'static str,
+    /// Set by the operator: the local address to use.
+    pub node_public_ip: &'static str,
+    /// Set by the operator: the address to publish, which need not be local.
+    pub overwrite: &'static str,
+}
+
+pub fn keys(underlay: Family) -> Keys {
+    match underlay {
+        Family::V4 => Keys {
+            backend_data: "flannel.alpha.coreos.com/backend-data",
+            public_ip: "flannel.alpha.coreos.com/public-ip",
+            node_public_ip: "flannel.alpha.coreos.com/node-public-ip",
+            overwrite: "flannel.alpha.coreos.com/public-ip-overwrite",
+        },
+        Family::V6 => Keys {
+            backend_data: "flannel.alpha.coreos.com/backend-v6-data",
+            public_ip: "flannel.alpha.coreos.com/public-ipv6",
+            node_public_ip: "flannel.alpha.coreos.com/node-public-ipv6",
+            overwrite: "flannel.alpha.coreos.com/public-ipv6-overwrite",
+        },
+    }
+}
 
 pub const PORT: u16 = 8472;
 pub const VXLAN: &str = "vxlan";
 
-/// The value of [`BACKEND_DATA`].
+/// The value of [`Keys::backend_data`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BackendData {
     pub vni: Option<u64>,
@@ -51,15 +73,16 @@ impl BackendData {
     }
 }
 
-/// What a node publishes about itself.
+/// What a node publishes about one of its tunnel ends.
 pub fn annotations(endpoint: IpAddr, vni: Vni, vtep_mac: Mac) -> BTreeMap<String, String> {
     // flannel finds its MAC again by splitting this text: no spaces, and VtepMAC last.
     let data = format!(r#"{{"VNI":{vni},"VtepMAC":"{vtep_mac}"}}"#);
+    let keys = keys(Family::of(endpoint));
     [
         (MANAGED, "true".to_owned()),
         (BACKEND_TYPE, VXLAN.to_owned()),
-        (BACKEND_DATA, data),
-        (PUBLIC_IP, endpoint.to_string()),
+        (keys.backend_data, data),
+        (keys.public_ip, endpoint.to_string()),
     ]
     .map(|(key, value)| (key.to_owned(), value))
     .into()

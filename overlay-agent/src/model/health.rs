@@ -1,6 +1,7 @@
 //! What probing the peers found.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +20,8 @@ impl Stored for Health {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PeerHealth {
+    /// Of a peer with two tunnel ends, the one that fares worse.
+    pub endpoint: Option<IpAddr>,
     pub reach: Reach,
     pub round_trip_micros: Option<u32>,
     /// The largest tunnel packet that gets there, if that is less than this node would send.
@@ -66,7 +69,7 @@ impl Reach {
 impl PeerHealth {
     /// `own` is this node's name.
     pub fn problem(&self, peer: &Peer, own: &str, port: u16) -> Option<Problem> {
-        let Peer { name, endpoint, .. } = peer;
+        let (name, endpoint) = (&peer.name, self.endpoint.unwrap_or(peer.ends[0].address));
         let blocked = |direction: String| {
             Problem::error(
                 "TunnelBlocked",

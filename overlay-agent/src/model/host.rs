@@ -78,6 +78,8 @@ pub struct Way {
     /// Several for a multipath route.
     pub devices: Vec<u32>,
     pub mtu: Option<u32>,
+    /// It leads through no router.
+    pub is_on_link: bool,
 }
 
 /// By the peer's address. `None` is no route.
@@ -91,4 +93,6 @@ pub struct VxlanSettings {
     /// The device that it is tied to, if any.
     pub lower: Option<u32>,
     pub learning: bool,
+    /// Over IPv6: it takes packets with no UDP checksum, as the fast path sends them.
+    pub takes_zero_checksums: bool,
 }

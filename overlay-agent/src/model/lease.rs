@@ -1,10 +1,11 @@
 //! A pod's hold on an address, and what the plugin needs to give one out.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use super::host::Device;
 use super::mac::Mac;
 use super::opt_out::OptOuts;
 use super::paths::PinDir;
@@ -23,7 +24,7 @@ pub struct Attachment {
     pub ifname: String,
 }
 
-/// Stored in a file that is named after the address.
+/// Stored in a file that is named after the pod's [`PodAddress`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lease {
     #[serde(flatten)]
@@ -38,36 +39,44 @@ pub struct Lease {
     /// The pod's network namespace, as the runtime named it.
     #[serde(default)]
     pub netns: PathBuf,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ipv6: Option<Ipv6Addr>,
 }
 
 impl Lease {
-    const SHAPED: &str = " shaped";
+    const SHAPED: &str = "shaped";
+
+    /// Each of the pod's addresses.
+    pub fn addresses(&self, first: PodAddress) -> impl Iterator<Item = IpAddr> + Clone + use<> {
+        let second = self.ipv6.map(IpAddr::V6).filter(|&ipv6| ipv6 != first.0);
+        [first.0].into_iter().chain(second)
+    }
 
     /// The alias of the host's veth. It holds what must not be lost with the lease's file.
     pub fn alias(&self) -> String {
-        const LONGEST_ID: usize = 200;
+        const LONGEST_ID: usize = 180;
         let id: String = self
             .attachment
             .container_id
             .chars()
             .take(LONGEST_ID)
             .collect();
-        let shaped = if self.bandwidth_limited {
-            Self::SHAPED
-        } else {
-            ""
-        };
-        format!("{id}/{}{shaped}", self.attachment.ifname)
+        let mut words = vec![format!("{id}/{}", self.attachment.ifname)];
+        words.extend(self.bandwidth_limited.then(|| Self::SHAPED.into()));
+        words.extend(self.ipv6.map(|address| address.to_string()));
+        words.join(" ")
     }
 
     pub fn from_alias(alias: &str) -> Option<Self> {
         let (container_id, rest) = alias.split_once('/')?;
+        let mut words = rest.split(' ');
         Some(Self {
             attachment: Attachment {
                 container_id: container_id.to_owned(),
-                ifname: rest.trim_end_matches(Self::SHAPED).to_owned(),
+                ifname: words.next()?.to_owned(),
             },
-            bandwidth_limited: rest.ends_with(Self::SHAPED),
+            bandwidth_limited: words.clone().any(|word| word == Self::SHAPED),
+            ipv6: words.find_map(|word| word.parse().ok()),
             ..Self::default()
         })
     }
@@ -77,19 +86,28 @@ impl Stored for Lease {
     const VERSION: u32 = 1;
 }
 
-/// The names that follow from a pod's address. Because the veth is named after the address, the
+/// A pod's IPv4 address, or its only one. Because the veth is named after it, the
 /// kernel itself refuses to give one address to two pods, whatever happens to the lease files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PodAddress(pub IpAddr);
 
 impl PodAddress {
     pub fn host_device(self) -> String {
-        format!("{POD_DEVICE_PREFIX}{:08x}", u32::from_be_bytes(self.tail()))
+        match self.0 {
+            IpAddr::V4(address) => format!("{POD_DEVICE_PREFIX}{:08x}", address.to_bits()),
+            // As much as a name has room for.
+            IpAddr::V6(address) => format!("{POD_DEVICE_PREFIX}{:012x}", address.to_bits() % (1 << 48)),
+        }
     }
 
-    pub fn from_host_device(name: &str) -> Option<Self> {
-        let bits = u32::from_str_radix(name.strip_prefix(POD_DEVICE_PREFIX)?, 16).ok()?;
-        Some(Self(bits.to_be_bytes().into())).filter(|address| address.host_device() == name)
+    /// The pod whose veth this is. Only the alias has the whole of an IPv6 address.
+    pub fn of_host_device(device: &Device) -> Option<Self> {
+        let digits = device.name.strip_prefix(POD_DEVICE_PREFIX)?;
+        let address = match digits.len() {
+            8 => u32::from_str_radix(digits, 16).ok()?.to_be_bytes().into(),
+            _ => Lease::from_alias(device.alias.as_ref()?)?.ipv6?.into(),
+        };
+        Some(Self(address)).filter(|address| address.host_device() == device.name)
     }
 
     pub fn pod_mac(self) -> Mac {

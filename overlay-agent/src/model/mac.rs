@@ -1,6 +1,7 @@
 //! Ethernet addresses.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
@@ -36,6 +37,12 @@ impl Mac {
         let mut octets = [first_octet; 6];
         octets[1..].copy_from_slice(&Sha256::digest(text)[..5]);
         Self(octets)
+    }
+
+    /// An IPv6 link-local address that no other MAC gives.
+    pub fn link_local(self) -> IpAddr {
+        let [a, b, c, d, e, f] = self.0;
+        [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f].into()
     }
 
     pub fn from_slice(bytes: &[u8]) -> Option<Self> {

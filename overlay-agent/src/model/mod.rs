@@ -3,6 +3,7 @@
 pub mod calico;
 pub mod cluster;
 pub mod config;
+pub mod family;
 pub mod flannel;
 pub mod footprint;
 pub mod health;

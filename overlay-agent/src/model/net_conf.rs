@@ -4,6 +4,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
 
 use super::config::{TunnelChoice, Vni};
+use super::family::Family;
 use super::flannel;
 use super::subnet::Subnet;
 
@@ -11,6 +12,7 @@ use super::subnet::Subnet;
 pub struct NetConf {
     pub networks: Vec<Subnet>,
     pub subnet_len: Option<u8>,
+    pub direct_routing: bool,
     pub tunnel: TunnelChoice,
 }
 
@@ -46,11 +48,22 @@ impl NetConf {
     /// Only the ranges, whatever the backend.
     pub fn networks(json: &str) -> Result<Vec<Subnet>> {
         let config: Value = serde_json::from_str(json).context("it is not JSON")?;
-        let network = field(&config, "Network").and_then(Value::as_str);
-        let network = network.context("it has no Network; add one, such as \"10.244.0.0/16\"")?;
-        Ok(vec![
-            network.parse().map_err(|why| anyhow!("Network {why}"))?,
-        ])
+        let families = [
+            (Family::V4, "EnableIPv4", "Network", "10.244.0.0/16"),
+            (Family::V6, "EnableIPv6", "IPv6Network", "fd00:244::/56"),
+        ];
+        let mut networks = Vec::new();
+        for (family, enable, name, example) in families {
+            if switch(&config, enable)?.unwrap_or(family == Family::V4) {
+                let text = field(&config, name).and_then(Value::as_str);
+                let text = text.with_context(|| format!("it has no {name}; add one, such as {example:?}"))?;
+                let network: Subnet = text.parse().map_err(|why| anyhow!("{name} {why}"))?;
+                ensure!(network.family() == family, "{name} is {network}; give an {family} range");
+                networks.push(network);
+            }
+        }
+        ensure!(!networks.is_empty(), "EnableIPv4 is false and EnableIPv6 is not true; enable one");
+        Ok(networks)
     }
 
     pub fn parse(json: &str) -> Result<Self> {
@@ -64,16 +77,9 @@ impl NetConf {
             kind == flannel::VXLAN,
             "Backend.Type is {kind:?}, which overlay does not support; move flannel to \"vxlan\" first"
         );
-        let unsupported = [
-            (&config, "EnableIPv4", false),
-            (&config, "EnableIPv6", true),
-            (backend, "DirectRouting", true),
-            (backend, "GBP", true),
-            (backend, "Learning", true),
-        ];
-        for (object, name, refused) in unsupported {
-            if switch(object, name)? == Some(refused) {
-                bail!("{name} is {refused}, which overlay does not support; remove that key");
+        for name in ["GBP", "Learning"] {
+            if switch(backend, name)? == Some(true) {
+                bail!("{name} is true, which overlay does not support; remove that key");
             }
         }
         let vni = number::<u64>(backend, "VNI")?;
@@ -81,6 +87,7 @@ impl NetConf {
         Ok(Self {
             networks: Self::networks(json)?,
             subnet_len: number(&config, "SubnetLen")?,
+            direct_routing: switch(backend, "DirectRouting")?.unwrap_or(false),
             tunnel: TunnelChoice {
                 vni: Some(vni.transpose()?.unwrap_or(Vni::FLANNEL)),
                 port: Some(number(backend, "Port")?.unwrap_or(flannel::PORT)),
@@ -96,10 +103,11 @@ mod tests {
 
     #[test]
     fn keys_match_in_any_case() {
-        let json = r#"{"network": "10.71.0.9/16", "Other": 1,
-                       "BACKEND": {"type": "vxlan", "vni": 4096, "pORT": 4789, "MTU": 0}}"#;
+        let json = r#"{"network": "10.71.0.9/16", "Other": 1, "enableipv6": true, "ipv6network": "fd71::/48",
+                       "BACKEND": {"type": "vxlan", "vni": 4096, "pORT": 4789, "MTU": 0, "directrouting": true}}"#;
         let expected = NetConf {
-            networks: vec!["10.71.0.0/16".parse().unwrap()],
+            networks: ["10.71.0.0/16", "fd71::/48"].map(|range| range.parse().unwrap()).into(),
+            direct_routing: true,
             subnet_len: None,
             tunnel: TunnelChoice {
                 vni: Vni::new(4096),

@@ -14,6 +14,8 @@ pub const DATAPATH: &str = "overlay.internal/datapath";
 /// Published by each agent, since flannel's annotations carry neither.
 pub const PORT: &str = "overlay.internal/port";
 pub const MTU: &str = "overlay.internal/mtu";
+/// Published by an agent that takes packets with no tunnel from nodes on its link.
+pub const DIRECT_ROUTING: &str = "overlay.internal/direct-routing";
 
 /// Our reason in the NetworkUnavailable condition. flannel and Calico write their own when they
 /// start, so unlike an annotation it cannot outlive a rollback.
@@ -28,6 +30,7 @@ pub struct Node {
     pub created: String,
     pub pod_cidrs: Vec<String>,
     pub internal_ips: Vec<String>,
+    pub external_ips: Vec<String>,
     /// Only those that overlay reads.
     pub annotations: BTreeMap<String, String>,
     pub is_windows: bool,
@@ -43,6 +46,10 @@ impl Node {
 
     pub fn annotation(&self, key: &str) -> Option<&str> {
         self.annotations.get(key).map(|value| value.trim())
+    }
+
+    pub fn runs_flannel(&self) -> bool {
+        self.has_flannel_annotations() && !self.runs_overlay
     }
 
     /// Whether it has published a tunnel end in flannel's way.

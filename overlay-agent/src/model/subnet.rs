@@ -7,6 +7,10 @@ use std::str::FromStr;
 use ipnetwork::IpNetwork;
 use serde::{Deserialize, Serialize};
 
+use super::family::Family;
+
+const LINK_LOCAL_GATEWAY: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1);
+
 /// A CIDR with no host bits. Ranges sort by their first address, wider ones first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
@@ -16,10 +20,10 @@ pub struct Subnet {
 }
 
 impl Subnet {
-    pub const EVERYTHING_V4: Self = Self {
-        first: IpAddr::V4(Ipv4Addr::UNSPECIFIED),
-        prefix: 0,
-    };
+    pub fn everything(family: Family) -> Self {
+        let first = family.unspecified();
+        Self { first, prefix: 0 }
+    }
 
     /// The range of that size around `address`; `None` if the prefix is too long for the family.
     pub fn around(address: IpAddr, prefix: u8) -> Option<Self> {
@@ -41,7 +45,7 @@ impl Subnet {
 
     /// In a node's subnet, the pods' gateway.
     pub fn gateway(self) -> IpAddr {
-        self.nth(1)
+        self.family().pick(self.nth(1), LINK_LOCAL_GATEWAY.into())
     }
 
     pub fn gateway_among(subnets: &[Self], pod: IpAddr) -> Option<IpAddr> {
@@ -53,15 +57,26 @@ impl Subnet {
         self.prefix
     }
 
-    pub fn is_ipv4(self) -> bool {
-        self.first.is_ipv4()
+    pub fn family(self) -> Family {
+        Family::of(self.first)
+    }
+
+    /// Those of one family.
+    pub fn only(family: Family, subnets: &[Self]) -> Vec<Self> {
+        subnets.iter().copied().filter(|subnet| subnet.family() == family).collect()
+    }
+
+    /// Those that pods' first addresses come from: the IPv4 ones, if there are any.
+    pub fn primary(subnets: &[Self]) -> Vec<Self> {
+        let family = subnets.iter().map(|subnet| subnet.family()).min();
+        family.map(|family| Self::only(family, subnets)).unwrap_or_default()
     }
 
     pub fn host_bits(self) -> u8 {
-        (if self.is_ipv4() { 32 } else { 128 }) - self.prefix
+        self.family().bits() - self.prefix
     }
 
-    /// How many pods fit: all addresses but the first, the gateway and the last.
+    /// How many pods have an address: all but the first two and the last.
     pub fn pod_capacity(self) -> u128 {
         self.last_index().saturating_sub(2)
     }
@@ -74,10 +89,13 @@ impl Subnet {
         })
     }
 
-    /// The ranges with this prefix inside, in order.
-    pub fn blocks(self, prefix: u8) -> impl Iterator<Item = Self> {
-        let shift = (self.prefix + self.host_bits()).saturating_sub(prefix);
-        (0..self.room_for(prefix)).filter_map(move |n| Self::around(self.nth(n << shift), prefix))
+    /// The first range with this prefix inside, or the first that begins after `address`.
+    pub fn next_block(self, prefix: u8, after: Option<IpAddr>) -> Option<Self> {
+        let index = match after {
+            None => 0,
+            Some(address) => self.index_of(Self::around(address, prefix)?.last())?.checked_add(1)?,
+        };
+        Self::around(self.nth(index), prefix).filter(|_| prefix >= self.prefix && index <= self.last_index())
     }
 
     /// The address at `index`, which wraps around inside the range.
@@ -137,7 +155,7 @@ impl Subnet {
     }
 }
 
-fn number(address: IpAddr) -> u128 {
+pub fn number(address: IpAddr) -> u128 {
     match address {
         IpAddr::V4(address) => address.to_bits().into(),
         IpAddr::V6(address) => address.to_bits(),

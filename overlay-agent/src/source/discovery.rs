@@ -21,7 +21,7 @@ pub async fn run(client: Client, cluster: watch::Sender<Cluster>) {
         let pause = if found.is_ok() { PERIOD } else { RETRY };
         match found {
             Ok(found) => {
-                drop(cluster.send_if_modified(|c| c.declared.replace(found) != c.declared))
+                cluster.send_if_modified(|c| c.declared.replace(found) != c.declared);
             }
             Err(error) => tracing::debug!("cannot read the cluster's configuration: {error}"),
         }
@@ -61,6 +61,7 @@ async fn discover(client: &Client) -> kube::Result<Declared> {
     Ok(Declared {
         pod_networks,
         origin,
+        direct_routing: [flannel, older_flannel].iter().any(|json| NetConf::parse(json).is_ok_and(|conf| conf.direct_routing)),
         service_networks: [services, ranges(&kubeadm["networking"]["serviceSubnet"])].concat(),
     })
 }

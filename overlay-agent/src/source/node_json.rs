@@ -107,17 +107,19 @@ impl From<Object> for NodeObject {
             pod_cidrs.extend(spec.pod_cidr);
         }
         let pod_cidrs = pod_cidrs.into_iter().map(|Text(cidr)| cidr);
-        let addresses = status.addresses.into_iter().flatten();
+        let addresses = |kind| {
+            let all = status.addresses.iter().flatten();
+            let texts = all.filter(|entry| is(&entry.r#type, kind)).filter_map(|entry| entry.address.as_ref());
+            texts.map(|Text(address)| address.clone()).collect()
+        };
         let annotations = metadata.annotations.into_iter().flatten();
         let node = Node {
             name: metadata.name.0.trim().to_owned(),
             uid: text(metadata.uid),
             created: text(metadata.creation_timestamp),
             pod_cidrs: pod_cidrs.filter(|cidr| !cidr.trim().is_empty()).collect(),
-            internal_ips: addresses
-                .filter(|entry| is(&entry.r#type, "InternalIP"))
-                .map(|entry| text(entry.address))
-                .collect(),
+            internal_ips: addresses("InternalIP"),
+            external_ips: addresses("ExternalIP"),
             annotations: annotations
                 .filter(|(key, _)| Node::keeps_annotation(key))
                 .map(|(key, Text(value))| (key, value))

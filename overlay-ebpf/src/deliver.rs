@@ -1,0 +1,52 @@
+//! The last steps of a packet from another node, however it came.
+
+use overlay_common::ip::IpHeader;
+use overlay_common::outcome::Outcome;
+use overlay_common::tables::Pod;
+use overlay_common::wire::Ethernet;
+
+use crate::maps::Family;
+use crate::packet::{Bytes, Skb};
+use crate::transport::Flow;
+use crate::{Verdict, kernel, stack_flows};
+
+/// A packet that may go straight to a pod.
+pub struct Accepted {
+    pub pod: &'static Pod,
+    /// The packet's TOS byte, with any congestion mark of the underlay.
+    pub tos: u8,
+}
+
+/// Whether the packet, whose IP header is at `offset`, may skip the host stack on its way to `pod`.
+#[inline(always)]
+pub fn admit<A: Family>(bytes: Bytes, offset: usize, ip: &A::Header, pod: &Pod) -> Result<(), Outcome> {
+    let flow = Flow::<A>::of_plain_packet(bytes, offset, ip)?;
+    if stack_flows::contains(&flow) {
+        return Err(Outcome::Translated);
+    }
+    stack_flows::check_pod(flow.destination.address, pod)?;
+    if ip.ttl() <= 1 {
+        return Err(Outcome::TtlExpired);
+    }
+    Ok(())
+}
+
+impl Accepted {
+    /// Makes the bare packet look as if the host had routed it.
+    #[inline(always)]
+    pub fn forward<A: Family>(&self, bytes: Bytes, ethernet: Ethernet) -> Result<(), Outcome> {
+        let ip: &mut A::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::RewriteFailed)?;
+        ip.decrement_ttl();
+        ip.set_tos(self.tos);
+        *bytes.at(0).ok_or(Outcome::RewriteFailed)? = ethernet;
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub fn deliver<A: Family>(&self, skb: &Skb, outcome: Outcome) -> Result<Verdict, Outcome> {
+        let pod = self.pod;
+        self.forward::<A>(skb.bytes(), Ethernet::carrying::<A>(pod.host_mac, pod.mac))?;
+        let code = kernel::deliver(pod.ifindex);
+        Ok(Verdict { outcome, code })
+    }
+}
