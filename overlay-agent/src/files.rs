@@ -48,6 +48,11 @@ pub fn replace(path: &Path, content: &[u8], mode: u32, durability: Durability) -
     Ok(true)
 }
 
+/// False for a file that is missing, or that a crash or a full disk left empty.
+pub fn has_content(path: &Path) -> bool {
+    fs::metadata(path).is_ok_and(|metadata| metadata.len() > 0)
+}
+
 /// Removing what is not there succeeds.
 pub fn remove(path: &Path) -> Result<()> {
     let result = match fs::symlink_metadata(path) {

@@ -86,7 +86,7 @@ pub struct AddressingFlags {
     #[arg(long, env = "OVERLAY_SUBNET_SOURCE", value_enum, default_value_t = SourceFlag::Auto)]
     subnet_source: SourceFlag,
 
-    /// The prefix length of allocated blocks [default: fitted to the pool, 24 to 29]
+    /// The prefix length of allocated IPv4 blocks [default: fitted to the pool, 24 to 29]
     #[arg(long, env = "OVERLAY_BLOCK_SIZE", value_name = "LENGTH", value_parser = value_parser!(u8).range(16..=30))]
     block_size: Option<u8>,
 }

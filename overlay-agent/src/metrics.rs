@@ -3,6 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Add;
 use std::time::Duration;
 
 use overlay_common::abi::{MAX_NODES, MAX_PODS, MAX_STACK_FLOWS, MAX_SUBNETS};
@@ -19,11 +20,13 @@ use tokio::sync::watch;
 use crate::apply::flow_sweep;
 use crate::compile::ruleset::TABLE;
 use crate::ipam::store::Store;
-use crate::kernel::maps::Tables;
+use crate::kernel::maps::{Tables, name_in};
 use crate::kernel::nft;
+use crate::model::family::Family;
 use crate::model::health::{Health, Reach};
 use crate::model::paths::StateDir;
 use crate::model::status::Status;
+use crate::model::subnet::Subnet;
 
 /// The classic text format, which every Prometheus and `promtool` read.
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -218,47 +221,94 @@ fn node_metrics(out: &mut Families, status: &Status, pods: usize) -> fmt::Result
         capacity as f64,
     )?;
     let subnets = own.chain(status.peers.iter().flat_map(|peer| &peer.subnets));
-    let pool = status.local.iter().flat_map(|local| &local.networks.pods);
-    let [given, size] = [
-        subnets.clone().map(|s| s.room_for(32)).sum::<u128>(),
-        pool.map(|s| s.room_for(32)).sum(),
+    let pool = Subnet::primary(
+        status
+            .local
+            .as_ref()
+            .map_or(&[], |local| &local.networks.pods),
+    );
+    // With two families, IPv4 is the one that runs out.
+    let family = status
+        .local
+        .as_ref()
+        .and_then(|local| local.pod_families().next());
+    let addresses = |s: &Subnet| {
+        if Some(s.family()) == family {
+            2_f64.powi(s.host_bits().into())
+        } else {
+            0.0
+        }
+    };
+    let [given, size]: [f64; 2] = [
+        subnets.clone().map(addresses).fold(0.0, f64::add),
+        pool.iter().map(addresses).fold(0.0, f64::add),
     ];
     out.gauge(
         "pod_network_addresses_used",
         "Addresses in all nodes' subnets.",
-        given as f64,
+        given,
     )?;
     out.gauge(
         "pod_network_addresses_capacity",
         "Addresses in the pod network; 0 if it is not declared.",
-        size as f64,
+        size,
     )?;
 
-    let maps = [
-        ("peers_v4", subnets.count(), MAX_SUBNETS),
-        ("nodes_v4", status.peers.len() + 1, MAX_NODES),
-        ("pods_v4", pods, MAX_PODS),
-        (
-            "stack_flows_v4",
-            flow_sweep::recorded_flows(),
-            MAX_STACK_FLOWS,
-        ),
-    ];
-    out.gauges(
-        "map_entries",
-        "Entries in each eBPF map.",
-        maps.map(|(map, used, _)| (vec![("map", map)], used as f64)),
-    )?;
+    let mut maps = Vec::new();
+    for family in Family::ALL {
+        let local = status.local.as_ref();
+        let own = local
+            .and_then(|local| local.tunnel_over(family))
+            .into_iter()
+            .count();
+        let ends = status.peers.iter().flat_map(|peer| &peer.ends);
+        let pods = if local.is_some_and(|local| local.has_pods_in(family)) {
+            pods
+        } else {
+            0
+        };
+        let rows = [
+            (
+                "peers",
+                subnets
+                    .clone()
+                    .filter(|subnet| subnet.family() == family)
+                    .count(),
+                MAX_SUBNETS,
+            ),
+            (
+                "nodes",
+                own + ends.filter(|end| end.underlay() == family).count(),
+                MAX_NODES,
+            ),
+            ("pods", pods, MAX_PODS),
+            (
+                "stack_flows",
+                flow_sweep::recorded_flows(family),
+                MAX_STACK_FLOWS,
+            ),
+        ];
+        maps.extend(
+            rows.map(|(stem, used, most)| (name_in(family, stem), used as f64, most as f64)),
+        );
+    }
+    let entries = maps
+        .iter()
+        .map(|(map, used, _)| (vec![("map", map.as_str())], *used));
+    out.gauges("map_entries", "Entries in each eBPF map.", entries)?;
+    let capacities = maps
+        .iter()
+        .map(|(map, _, most)| (vec![("map", map.as_str())], *most));
     out.gauges(
         "map_capacity",
         "The most that each eBPF map holds.",
-        maps.map(|(map, _, most)| (vec![("map", map)], most as f64)),
+        capacities,
     )
 }
 
 fn peer_metrics(out: &mut Families, status: &Status, health: &Health) -> fmt::Result {
     let peers = status.peers.iter();
-    let peers = peers.map(|peer| health.peers.get(&peer.name).copied().unwrap_or_default());
+    let peers = peers.map(|peer| health.of(&peer.name));
     let count = |reach| peers.clone().filter(|peer| peer.reach == reach).count() as f64;
     let by_health = Reach::ALL.map(|reach| (vec![("health", reach.name())], count(reach)));
     out.gauges(

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use futures::StreamExt;
-use nix::sys::socket::{SockaddrIn, getpeername, getsockname};
+use nix::sys::socket::{SockaddrIn, SockaddrIn6, SockaddrStorage, getpeername, getsockname};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
@@ -80,8 +80,9 @@ fn is_connected_from(address: IpAddr) -> bool {
     let descriptors = files::list("/proc/self/fd".as_ref()).unwrap_or_default();
     let mut descriptors = descriptors.iter().filter_map(|(name, _)| name.parse().ok());
     descriptors.any(|fd| {
-        getsockname::<SockaddrIn>(fd).is_ok_and(|local| local.ip() == address)
-            && getpeername::<SockaddrIn>(fd).is_ok()
+        let is_from = getsockname::<SockaddrIn>(fd).is_ok_and(|local| local.ip() == address)
+            || getsockname::<SockaddrIn6>(fd).is_ok_and(|local| local.ip() == address);
+        is_from && getpeername::<SockaddrStorage>(fd).is_ok()
     })
 }
 

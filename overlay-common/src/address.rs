@@ -110,7 +110,8 @@ impl Address for Ipv6 {
 
     #[inline(always)]
     fn precedes(&self, other: &Self) -> bool {
-        let halves = |[a, b, c, d]: [u32; 4]| ((d as u64) << 32 | c as u64, (b as u64) << 32 | a as u64);
+        let halves =
+            |[a, b, c, d]: [u32; 4]| ((d as u64) << 32 | c as u64, (b as u64) << 32 | a as u64);
         halves(self.words()) < halves(other.words())
     }
 

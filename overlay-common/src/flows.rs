@@ -51,11 +51,7 @@ impl<A: Address> FlowKey<A> {
             true => a.port <= b.port,
             false => a.address.precedes(&b.address),
         };
-        let (one, other) = if is_in_order {
-            (a, b)
-        } else {
-            (b, a)
-        };
+        let (one, other) = if is_in_order { (a, b) } else { (b, a) };
         Self {
             one: one.address,
             other: other.address,

@@ -32,7 +32,11 @@ impl Settings {
 
     #[inline(always)]
     pub fn vtep_mac_in<Outer: Address>(&self) -> &Mac {
-        if Outer::IS_V6 { &self.vtep_mac_v6 } else { &self.vtep_mac }
+        if Outer::IS_V6 {
+            &self.vtep_mac_v6
+        } else {
+            &self.vtep_mac
+        }
     }
 
     #[inline(always)]

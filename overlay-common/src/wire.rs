@@ -125,4 +125,3 @@ impl Vxlan {
         u32::from_be(self.vni) >> 8
     }
 }
-

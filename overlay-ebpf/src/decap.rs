@@ -6,7 +6,9 @@ use overlay_common::ecn;
 use overlay_common::ip::IpHeader;
 use overlay_common::outcome::Outcome;
 use overlay_common::tables::Settings;
-use overlay_common::wire::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Ethernet, PROTOCOL_UDP, Tcp, Udp, Vxlan, overhead};
+use overlay_common::wire::{
+    ETHERTYPE_IPV4, ETHERTYPE_IPV6, Ethernet, PROTOCOL_UDP, Tcp, Udp, Vxlan, overhead,
+};
 
 use crate::deliver::{self, Accepted};
 use crate::maps::{self, Family};
@@ -61,7 +63,10 @@ pub fn by_xdp(buffer: &XdpBuffer) -> Option<Result<(), Outcome>> {
 }
 
 #[inline(always)]
-fn by_xdp_over<Outer: Family>(buffer: &XdpBuffer, settings: &Settings) -> Option<Result<(), Outcome>> {
+fn by_xdp_over<Outer: Family>(
+    buffer: &XdpBuffer,
+    settings: &Settings,
+) -> Option<Result<(), Outcome>> {
     let bytes = buffer.bytes();
     recognise::<Outer>(bytes, settings)?;
     Some(match inner_is_v6::<Outer>(bytes) {
@@ -72,7 +77,10 @@ fn by_xdp_over<Outer: Family>(buffer: &XdpBuffer, settings: &Settings) -> Option
 }
 
 #[inline(always)]
-fn strip_buffer<Outer: Family, A: Family>(buffer: &XdpBuffer, settings: &Settings) -> Result<(), Outcome> {
+fn strip_buffer<Outer: Family, A: Family>(
+    buffer: &XdpBuffer,
+    settings: &Settings,
+) -> Result<(), Outcome> {
     let bytes = buffer.bytes();
     let accepted = inspect::<Outer, A>(bytes, buffer.length(), settings)?;
     let arrived: &Ethernet = bytes.at(0).ok_or(Outcome::Malformed)?;
@@ -127,7 +135,9 @@ fn unless_stranger<Outer: Family>(bytes: Bytes, outcome: Outcome) -> Outcome {
 #[inline(always)]
 fn inner_is_v6<Outer: Family>(bytes: Bytes) -> Result<bool, Outcome> {
     let outer: &Outer::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::Malformed)?;
-    let ethertype = bytes.at::<Ethernet>(Outer::INNER_ETHERNET).map(|inner| inner.ethertype);
+    let ethertype = bytes
+        .at::<Ethernet>(Outer::INNER_ETHERNET)
+        .map(|inner| inner.ethertype);
     let outcome = match ethertype {
         // Fragments can overlap, so only the reassembled packet can be judged.
         _ if outer.is_fragment() => Outcome::OuterFragment,
@@ -141,9 +151,14 @@ fn inner_is_v6<Outer: Family>(bytes: Bytes) -> Result<bool, Outcome> {
 
 /// Decides whether a recognised packet may take the fast path. It changes nothing in the packet.
 #[inline(always)]
-fn inspect<Outer: Family, A: Family>(bytes: Bytes, length: u32, settings: &Settings) -> Result<Accepted, Outcome> {
+fn inspect<Outer: Family, A: Family>(
+    bytes: Bytes,
+    length: u32,
+    settings: &Settings,
+) -> Result<Accepted, Outcome> {
     let outer: &Outer::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::Malformed)?;
-    let inner = check_sender::<Outer, A>(bytes, outer).map_err(|outcome| unless_stranger::<Outer>(bytes, outcome))?;
+    let inner = check_sender::<Outer, A>(bytes, outer)
+        .map_err(|outcome| unless_stranger::<Outer>(bytes, outcome))?;
     let pod = inner.destination().pod().ok_or(Outcome::NotToPod)?;
     check_framing::<Outer>(bytes, length, inner.length(), settings)?;
     deliver::admit::<A>(bytes, Outer::INNER_IP, inner, pod)?;
@@ -153,7 +168,10 @@ fn inspect<Outer: Family, A: Family>(bytes: Bytes, length: u32, settings: &Setti
 
 /// The inner source must lie in a subnet of the node that the packet came from.
 #[inline(always)]
-fn check_sender<Outer: Family, A: Family>(bytes: Bytes, outer: &Outer::Header) -> Result<&'static A::Header, Outcome> {
+fn check_sender<Outer: Family, A: Family>(
+    bytes: Bytes,
+    outer: &Outer::Header,
+) -> Result<&'static A::Header, Outcome> {
     let inner: &A::Header = bytes.at(Outer::INNER_IP).ok_or(Outcome::Malformed)?;
     match route::to(&inner.source(), kernel::now()) {
         Ok(route) if route.peer.is_at(&outer.source()) => Ok(inner),
@@ -165,7 +183,12 @@ fn check_sender<Outer: Family, A: Family>(bytes: Bytes, outer: &Outer::Header) -
 /// What the kernel's IP, UDP and VXLAN layers would check. Exact lengths also keep out datagrams
 /// that plain UDP GRO merged, which stripping one header would corrupt.
 #[inline(always)]
-fn check_framing<Outer: Family>(bytes: Bytes, length: u32, inner_length: u32, settings: &Settings) -> Result<(), Outcome> {
+fn check_framing<Outer: Family>(
+    bytes: Bytes,
+    length: u32,
+    inner_length: u32,
+    settings: &Settings,
+) -> Result<(), Outcome> {
     let malformed = Outcome::Malformed;
     let ethernet: &Ethernet = bytes.at(Outer::INNER_ETHERNET).ok_or(malformed)?;
     let vxlan: &Vxlan = bytes.at(Outer::VXLAN).ok_or(malformed)?;
@@ -179,7 +202,10 @@ fn check_framing<Outer: Family>(bytes: Bytes, length: u32, inner_length: u32, se
     if !is_sound {
         return Err(malformed);
     }
-    if !ethernet.destination.matches(settings.vtep_mac_in::<Outer>()) {
+    if !ethernet
+        .destination
+        .matches(settings.vtep_mac_in::<Outer>())
+    {
         return Err(Outcome::WrongVtepMac);
     }
     Ok(())

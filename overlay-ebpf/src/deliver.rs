@@ -19,7 +19,12 @@ pub struct Accepted {
 
 /// Whether the packet, whose IP header is at `offset`, may skip the host stack on its way to `pod`.
 #[inline(always)]
-pub fn admit<A: Family>(bytes: Bytes, offset: usize, ip: &A::Header, pod: &Pod) -> Result<(), Outcome> {
+pub fn admit<A: Family>(
+    bytes: Bytes,
+    offset: usize,
+    ip: &A::Header,
+    pod: &Pod,
+) -> Result<(), Outcome> {
     let flow = Flow::<A>::of_plain_packet(bytes, offset, ip)?;
     if stack_flows::contains(&flow) {
         return Err(Outcome::Translated);

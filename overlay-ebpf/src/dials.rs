@@ -67,7 +67,12 @@ fn remember<A: Family>(skb: &Skb, flow: &Flow<A>, pod: &Pod) -> bool {
 
 /// Whether a packet that may start a Service flow comes from a port that a direct flow uses.
 #[inline(always)]
-pub fn source_port_is_in_direct_use<A: Family>(skb: &Skb, flow: &Flow<A>, pod: &Pod, now: u64) -> bool {
+pub fn source_port_is_in_direct_use<A: Family>(
+    skb: &Skb,
+    flow: &Flow<A>,
+    pod: &Pod,
+    now: u64,
+) -> bool {
     if flow.protocol == PROTOCOL_UDP {
         return maps::udp_port_used_at(flow.source)
             .is_some_and(|used_at| *used_at != 0 && now < *used_at + UDP_PORT_LIFETIME);

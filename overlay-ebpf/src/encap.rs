@@ -14,7 +14,11 @@ use crate::transport::Flow;
 use crate::{Verdict, from_stack, maps};
 
 #[inline(always)]
-pub fn send<A: Address>(skb: &Skb, flow: &Flow<A>, route: &mut Route<A>) -> Result<Verdict, Outcome> {
+pub fn send<A: Address>(
+    skb: &Skb,
+    flow: &Flow<A>,
+    route: &mut Route<A>,
+) -> Result<Verdict, Outcome> {
     if route.peer.kind == Peer::KERNEL {
         return Err(Outcome::KernelPathPeer);
     }
@@ -40,7 +44,11 @@ pub fn send<A: Address>(skb: &Skb, flow: &Flow<A>, route: &mut Route<A>) -> Resu
 }
 
 #[inline(always)]
-fn find_next_hop<A: Address>(skb: &Skb, route: &mut Route<A>, settings: &Settings) -> Option<Neighbour> {
+fn find_next_hop<A: Address>(
+    skb: &Skb,
+    route: &mut Route<A>,
+    settings: &Settings,
+) -> Option<Neighbour> {
     let spread = route.remote_pod.number() as u16;
     let next_hop = NextHop::find(skb, settings, &route.peer, spread)?;
     let neighbour = next_hop.neighbour();
@@ -54,7 +62,12 @@ fn find_next_hop<A: Address>(skb: &Skb, route: &mut Route<A>, settings: &Setting
 
 /// Checks that each segment fits the path with `overhead` more bytes, and returns their number.
 #[inline(always)]
-fn segments<A: Address>(skb: &Skb, flow: &Flow<A>, route: &Route<A>, overhead: usize) -> Result<u32, Outcome> {
+fn segments<A: Address>(
+    skb: &Skb,
+    flow: &Flow<A>,
+    route: &Route<A>,
+    overhead: usize,
+) -> Result<u32, Outcome> {
     let length = skb.length() - Ethernet::LEN as u32;
     let headers_length = A::Header::LEN as u32 + flow.header_length;
     let (segment_length, segments) = match skb.gso_size() {
@@ -71,11 +84,16 @@ fn segments<A: Address>(skb: &Skb, flow: &Flow<A>, route: &Route<A>, overhead: u
 }
 
 #[inline(always)]
-fn route_directly<A: Address>(skb: &Skb, flow: &Flow<A>, route: &Route<A>) -> Result<Outcome, Outcome> {
+fn route_directly<A: Address>(
+    skb: &Skb,
+    flow: &Flow<A>,
+    route: &Route<A>,
+) -> Result<Outcome, Outcome> {
     segments(skb, flow, route, 0)?;
     let bytes = skb.bytes();
     let ip: &mut A::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::Malformed)?;
-    *bytes.at(0).ok_or(Outcome::Malformed)? = Ethernet::carrying::<A>(route.nic_mac, route.next_hop_mac);
+    *bytes.at(0).ok_or(Outcome::Malformed)? =
+        Ethernet::carrying::<A>(route.nic_mac, route.next_hop_mac);
     ip.decrement_ttl();
     skb.set_tc_index(from_stack::NOT_FROM_STACK);
     Ok(Outcome::DirectOut)
@@ -95,7 +113,9 @@ fn wrap<Outer: Address, A: Address>(
 
     let (bytes, length) = (skb.bytes(), (skb.length() - Ethernet::LEN as u32) as u16);
     let failed = Outcome::RewriteFailed;
-    let inner: &mut A::Header = bytes.at(Ethernet::LEN + overhead::<Outer>()).ok_or(failed)?;
+    let inner: &mut A::Header = bytes
+        .at(Ethernet::LEN + overhead::<Outer>())
+        .ok_or(failed)?;
     inner.decrement_ttl();
     *bytes.at(0).ok_or(failed)? = Ethernet::carrying::<Outer>(route.nic_mac, route.next_hop_mac);
     let mut offset = Ethernet::LEN;

@@ -5,9 +5,7 @@ use overlay_common::address::{Ipv4, Ipv6};
 use overlay_common::ip::IpHeader;
 use overlay_common::outcome::Outcome;
 use overlay_common::tables::Pod;
-use overlay_common::wire::{
-    ETHERTYPE_ARP, ETHERTYPE_IPV4, ETHERTYPE_IPV6, Ethernet, Tcp,
-};
+use overlay_common::wire::{ETHERTYPE_ARP, ETHERTYPE_IPV4, ETHERTYPE_IPV6, Ethernet, Tcp};
 
 use crate::maps::Family;
 use crate::packet::{Bytes, Skb};
@@ -39,7 +37,8 @@ pub fn handle(skb: &Skb) -> Result<Verdict, Outcome> {
 /// Neighbour discovery comes from such addresses, and the host forwards nothing that does.
 #[inline(always)]
 fn stays_on_link<A: Family>(source: &A) -> bool {
-    A::IS_V6 && (u32::from_be(source.words()[0]) >> 22 == 0xfe80 >> 6 || source.matches(&A::default()))
+    A::IS_V6
+        && (u32::from_be(source.words()[0]) >> 22 == 0xfe80 >> 6 || source.matches(&A::default()))
 }
 
 #[inline(always)]

@@ -46,7 +46,8 @@ pub fn at_nic(skb: &Skb) -> Result<(), Outcome> {
 #[inline(always)]
 fn is_between_pods<A: Family>(skb: &Skb) -> bool {
     let bytes = skb.headers(Ethernet::LEN + A::Header::LEN);
-    let (Some(ip), Some(settings)) = (bytes.at::<A::Header>(Ethernet::LEN), maps::node_settings()) else {
+    let (Some(ip), Some(settings)) = (bytes.at::<A::Header>(Ethernet::LEN), maps::node_settings())
+    else {
         return false;
     };
     !ip.source().matches(&settings.endpoint_in())
@@ -87,7 +88,13 @@ fn flow_of<A: Family>(skb: &Skb) -> Option<Flow<A>> {
         false => after_options(bytes.at(Ethernet::LEN)?)?,
     };
     let bytes = skb.headers(offset + Tcp::LEN);
-    Flow::read(bytes, offset, bytes.at::<A::Header>(Ethernet::LEN)?, protocol).ok()
+    Flow::read(
+        bytes,
+        offset,
+        bytes.at::<A::Header>(Ethernet::LEN)?,
+        protocol,
+    )
+    .ok()
 }
 
 #[inline(always)]
@@ -109,7 +116,11 @@ fn after_extension_headers(skb: &Skb, mut next: u8) -> Option<(usize, u8)> {
         if is_fragment && u16::from_be_bytes([high, low]) >> 3 != 0 {
             return None;
         }
-        offset += if is_fragment { 8 } else { (usize::from(eights) + 1) * 8 };
+        offset += if is_fragment {
+            8
+        } else {
+            (usize::from(eights) + 1) * 8
+        };
         next = following;
     }
     Some((offset, next))

@@ -70,8 +70,16 @@ impl NextHop {
         lookup.ifindex = LOOPBACK;
         // With a length, the kernel reports the route's MTU.
         lookup.__bindgen_anon_1.tot_len = 1;
-        (lookup.family, lookup.__bindgen_anon_3.ipv6_src, lookup.__bindgen_anon_4.ipv6_dst) = match peer.is_over_v6() {
-            true => (AF_INET6, settings.endpoint_v6.words(), peer.endpoint_v6.words()),
+        (
+            lookup.family,
+            lookup.__bindgen_anon_3.ipv6_src,
+            lookup.__bindgen_anon_4.ipv6_dst,
+        ) = match peer.is_over_v6() {
+            true => (
+                AF_INET6,
+                settings.endpoint_v6.words(),
+                peer.endpoint_v6.words(),
+            ),
             false => (AF_INET, settings.endpoint.words(), peer.endpoint.words()),
         };
         let size = size_of::<FibLookup>() as i32;

@@ -22,8 +22,8 @@ use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use overlay_common::address::{Ipv4, Ipv6};
-use overlay_common::tables::Settings;
 use overlay_common::outcome::{Action, Outcome};
+use overlay_common::tables::Settings;
 use overlay_common::wire::{ETHERTYPE_IPV4, ETHERTYPE_IPV6};
 
 use crate::maps::Family;
@@ -95,7 +95,9 @@ pub fn overlay_wire(context: TcContext) -> i32 {
         Arrival::Direct(result) => (result, false),
     };
     let result = result.inspect_err(|&outcome| stack_flows::note_hand_off(&skb, outcome));
-    result.unwrap_or_else(Verdict::from).conclude(&context, length, is_tunnelled)
+    result
+        .unwrap_or_else(Verdict::from)
+        .conclude(&context, length, is_tunnelled)
 }
 
 enum Arrival {

@@ -12,8 +12,8 @@ use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, PerCpuArray, PerfEventArray};
 use aya_ebpf::macros::btf_map;
 use overlay_common::abi::{
-    COUNTER_SLOTS, DIAL_SLOTS_V6, MAX_NODES, MAX_PODS, MAX_STACK_FLOWS, MAX_SUBNETS, PORT_SLOTS, ROUTE_SLOTS,
-    SPILL_SLOTS,
+    COUNTER_SLOTS, DIAL_SLOTS_V6, MAX_NODES, MAX_PODS, MAX_STACK_FLOWS, MAX_SUBNETS, PORT_SLOTS,
+    ROUTE_SLOTS, SPILL_SLOTS,
 };
 use overlay_common::address::{Address, Ipv4, Ipv6};
 use overlay_common::flows::{Dials, FlowKey, Socket, spill_slot};

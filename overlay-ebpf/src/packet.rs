@@ -2,13 +2,14 @@
 
 use aya_ebpf::bindings::bpf_adj_room_mode::BPF_ADJ_ROOM_MAC;
 use aya_ebpf::bindings::{
-    __sk_buff, BPF_CSUM_LEVEL_DEC, BPF_CSUM_LEVEL_RESET, BPF_F_ADJ_ROOM_ENCAP_L2_ETH,
-    BPF_F_ADJ_ROOM_DECAP_L3_IPV4, BPF_F_ADJ_ROOM_DECAP_L3_IPV6, BPF_F_ADJ_ROOM_ENCAP_L3_IPV6, BPF_F_ADJ_ROOM_ENCAP_L3_IPV4, BPF_F_ADJ_ROOM_ENCAP_L4_UDP, BPF_F_ADJ_ROOM_FIXED_GSO,
+    __sk_buff, BPF_CSUM_LEVEL_DEC, BPF_CSUM_LEVEL_RESET, BPF_F_ADJ_ROOM_DECAP_L3_IPV4,
+    BPF_F_ADJ_ROOM_DECAP_L3_IPV6, BPF_F_ADJ_ROOM_ENCAP_L2_ETH, BPF_F_ADJ_ROOM_ENCAP_L3_IPV4,
+    BPF_F_ADJ_ROOM_ENCAP_L3_IPV6, BPF_F_ADJ_ROOM_ENCAP_L4_UDP, BPF_F_ADJ_ROOM_FIXED_GSO,
     BPF_F_ADJ_ROOM_NO_CSUM_RESET, xdp_md,
 };
 use aya_ebpf::helpers::{
-    bpf_csum_level, bpf_skb_adjust_room, bpf_skb_load_bytes, bpf_skb_pull_data, bpf_xdp_adjust_head,
-    bpf_xdp_get_buff_len,
+    bpf_csum_level, bpf_skb_adjust_room, bpf_skb_load_bytes, bpf_skb_pull_data,
+    bpf_xdp_adjust_head, bpf_xdp_get_buff_len,
 };
 use aya_ebpf::programs::{TcContext, XdpContext};
 use overlay_common::address::Address;
@@ -125,7 +126,9 @@ impl Skb {
     pub fn word_at(&self, offset: usize) -> Option<[u8; 4]> {
         let mut word = [0; 4];
         // SAFETY: the context is valid, and the size is the buffer's.
-        let failure = unsafe { bpf_skb_load_bytes(self.0.cast(), offset as u32, word.as_mut_ptr().cast(), 4) };
+        let failure = unsafe {
+            bpf_skb_load_bytes(self.0.cast(), offset as u32, word.as_mut_ptr().cast(), 4)
+        };
         (failure == 0).then_some(word)
     }
 
@@ -152,12 +155,18 @@ impl Skb {
         const INNER_L2_LENGTH_SHIFT: u32 = 56;
         // The pod's MTU already leaves room, so segments keep their size.
         let flags = BPF_F_ADJ_ROOM_FIXED_GSO
-            | if Outer::IS_V6 { BPF_F_ADJ_ROOM_ENCAP_L3_IPV6 } else { BPF_F_ADJ_ROOM_ENCAP_L3_IPV4 }
+            | if Outer::IS_V6 {
+                BPF_F_ADJ_ROOM_ENCAP_L3_IPV6
+            } else {
+                BPF_F_ADJ_ROOM_ENCAP_L3_IPV4
+            }
             | BPF_F_ADJ_ROOM_ENCAP_L4_UDP
             | BPF_F_ADJ_ROOM_ENCAP_L2_ETH;
         let flags = u64::from(flags) | (Ethernet::LEN as u64) << INNER_L2_LENGTH_SHIFT;
         // SAFETY: the context is valid.
-        unsafe { bpf_skb_adjust_room(self.0, overhead::<Outer>() as i32, BPF_ADJ_ROOM_MAC, flags) == 0 }
+        unsafe {
+            bpf_skb_adjust_room(self.0, overhead::<Outer>() as i32, BPF_ADJ_ROOM_MAC, flags) == 0
+        }
     }
 
     /// Removes the tunnel headers after the Ethernet header.
@@ -169,10 +178,18 @@ impl Skb {
             (false, true) => BPF_F_ADJ_ROOM_DECAP_L3_IPV6,
             _ => 0,
         };
-        let flags = u64::from(BPF_F_ADJ_ROOM_FIXED_GSO | BPF_F_ADJ_ROOM_NO_CSUM_RESET | family | more_flags);
+        let flags = u64::from(
+            BPF_F_ADJ_ROOM_FIXED_GSO | BPF_F_ADJ_ROOM_NO_CSUM_RESET | family | more_flags,
+        );
         // SAFETY: the context is valid.
         unsafe {
-            if bpf_skb_adjust_room(self.0, -(overhead::<Outer>() as i32), BPF_ADJ_ROOM_MAC, flags) != 0 {
+            if bpf_skb_adjust_room(
+                self.0,
+                -(overhead::<Outer>() as i32),
+                BPF_ADJ_ROOM_MAC,
+                flags,
+            ) != 0
+            {
                 return false;
             }
             // One of the checksums that the NIC vouched for was the outer UDP's.

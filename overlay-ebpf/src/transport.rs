@@ -1,8 +1,8 @@
 //! Reads which flow a packet belongs to.
 
 use overlay_common::address::Address;
-use overlay_common::ip::IpHeader;
 use overlay_common::flows::{FlowKey, Socket};
+use overlay_common::ip::IpHeader;
 use overlay_common::outcome::Outcome;
 use overlay_common::wire::{Icmp, PROTOCOL_TCP, PROTOCOL_UDP, Tcp, Udp};
 
@@ -29,7 +29,12 @@ impl<A: Address> Flow<A> {
 
     /// The flow of a packet whose transport header is at `offset`.
     #[inline(always)]
-    pub fn read(bytes: Bytes, offset: usize, ip: &A::Header, protocol: u8) -> Result<Self, Outcome> {
+    pub fn read(
+        bytes: Bytes,
+        offset: usize,
+        ip: &A::Header,
+        protocol: u8,
+    ) -> Result<Self, Outcome> {
         let (source, destination, opens_connection, header_length) = match protocol {
             PROTOCOL_TCP => {
                 let tcp: &Tcp = bytes.at(offset).ok_or(Outcome::Malformed)?;

@@ -31,7 +31,8 @@ pub async fn run(client: Client, config: Config, cluster: watch::Sender<Cluster>
     let store = Store::new(&config.paths.state);
     let mut changes = cluster.subscribe();
     loop {
-        let pods = store.addresses().unwrap_or_default();
+        let count = || store.addresses().unwrap_or_default().len();
+        let (counted, pods) = (count(), store.all_addresses().unwrap_or_default());
         let outcome = timeout(
             STEP_TIMEOUT,
             take_step(&client, &config, &pods, &mut changes),
@@ -53,9 +54,7 @@ pub async fn run(client: Client, config: Config, cluster: watch::Sender<Cluster>
             sleep(RETRY).await;
             continue;
         }
-        while store.addresses().unwrap_or_default().len() == pods.len()
-            && timeout(POLL, changes.changed()).await.is_err()
-        {}
+        while count() == counted && timeout(POLL, changes.changed()).await.is_err() {}
     }
 }
 

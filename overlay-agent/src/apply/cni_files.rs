@@ -40,7 +40,7 @@ pub fn install_plugins(paths: &Paths) -> Result<usize> {
         }
     }
     let source = agent.with_file_name(PLUGIN_NAME);
-    if source.exists() || !paths.plugin().exists() {
+    if source.exists() || !files::has_content(&paths.plugin()) {
         changes += copy(&source, &paths.plugin())?;
     }
     Ok(changes)

@@ -8,12 +8,13 @@ use tracing::Level;
 
 use super::changes::Changes;
 use super::pods::RunningPods;
+use super::tunnel::Indexes;
 use super::{flow_sweep, map_rows, pod};
 use crate::compile::tables::{MapTables, settings};
 use crate::files;
 use crate::kernel::hooks::{Hook, Role, has_tcx};
 use crate::kernel::loader::{self, Loaded};
-use crate::kernel::maps::{FLOW_MAPS, Flows, SweptAt, TABLE_MAPS, Tables};
+use crate::kernel::maps::{self, Flows, SweptAt, Tables};
 use crate::kernel::program_log;
 use crate::kernel::system::boot_id;
 use crate::model::config::Datapath;
@@ -33,7 +34,7 @@ pub type Hooks = BTreeMap<Hook, String>;
 pub struct Wanted<'a> {
     pub local: &'a Local,
     pub maps: &'a MapTables,
-    pub tunnel_index: u32,
+    pub tunnels: &'a Indexes,
     pub pods: &'a RunningPods,
 }
 
@@ -79,7 +80,7 @@ impl FastPath {
             return self.fall_back(None, changes);
         }
         if local.uplinks.is_empty() {
-            let why = format!("{} is not an Ethernet device", local.nic.name);
+            let why = format!("{} is not an Ethernet device", local.tunnel().nic.name);
             let problem = kernel_path(why, "name an Ethernet device with --iface");
             return self.fall_back(Some(problem), changes);
         }
@@ -106,7 +107,7 @@ impl FastPath {
         changes.note("eBPF maps", unseen);
 
         let is_off = flows.swept_at.get()? == 0;
-        let mut hooks = tc_hooks(local, wanted.tunnel_index, wanted.pods);
+        let mut hooks = tc_hooks(local, wanted.tunnels, wanted.pods);
         match self.attach_tc(&hooks, is_off) {
             Ok(attached) => {
                 changes.note("pinned eBPF attachments", attached);
@@ -176,10 +177,7 @@ impl FastPath {
                 ));
             }
             Err(error) => {
-                return Ok(State::Unavailable(kernel_path(
-                    format!("{error:#}"),
-                    NEWER_KERNEL,
-                )));
+                return Ok(State::Unavailable(kernel_path(brief(&error), NEWER_KERNEL)));
             }
         };
         let mut xdp_refusal = None;
@@ -206,7 +204,7 @@ impl FastPath {
         // While packets skip the stack, its exits must record first. While none do, the entries go
         // first: their marks keep the exits from recording direct flows.
         let mut ordered: Vec<_> = hooks.iter().collect();
-        ordered.sort_by_key(|(hook, _)| (hook.role == Role::Stack) == fast_path_is_off);
+        ordered.sort_by_key(|(hook, _)| hook.role.is_exit() == fast_path_is_off);
         let mut attached = 0;
         for (hook, name) in ordered {
             match hook.attach(name, &self.pins) {
@@ -281,6 +279,14 @@ impl FastPath {
     }
 }
 
+/// aya repeats a cause at each level.
+fn brief(error: &anyhow::Error) -> String {
+    match error.chain().skip(1).last() {
+        Some(cause) => format!("{error}: {cause}"),
+        None => error.to_string(),
+    }
+}
+
 fn kernel_path(why: String, fix: &str) -> Problem {
     Problem::warning(
         "FastPathUnavailable",
@@ -291,11 +297,8 @@ fn kernel_path(why: String, fix: &str) -> Problem {
 
 /// The maps and programs that should be pinned and are not.
 pub fn missing_pins(pins: &PinDir) -> Vec<std::path::PathBuf> {
-    let (tables, flows) = (pins.tables(), pins.flows());
-    let in_tables = TABLE_MAPS.into_iter().chain(Role::TC.map(Role::program));
-    let all = in_tables
-        .map(|name| tables.join(name))
-        .chain(FLOW_MAPS.map(|name| flows.join(name)));
+    let programs = Role::TC.map(|role| pins.tables().join(role.program()));
+    let all = maps::pinned(pins).map(|(_, path)| path).chain(programs);
     all.filter(|path| !path.exists()).collect()
 }
 
@@ -335,20 +338,19 @@ pub fn remove(pins: &PinDir) -> Result<usize> {
     Ok(hooks.len())
 }
 
-pub fn tc_hooks(local: &Local, tunnel_index: u32, pods: &RunningPods) -> Hooks {
-    let tunnel = Hook {
-        ifindex: tunnel_index,
-        role: Role::Stack,
-    };
-    let mut hooks = Hooks::from([(tunnel, local.tunnel.device.clone())]);
+pub fn tc_hooks(local: &Local, tunnels: &Indexes, pods: &RunningPods) -> Hooks {
+    let mut hooks = Hooks::new();
+    let mut add = |ifindex, role, name: &String| hooks.insert(Hook { ifindex, role }, name.clone());
+    for tunnel in &local.tunnels {
+        if let Some(&ifindex) = tunnels.get(&tunnel.underlay()) {
+            add(ifindex, Role::Stack, &tunnel.device);
+        }
+    }
     for (&ifindex, name) in &local.uplinks {
-        hooks.insert(
-            Hook {
-                ifindex,
-                role: Role::Wire,
-            },
-            name.clone(),
-        );
+        add(ifindex, Role::Wire, name);
+        if local.direct_routing {
+            add(ifindex, Role::Direct, name);
+        }
     }
     for pod in pods.values() {
         let name = &pod.device.name;

@@ -10,9 +10,35 @@ use crate::kernel::nft;
 
 #[derive(Default)]
 pub struct Firewall {
-    /// What was last applied, and how nft printed it. nft rewrites rules as it prints them, so
-    /// drift shows only against its own earlier output.
-    applied: Option<(Ruleset, String)>,
+    applied: Option<(Ruleset, Outline)>,
+}
+
+/// How nft prints the table. nft rewrites rules as it prints them, so drift shows only against its
+/// own earlier output. Elements are only counted, so that a change of Nodes needs no listing.
+#[derive(PartialEq, Eq)]
+struct Outline {
+    rules: String,
+    /// Those that the definition itself has.
+    other_elements: usize,
+}
+
+impl Outline {
+    fn read(ruleset: &Ruleset) -> Result<Self> {
+        let listing = listing()?;
+        let mut pieces = listing.split("elements = {");
+        let mut rules = pieces.next().unwrap_or_default().to_owned();
+        let mut count = 0;
+        for (elements, rest) in pieces.filter_map(|piece| piece.split_once('}')) {
+            count += elements.split(',').count();
+            rules += rest;
+        }
+        rules.retain(|character| !character.is_whitespace());
+        let other_elements = count.wrapping_sub(ruleset.elements.len());
+        Ok(Self {
+            rules,
+            other_elements,
+        })
+    }
 }
 
 pub fn listing() -> Result<String> {
@@ -31,37 +57,39 @@ fn removal() -> String {
 impl Firewall {
     /// Reads the table. If it has drifted, the next [`Self::apply`] writes it whole.
     pub fn is_intact(&mut self) -> bool {
-        self.applied
-            .take_if(|(_, printed)| !listing().is_ok_and(|now| now == *printed));
+        let has_drifted = |(ruleset, outline): &mut (Ruleset, Outline)| {
+            Outline::read(ruleset).ok().as_ref() != Some(outline)
+        };
+        self.applied.take_if(has_drifted);
         self.applied.is_some()
     }
 
     /// Returns the number of changes.
     pub fn apply(&mut self, wanted: Ruleset) -> Result<usize> {
-        if self
+        if let Some((held, outline)) = self
             .applied
-            .as_ref()
-            .is_some_and(|(applied, _)| *applied == wanted)
+            .take()
+            .filter(|(held, _)| held.definition == wanted.definition)
         {
-            return Ok(0);
-        }
-        // The listing after this change must not make someone else's damage look like ours.
-        self.is_intact();
-        let (mut script, held) = match self.applied.take() {
-            Some((applied, _)) if applied.definition == wanted.definition => {
-                (String::new(), applied.elements)
+            let diff = Diff::between(&held.elements, &wanted.elements);
+            // This fails if the table has drifted, and then it is written whole.
+            if diff.changes() == 0 || nft::run(&script(&diff)).is_ok() {
+                self.applied = Some((wanted, outline));
+                return Ok(diff.changes());
             }
-            // It is all one transaction, so no packet meets a missing table.
-            _ => (removal() + &wanted.definition, BTreeMap::new()),
-        };
-        let diff = Diff::between(&held, &wanted.elements);
-        let changes = if script.is_empty() { diff.changes() } else { 1 };
-        script += &element_commands("add", &diff.write);
-        script += &element_commands("delete", &diff.remove);
-        nft::run(&script)?;
-        self.applied = Some((wanted, listing()?));
-        Ok(changes)
+        }
+        // It is all one transaction, so no packet meets a missing table.
+        let elements = script(&Diff::between(&BTreeMap::new(), &wanted.elements));
+        nft::run(&(removal() + &wanted.definition + &elements))?;
+        let outline = Outline::read(&wanted)?;
+        self.applied = Some((wanted, outline));
+        Ok(1)
     }
+}
+
+/// Deleting first, since a set of ranges takes none that overlaps another.
+fn script(diff: &Diff<Element, ()>) -> String {
+    element_commands("delete", &diff.remove) + &element_commands("add", &diff.write)
 }
 
 fn element_commands(verb: &str, elements: &[(Element, ())]) -> String {

@@ -2,19 +2,23 @@
 //! removes what has ended, and then lets spilled pods back on the fast path.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use overlay_common::address::Ipv4;
-use overlay_common::flows::{FlowKey, Socket};
-use overlay_common::wire::{PROTOCOL_ICMP, PROTOCOL_TCP, PROTOCOL_UDP};
+use aya::Pod;
+use overlay_common::address::Address;
+use overlay_common::flows::{Dials, FlowKey, Socket};
+use overlay_common::ip::IpHeader;
+use overlay_common::wire::{PROTOCOL_TCP, PROTOCOL_UDP};
 
 use crate::kernel::conntrack::{self, Connection, Direction};
-use crate::kernel::maps::{Flows, Tables, rows, unless_absent};
+use crate::kernel::maps::{FlowMaps, Flows, Tables, unless_absent};
 use crate::kernel::system::coarse_now;
+use crate::model::family::Family;
 use crate::model::paths::PinDir;
 
 const PERIOD: Duration = Duration::from_secs(30);
@@ -24,11 +28,12 @@ const HURRIED_PERIOD: Duration = Duration::from_secs(2);
 /// Held by a sweep, and by whoever must not have one turn the fast path on meanwhile.
 pub static EXCLUSION: Mutex<()> = Mutex::new(());
 
-static RECORDED_FLOWS: AtomicUsize = AtomicUsize::new(0);
+/// By family.
+static RECORDED_FLOWS: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
 
 /// The map's size when the last sweep began. Counting takes a system call for each entry.
-pub fn recorded_flows() -> usize {
-    RECORDED_FLOWS.load(Ordering::Relaxed)
+pub fn recorded_flows(family: Family) -> usize {
+    RECORDED_FLOWS[family.pick(0, 1)].load(Ordering::Relaxed)
 }
 
 /// Sweeps from time to time, for ever.
@@ -45,7 +50,7 @@ pub fn run(pins: &PinDir) {
         if !flows.swept_at.get().is_ok_and(|time| time != 0) {
             continue;
         }
-        let mut pods = tables.pods.keys().flatten();
+        let mut pods = tables.pods.rows().unwrap_or_default().into_keys();
         let is_waiting = pods.any(|pod| flows.is_spilled(pod).unwrap_or(false));
         if is_waiting || swept.elapsed() >= PERIOD {
             swept = Instant::now();
@@ -58,11 +63,38 @@ pub fn run(pins: &PinDir) {
 
 pub fn sweep(tables: &Tables, flows: &mut Flows) -> Result<()> {
     let began = next_tick()?;
-    let pods: BTreeSet<Ipv4> = rows(&tables.pods)?.into_keys().collect();
-    let mut ended: BTreeSet<FlowKey> = flows.stack_flows.keys().collect::<Result<_, _>>()?;
-    RECORDED_FLOWS.store(ended.len(), Ordering::Relaxed);
+    let mut unrecorded = sweep_family(tables, &mut flows.v4, began)?;
+    unrecorded.extend(sweep_family(tables, &mut flows.v6, began)?);
+    for pod in unrecorded {
+        flows.spill(pod, coarse_now()?)?;
+    }
+    flows.swept_at.set(began)
+}
+
+/// Returns the pods that have a flow for which there was no room.
+fn sweep_family<A: Address>(
+    tables: &Tables,
+    flows: &mut FlowMaps<A>,
+    began: u64,
+) -> Result<BTreeSet<IpAddr>>
+where
+    FlowKey<A>: Pod,
+    Dials<A>: Pod,
+{
+    let pods: BTreeSet<A> = tables
+        .pods
+        .rows()?
+        .into_keys()
+        .filter_map(A::from_ip)
+        .collect();
+    let mut ended: BTreeSet<FlowKey<A>> = flows.stack_flows.keys().collect::<Result<_, _>>()?;
+    RECORDED_FLOWS[usize::from(A::IS_V6)].store(ended.len(), Ordering::Relaxed);
+    let mut unrecorded = BTreeSet::new();
+    if pods.is_empty() && ended.is_empty() {
+        return Ok(unrecorded);
+    }
     let (mut missing, mut needless) = (BTreeSet::new(), BTreeSet::new());
-    conntrack::for_each(|connection| {
+    conntrack::for_each::<A>(|connection| {
         for direction in [connection.original, connection.reply] {
             let key = FlowKey::new(direction.protocol, direction.source, direction.destination);
             let is_recorded = ended.remove(&key);
@@ -92,15 +124,14 @@ pub fn sweep(tables: &Tables, flows: &mut Flows) -> Result<()> {
     }
     for key in missing {
         if flows.stack_flows.insert(key, began, 0).is_err() {
-            for pod in [key.one, key.other]
-                .into_iter()
-                .filter(|a| pods.contains(a))
-            {
-                flows.spill(pod, coarse_now()?)?;
-            }
+            let ends = [key.one, key.other].into_iter();
+            unrecorded.extend(
+                ends.filter(|end| pods.contains(end))
+                    .map(Into::<IpAddr>::into),
+            );
         }
     }
-    flows.swept_at.set(began)
+    Ok(unrecorded)
 }
 
 /// A time later than every stamp made before this call.
@@ -114,25 +145,31 @@ fn next_tick() -> Result<u64> {
     }
 }
 
-fn could_go_fast(direction: Direction, pods: &BTreeSet<Ipv4>, tables: &Tables) -> bool {
+fn could_go_fast<A: Address>(direction: Direction<A>, pods: &BTreeSet<A>, tables: &Tables) -> bool {
     let ends = [direction.source.address, direction.destination.address];
-    let is_a_pod = |end: &Ipv4| pods.contains(end) || tables.peers.is_remote(*end);
-    [PROTOCOL_TCP, PROTOCOL_UDP, PROTOCOL_ICMP].contains(&direction.protocol)
+    let is_a_pod = |end: &A| pods.contains(end) || tables.peers.is_remote((*end).into());
+    [PROTOCOL_TCP, PROTOCOL_UDP, A::Header::ICMP].contains(&direction.protocol)
         && ends.iter().any(|end| pods.contains(end))
         && ends.iter().all(is_a_pod)
 }
 
 /// Whether this is the trace of a SYN that was dropped to spare a direct connection with the same
 /// ports. Recording it would send that connection's replies to the wrong socket.
-fn was_refused(connection: &Connection, flows: &Flows) -> bool {
+fn was_refused<A: Address>(connection: &Connection<A>, flows: &FlowMaps<A>) -> bool
+where
+    Dials<A>: Pod,
+{
     let reply = connection.reply;
     reply.protocol == PROTOCOL_TCP
         && !connection.was_answered
         && is_dialled(reply.destination, reply.source, flows)
 }
 
-fn is_dialled(pod: Socket, remote: Socket, flows: &Flows) -> bool {
-    flows.dials.get(&pod.port_slot(), 0).is_ok_and(|dials| {
+fn is_dialled<A: Address>(pod: Socket<A>, remote: Socket<A>, flows: &FlowMaps<A>) -> bool
+where
+    Dials<A>: Pod,
+{
+    flows.dials.get(&pod.dial_slot(), 0).is_ok_and(|dials| {
         dials.ways.iter().any(|dial| {
             (dial.pod, dial.pod_port) == (pod.address, pod.port)
                 && (dial.remote, dial.remote_port) == (remote.address, remote.port)

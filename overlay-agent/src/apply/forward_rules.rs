@@ -6,43 +6,50 @@ use crate::compile::ruleset::TABLE;
 use crate::kernel::iptables::Backend;
 use crate::kernel::nft;
 use crate::model::lease::POD_DEVICE_PREFIX;
+use crate::model::plan::Local;
 use crate::model::problem::Problem;
+use crate::model::subnet::listed;
 
 pub const DROPS_FORWARDING: &str = "FirewallDropsForwarding";
 const ENDING: &str = "-m comment --comment overlay -j ACCEPT";
 const DROP_POLICY: &str = "-P FORWARD DROP";
 
 /// Appended, so that a policy enforcer's rules and the operator's come first.
-fn wanted(tunnel: &str) -> Vec<String> {
-    let devices = [format!("{POD_DEVICE_PREFIX}+"), tunnel.to_owned()];
+fn wanted(tunnels: &[String]) -> Vec<String> {
+    let pods = format!("{POD_DEVICE_PREFIX}+");
     let rules = |device| ["-i", "-o"].map(|side| format!("-A FORWARD {side} {device} {ENDING}"));
-    devices.iter().flat_map(rules).collect()
+    [&pods].into_iter().chain(tunnels).flat_map(rules).collect()
 }
 
 /// An iptables command that is still to be run.
 pub type Command = (Backend, String);
 
 /// The commands that would put our rules right, and what would drop pod traffic even then.
-pub fn drift(tunnel: &str, is_enabled: bool) -> Result<(Vec<Command>, Vec<Problem>)> {
+pub fn drift(local: Option<&Local>, is_enabled: bool) -> Result<(Vec<Command>, Vec<Problem>)> {
+    let tunnels = local.map(Local::tunnel_devices).unwrap_or_default();
+    let has_pods_in = |family| local.is_some_and(|local| local.has_pods_in(family));
     let chains = nft::forward_chains()?;
-    let mut problems: Vec<Problem> = chains
-        .iter()
-        .filter_map(|chain| foreign_drop(chain, tunnel))
+    let mut problems: Vec<Problem> = (chains.iter())
+        .filter(|chain| chain.family().is_none_or(has_pods_in))
+        .filter_map(|chain| foreign_drop(chain, &tunnels))
         .collect();
-    let wanted = if is_enabled {
-        wanted(tunnel)
-    } else {
-        Vec::new()
-    };
     let mut commands = Vec::new();
     for backend in Backend::in_use(&chains) {
-        let drops = |chain: &nft::ForwardChain| Backend::owns(chain) && chain.drops_by_default;
+        let matters = has_pods_in(backend.family);
+        let wanted = if is_enabled && matters {
+            wanted(&tunnels)
+        } else {
+            Vec::new()
+        };
+        let drops = |chain: &nft::ForwardChain| {
+            Backend::owning(chain) == Some(backend) && chain.drops_by_default
+        };
         match backend.forward_chain() {
             Ok(held) => {
                 commands.extend(differences(&held, &wanted).map(|command| (backend, command)));
-                problems.extend(blanket_rule(backend, &held, tunnel));
+                problems.extend(blanket_rule(backend, &held, &tunnels).filter(|_| matters));
             }
-            Err(error) if backend == Backend::Legacy || chains.iter().any(drops) => {
+            Err(error) if matters && (backend.is_legacy || chains.iter().any(drops)) => {
                 problems.push(Problem::warning(
                     "CannotAddForwardRules",
                     format!("FORWARD may drop pod traffic, and cannot be changed: {error:#}"),
@@ -57,8 +64,8 @@ pub fn drift(tunnel: &str, is_enabled: bool) -> Result<(Vec<Command>, Vec<Proble
 }
 
 /// Returns the number of changes, and what still drops pod traffic.
-pub fn apply(tunnel: &str, is_enabled: bool) -> Result<(usize, Vec<Problem>)> {
-    let (commands, problems) = drift(tunnel, is_enabled)?;
+pub fn apply(local: Option<&Local>, is_enabled: bool) -> Result<(usize, Vec<Problem>)> {
+    let (commands, problems) = drift(local, is_enabled)?;
     for (backend, command) in &commands {
         backend.run(command)?;
     }
@@ -66,7 +73,7 @@ pub fn apply(tunnel: &str, is_enabled: bool) -> Result<(usize, Vec<Problem>)> {
 }
 
 pub fn remove() -> Result<()> {
-    apply("", false).map(drop)
+    apply(None, false).map(drop)
 }
 
 fn differences<'a>(held: &'a [String], wanted: &'a [String]) -> impl Iterator<Item = String> + 'a {
@@ -83,7 +90,7 @@ fn differences<'a>(held: &'a [String], wanted: &'a [String]) -> impl Iterator<It
 }
 
 /// A rule that drops everything comes before any that we append.
-fn blanket_rule(backend: Backend, held: &[String], tunnel: &str) -> Option<Problem> {
+fn blanket_rule(backend: Backend, held: &[String], tunnels: &[String]) -> Option<Problem> {
     let mut before_pods = held
         .iter()
         .take_while(|rule| !rule.contains(&format!("{POD_DEVICE_PREFIX}+")));
@@ -103,7 +110,7 @@ fn blanket_rule(backend: Backend, held: &[String], tunnel: &str) -> Option<Probl
     Some(Problem::warning(
         DROPS_FORWARDING,
         format!("the {program} rule `{rule}` drops forwarded packets"),
-        wanted(tunnel)
+        wanted(tunnels)
             .iter()
             .map(insert)
             .collect::<Vec<_>>()
@@ -112,9 +119,11 @@ fn blanket_rule(backend: Backend, held: &[String], tunnel: &str) -> Option<Probl
 }
 
 /// An accept in our table cannot override a drop in another, and that table is not ours to edit.
-fn foreign_drop(chain: &nft::ForwardChain, tunnel: &str) -> Option<Problem> {
+fn foreign_drop(chain: &nft::ForwardChain, tunnels: &[String]) -> Option<Problem> {
     let nft::ForwardChain { table, name, .. } = chain;
-    if Backend::owns(chain) || [TABLE, "ip kube-proxy"].contains(&table.as_str()) {
+    if Backend::owning(chain).is_some()
+        || [TABLE, "ip kube-proxy", "ip6 kube-proxy"].contains(&table.as_str())
+    {
         return None;
     }
     let rules = nft::run(&format!("list chain {table} {name}")).unwrap_or_default();
@@ -126,7 +135,8 @@ fn foreign_drop(chain: &nft::ForwardChain, tunnel: &str) -> Option<Problem> {
     let is_zoned = table == "inet firewalld";
     let drops = chain.drops_by_default || !is_zoned && rules.lines().any(is_blanket);
     (drops && !rules.contains(&format!("\"{POD_DEVICE_PREFIX}*\""))).then(|| {
-        let devices = format!("{{ \"{POD_DEVICE_PREFIX}*\", \"{tunnel}\" }}");
+        let tunnels = listed(tunnels.iter().map(|name| format!("{name:?}")));
+        let devices = format!("{{ \"{POD_DEVICE_PREFIX}*\", {tunnels} }}");
         let rule = |side| format!("insert rule {table} {name} {side} {devices} accept");
         Problem::warning(
             DROPS_FORWARDING,

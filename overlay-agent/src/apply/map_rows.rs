@@ -1,23 +1,24 @@
-//! Writes the differences between the plan and the maps. Each function returns how many.
+//! Writes the differences between the plan and the maps. Each function returns how many. A row that
+//! does not fit holds up no other, and no removal that would make room for it.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
-use overlay_common::abi::{MAX_NODES, MAX_PODS, MAX_SUBNETS};
-use overlay_common::address::Ipv4;
+use overlay_common::abi::{MAX_NODES, MAX_SUBNETS};
 use overlay_common::tables::{Pod, Settings};
 
-use super::pod::map_entry;
+use super::pod::{add_to_map, map_entry};
 use super::pods::RunningPods;
 use crate::compile::diff::Diff;
-use crate::compile::tables::{MapTables, ipv4};
-use crate::kernel::maps::{Flows, Tables, rows, unless_absent};
+use crate::compile::tables::MapTables;
+use crate::kernel::maps::{Flows, Tables};
 use crate::kernel::system::coarse_now;
 use crate::model::plan::Local;
 
 pub fn read_peers(tables: &Tables) -> Result<MapTables> {
     Ok(MapTables {
-        nodes: rows(&tables.nodes)?,
+        nodes: tables.nodes.rows()?,
         peers: tables.peers.rows()?,
     })
 }
@@ -34,38 +35,35 @@ pub fn fill_peers(
     if settings_differ {
         tables.settings.set(0, settings, 0)?;
     }
+    let mut outcome = Ok(());
     for &(address, value) in &nodes.write {
-        let inserted = tables.nodes.insert(address, value, 0);
-        inserted.with_context(|| {
-            let address = std::net::Ipv4Addr::from(address);
+        outcome = outcome.and(tables.nodes.insert(address, value).with_context(|| {
             format!("cannot add {address} to the map of nodes, which holds at most {MAX_NODES}")
-        })?;
+        }));
     }
     for &(subnet, peer) in &subnets.write {
-        let inserted = tables.peers.insert(subnet, peer);
-        inserted.with_context(|| {
+        outcome = outcome.and(tables.peers.insert(subnet, peer).with_context(|| {
             format!("cannot add {subnet} to the map of peers, which holds at most {MAX_SUBNETS}")
-        })?;
+        }));
     }
     for &(subnet, _) in &subnets.remove {
         tables.peers.remove(subnet)?;
     }
-    for (address, _) in &nodes.remove {
-        unless_absent(tables.nodes.remove(address))?;
+    for &(address, _) in &nodes.remove {
+        tables.nodes.remove(address)?;
     }
-    Ok(nodes.changes() + subnets.changes() + usize::from(settings_differ))
+    outcome.map(|()| nodes.changes() + subnets.changes() + usize::from(settings_differ))
 }
 
-/// A pod that is left out can send nothing.
-pub fn wanted_pods(local: &Local, pods: &RunningPods) -> BTreeMap<Ipv4, Pod> {
-    (pods.iter())
-        .filter(|(address, _)| local.gateway_of(address.0).is_some())
-        .map(|(&address, pod)| {
-            (
-                ipv4(address.0),
-                map_entry(address, &pod.device, &pod.lease, &local.opt_outs),
-            )
-        })
+/// An address that is left out can send nothing.
+pub fn wanted_pods(local: &Local, pods: &RunningPods) -> BTreeMap<IpAddr, Pod> {
+    let rows = pods.iter().flat_map(|(&first, pod)| {
+        let entry = map_entry(first, &pod.device, &pod.lease, &local.opt_outs);
+        pod.lease
+            .addresses(first)
+            .map(move |address| (address, entry))
+    });
+    rows.filter(|&(address, _)| local.gateway_of(address).is_some())
         .collect()
 }
 
@@ -73,21 +71,20 @@ pub fn wanted_pods(local: &Local, pods: &RunningPods) -> BTreeMap<Ipv4, Pod> {
 pub fn fill_pods(
     tables: &mut Tables,
     flows: &mut Flows,
-    wanted: &BTreeMap<Ipv4, Pod>,
+    wanted: &BTreeMap<IpAddr, Pod>,
 ) -> Result<usize> {
-    let held = rows(&tables.pods)?;
+    let held = tables.pods.rows()?;
     let diff = Diff::between(&held, wanted);
+    let mut outcome = Ok(());
     for &(address, entry) in &diff.write {
         // This pod has been running with nobody recording its flows.
         if !held.contains_key(&address) {
             flows.spill(address, coarse_now()?)?;
         }
-        tables.pods.insert(address, entry, 0).with_context(|| {
-            format!("cannot add a pod to its map, which holds at most {MAX_PODS}")
-        })?;
+        outcome = outcome.and(add_to_map(tables, address, entry));
     }
-    for (address, _) in &diff.remove {
-        unless_absent(tables.pods.remove(address))?;
+    for &(address, _) in &diff.remove {
+        tables.pods.remove(address)?;
     }
-    Ok(diff.write.len())
+    outcome.map(|()| diff.write.len())
 }

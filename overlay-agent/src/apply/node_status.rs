@@ -1,6 +1,6 @@
 //! What the agent writes to the API: its tunnel end, the NetworkUnavailable condition, and events.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -13,7 +13,9 @@ use serde_json::json;
 use tokio::sync::watch;
 
 use crate::model::cluster::Cluster;
-use crate::model::node::{Node, OVERLAY_IS_UP};
+use crate::model::family::Family;
+use crate::model::flannel;
+use crate::model::node::{DIRECT_ROUTING, Node, OVERLAY_IS_UP};
 use crate::model::problem::Problem;
 use crate::model::status::{Repair, Status};
 use crate::source::node_json::NodeObject;
@@ -119,8 +121,23 @@ impl Update {
 
 fn patch(status: &Status, node: &Node) -> Option<serde_json::Value> {
     let local = status.local.as_ref().filter(|_| status.is_ready())?;
-    let mut annotations = local.annotations.clone();
-    annotations.retain(|key, value| node.annotation(key) != Some(value));
+    let wanted = &local.annotations;
+    let changed = wanted
+        .iter()
+        .filter(|(key, value)| node.annotation(key) != Some(value));
+    // Peers would go on using a tunnel end, or direct routing, that this node no longer has.
+    let ends = Family::ALL
+        .map(flannel::keys)
+        .map(|keys| [keys.backend_data, keys.public_ip]);
+    let ends = ends
+        .into_iter()
+        .flatten()
+        .filter(|_| wanted.contains_key(flannel::MANAGED));
+    let stale = (ends.chain([DIRECT_ROUTING]))
+        .filter(|&key| node.annotation(key).is_some() && !wanted.contains_key(key));
+    let annotations: BTreeMap<_, _> = (changed.map(|(key, value)| (key.as_str(), Some(value))))
+        .chain(stale.map(|key| (key, None)))
+        .collect();
     if annotations.is_empty() && node.runs_overlay {
         return None;
     }

@@ -5,22 +5,25 @@ use std::net::IpAddr;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use ipnetwork::IpNetwork;
+use nix::net::if_::if_nametoindex;
+use overlay_common::abi::MAX_PODS;
 use overlay_common::tables;
 use rtnetlink::packet_route::link::{InfoData, InfoVeth};
 use rtnetlink::{LinkMessageBuilder, LinkUnspec, LinkVeth};
 
 use super::sysctl;
-use crate::compile::tables::ipv4;
 use crate::ipam::host_local::HostLocal;
 use crate::ipam::store::Store;
 use crate::kernel::hooks::{Hook, has_tcx};
-use crate::kernel::maps::{Tables, unless_absent};
+use crate::kernel::maps::Tables;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::routes::Target;
-use crate::model::host::Device;
+use crate::model::family::Family;
+use crate::model::host::{Device, FLANNEL_BRIDGE};
 use crate::model::lease::{Lease, PodAddress, PodSetup};
 use crate::model::opt_out::OptOuts;
 use crate::model::paths::PinDir;
@@ -44,11 +47,17 @@ impl Sandbox {
     }
 }
 
-pub struct Veth<'a> {
-    pub address: PodAddress,
-    pub gateway: IpAddr,
+#[derive(Clone, Copy)]
+pub struct Assigned {
     /// The pod's address with its subnet's prefix, by which portmap knows the node's other pods.
     pub network: IpNetwork,
+    pub gateway: IpAddr,
+}
+
+pub struct Veth<'a> {
+    pub address: PodAddress,
+    /// One for each family.
+    pub assigned: Vec<Assigned>,
     pub mtu: u32,
     pub lease: &'a Lease,
 }
@@ -78,33 +87,69 @@ impl Veth<'_> {
     /// Brings both ends up. The pod gets no route to its subnet, so all that it sends goes to the
     /// gateway and meets the same hooks.
     pub async fn connect(&self, host: &Netlink, device: &Device, sandbox: &Sandbox) -> Result<()> {
-        sysctl::disable_ipv6(&device.name)?;
+        sysctl::set_up_pod_device(&device.name, self.lease.ipv6.is_some())?;
         let link = LinkUnspec::new_with_index(device.index);
         let link = link.alias(self.lease.alias()).up();
         host.change_link(link.build()).await?;
-        route_from_host(host, self.address, device, self.gateway).await?;
 
         let pod = &sandbox.netlink;
         let far_end = pod.device(&self.lease.attachment.ifname).await?;
         let index = far_end.context("the pod's end of the veth vanished")?.index;
         pod.change_link(LinkUnspec::new_with_index(index).up().build())
             .await?;
-        pod.add_address(index, self.network).await?;
-        pod.add_route(Subnet::single(self.gateway), Target::Device(index))
-            .await?;
-        let default = Target::Gateway(index, self.gateway);
-        pod.add_route(Subnet::EVERYTHING_V4, default).await
+        for &Assigned { network, gateway } in &self.assigned {
+            let (address, family) = (network.ip(), Family::of(gateway));
+            route_from_host(host, address, device, gateway).await?;
+            pod.add_address(index, network).await?;
+            match family {
+                Family::V4 => {
+                    pod.add_route(Subnet::single(gateway), Target::Device(index))
+                        .await?
+                }
+                Family::V6 => {
+                    // Neighbour discovery starts late on a new link, and retries after a second.
+                    host.set_neighbour(device.index, address, self.address.pod_mac())
+                        .await?;
+                    pod.set_neighbour(index, gateway, self.address.host_mac())
+                        .await?;
+                    wait_until_local(pod, address).await?;
+                    answer_on_bridge(host, address, true).await?;
+                }
+            }
+            pod.add_route(Subnet::everything(family), Target::Gateway(index, gateway))
+                .await?;
+        }
+        Ok(())
+    }
+}
+
+/// The kernel finishes adding an IPv6 address in the background.
+async fn wait_until_local(netlink: &Netlink, address: IpAddr) -> Result<()> {
+    for _ in 0..5000 {
+        if netlink.is_local(address).await {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+    anyhow::bail!("the kernel has not brought {address} into use")
+}
+
+/// flannel's pods take their whole subnet to be on their bridge, and IPv6 has no blanket proxy.
+async fn answer_on_bridge(host: &Netlink, address: IpAddr, answers: bool) -> Result<()> {
+    match if_nametoindex(FLANNEL_BRIDGE) {
+        Ok(bridge) if address.is_ipv6() => host.set_proxy(bridge, address, answers).await,
+        _ => Ok(()),
     }
 }
 
 pub async fn route_from_host(
     host: &Netlink,
-    address: PodAddress,
+    address: IpAddr,
     device: &Device,
     gateway: IpAddr,
 ) -> Result<()> {
     host.add_address(device.index, gateway.into()).await?;
-    host.add_route(Subnet::single(address.0), Target::Device(device.index))
+    host.add_route(Subnet::single(address), Target::Device(device.index))
         .await
 }
 
@@ -130,6 +175,12 @@ pub fn map_entry(
     }
 }
 
+pub fn add_to_map(tables: &mut Tables, address: IpAddr, entry: tables::Pod) -> Result<()> {
+    (tables.pods.insert(address, entry)).with_context(|| {
+        format!("cannot add {address} to the map of pods, which holds at most {MAX_PODS}")
+    })
+}
+
 /// Puts a pod that has sent nothing yet on the fast path.
 pub fn hook_up(
     address: PodAddress,
@@ -139,8 +190,10 @@ pub fn hook_up(
 ) -> Result<()> {
     let pins = &setup.pin_dir;
     let entry = map_entry(address, device, lease, &setup.opt_outs);
-    let inserted = Tables::open(pins)?.pods.insert(ipv4(address.0), entry, 0);
-    inserted.with_context(|| format!("cannot add {} to the map of pods", address.0))?;
+    let mut tables = Tables::open(pins)?;
+    for address in lease.addresses(address) {
+        add_to_map(&mut tables, address, entry)?;
+    }
     for hook in hooks(device, lease) {
         hook.attach(&device.name, pins)?;
     }
@@ -155,20 +208,26 @@ pub async fn remove(
     store: &Store,
     pins: &PinDir,
 ) -> Result<()> {
+    let device = host.device(&address.host_device()).await?;
+    let from_alias = || Lease::from_alias(device.as_ref()?.alias.as_ref()?);
+    let lease = store.lease(address).or_else(from_alias).unwrap_or_default();
+    let mut tables = Tables::open(pins).ok();
     let mut ifindex = None;
-    if let Ok(mut tables) = Tables::open(pins) {
-        let key = ipv4(address.0);
-        ifindex = tables.pods.get(&key, 0).ok().map(|pod| pod.ifindex);
-        unless_absent(tables.pods.remove(&key))?;
+    for address in lease.addresses(address) {
+        if let Some(tables) = &mut tables {
+            ifindex = ifindex.or(tables.pods.get(address).map(|pod| pod.ifindex));
+            tables.pods.remove(address)?;
+        }
+        answer_on_bridge(host, address, false).await?;
     }
-    if let Some(device) = host.device(&address.host_device()).await? {
+    if let Some(device) = device {
         ifindex = Some(device.index);
         host.delete_link(&device).await?;
     }
     for hook in ifindex.into_iter().flat_map(Hook::of_pod) {
         hook.detach(pins)?;
     }
-    if let (Some(flannel), Some(lease)) = (HostLocal::find(), store.lease(address)) {
+    if let Some(flannel) = HostLocal::find().filter(|_| !lease.attachment.container_id.is_empty()) {
         flannel.release(&lease.attachment)?;
     }
     store.release(address)

@@ -12,6 +12,7 @@ use super::pods::{RunningPod, RunningPods};
 use crate::ipam::host_local::HostLocal;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::routes::Target;
+use crate::model::family::{Family, is_link_local};
 use crate::model::host::{Device, FLANNEL_BRIDGE, Host};
 use crate::model::lease::PodAddress;
 use crate::model::plan::Local;
@@ -29,14 +30,13 @@ pub async fn apply(
     let mut stranded = Vec::new();
     // A veth gets its alias when ADD connects it. One without is left for the runtime's DEL.
     for (&address, pod) in pods.iter().filter(|(_, pod)| pod.device.alias.is_some()) {
-        let outcome = match local.gateway_of(address.0) {
-            Some(gateway) => restore(netlink, address, pod, gateway, local.mtu).await,
-            None => {
-                let (namespace, name) = (&pod.lease.pod_namespace, &pod.lease.pod_name);
-                stranded.push(format!("{namespace}/{name} ({})", address.0));
-                cut_off(netlink, address, &pod.device).await
-            }
-        };
+        let (namespace, name) = (&pod.lease.pod_namespace, &pod.lease.pod_name);
+        let lost = pod
+            .lease
+            .addresses(address)
+            .filter(|&held| local.gateway_of(held).is_none());
+        stranded.extend(lost.map(|held| format!("{namespace}/{name} ({held})")));
+        let outcome = restore(netlink, address, pod, local).await;
         match outcome {
             Ok(count) => changes.note("pod devices", count),
             // The pod's namespace may go at any moment.
@@ -45,7 +45,8 @@ pub async fn apply(
         }
     }
     if let (Some(bridge), Some(flannel)) = (host.device(FLANNEL_BRIDGE), HostLocal::find()) {
-        let is_stale = |address: IpAddr| address.is_ipv4() && local.gateway_of(address).is_none();
+        let is_stale =
+            |address: IpAddr| !is_link_local(address) && local.gateway_of(address).is_none();
         for &address in bridge
             .addresses
             .iter()
@@ -53,8 +54,12 @@ pub async fn apply(
         {
             netlink.delete_address(bridge.index, address).await?;
         }
+        let is_ours = |leased| {
+            pods.iter()
+                .any(|(&first, pod)| pod.lease.addresses(first).any(|held| held == leased))
+        };
         let leased = flannel.leases()?.into_iter().map(|(address, _)| address);
-        let leased = leased.filter(|address| is_stale(address.0) && !pods.contains_key(address));
+        let leased = leased.filter(|address| is_stale(address.0) && !is_ours(address.0));
         stranded.extend(leased.map(|address| format!("flannel's pod {}", address.0)));
     }
     Ok((!stranded.is_empty()).then(|| {
@@ -73,23 +78,28 @@ async fn restore(
     netlink: &Netlink,
     address: PodAddress,
     pod: &RunningPod,
-    gateway: IpAddr,
-    mtu: u32,
+    local: &Local,
 ) -> Result<usize> {
-    let device = &pod.device;
+    let (device, mtu) = (&pod.device, local.mtu);
     let mut changes = 0;
     if device.mac != Some(address.host_mac()) || !device.is_up {
         let link = LinkUnspec::new_with_index(device.index).address(address.host_mac().0.into());
         netlink.change_link(link.up().build()).await?;
         changes += 1;
     }
-    let is_routed = netlink
-        .way_to(address.0)
-        .await
-        .is_some_and(|(index, _)| index == device.index);
-    if !is_routed || !device.addresses.contains(&gateway.into()) {
-        route_from_host(netlink, address, device, gateway).await?;
-        changes += 1;
+    for held in pod.lease.addresses(address) {
+        let Some(gateway) = local.gateway_of(held) else {
+            changes += cut_off(netlink, held, device).await?;
+            continue;
+        };
+        let is_routed = netlink
+            .way_to(held)
+            .await
+            .is_some_and(|(index, _)| index == device.index);
+        if !is_routed || !device.addresses.contains(&gateway.into()) {
+            route_from_host(netlink, held, device, gateway).await?;
+            changes += 1;
+        }
     }
     if device.mtu != mtu {
         changes += usize::from(resize(netlink, address, pod, mtu).await?);
@@ -126,12 +136,16 @@ async fn resize(
 
 /// Its route and gateway would hide addresses that are now another node's. Without the route, the
 /// source check refuses what it sends.
-async fn cut_off(netlink: &Netlink, address: PodAddress, device: &Device) -> Result<usize> {
+async fn cut_off(netlink: &Netlink, address: IpAddr, device: &Device) -> Result<usize> {
     netlink
-        .delete_route(Subnet::single(address.0), Target::Device(device.index))
+        .delete_route(Subnet::single(address), Target::Device(device.index))
         .await?;
-    for &gateway in &device.addresses {
+    let gateways = device
+        .addresses
+        .iter()
+        .filter(|gateway| Family::of(address).has(gateway.ip()));
+    for &gateway in gateways.clone() {
         netlink.delete_address(device.index, gateway).await?;
     }
-    Ok(device.addresses.len())
+    Ok(gateways.count())
 }

@@ -22,7 +22,7 @@ pub type RunningPods = BTreeMap<PodAddress, RunningPod>;
 /// The host ends of pods' veths.
 pub async fn devices(netlink: &Netlink) -> Result<BTreeMap<PodAddress, Device>> {
     let devices = netlink.devices().await?.into_iter();
-    let of_pod = |device: Device| Some((PodAddress::from_host_device(&device.name)?, device));
+    let of_pod = |device: Device| Some((PodAddress::of_host_device(&device)?, device));
     Ok(devices.filter_map(of_pod).collect())
 }
 

@@ -1,68 +1,79 @@
-//! The kernel path between nodes: the VXLAN device, and its routes, neighbours and forwarding
-//! entries. The fast path needs the device too, since its socket is what turns on tunnel GRO.
+//! The kernel path between nodes: the VXLAN devices, and their routes, neighbours and forwarding
+//! entries. The fast path needs the devices too, since their sockets are what turns on tunnel GRO.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail};
 use ipnetwork::IpNetwork;
+use rtnetlink::packet_route::link::InfoVxlan;
 use rtnetlink::{LinkMessageBuilder, LinkUnspec, LinkVxlan};
 
 use crate::compile::diff::Diff;
-use crate::compile::tables::TunnelTables;
+use crate::compile::tables::{Exit, PeerRoute, TunnelTables};
 use crate::kernel::netlink::Netlink;
 use crate::kernel::routes::Target;
 use crate::model::config::SubnetSource;
+use crate::model::family::{Family, is_link_local};
 use crate::model::host::{Device, Host, TUNNEL_ALIAS, VxlanSettings};
 use crate::model::plan::{Local, Tunnel};
 
-/// Returns the device, and the number of changes.
-pub async fn ensure_device(
+/// The index of the device over each underlay.
+pub type Indexes = BTreeMap<Family, u32>;
+
+/// Also returns the number of changes.
+pub async fn ensure_devices(
     netlink: &Netlink,
     local: &Local,
     host: &Host,
-) -> Result<(Device, usize)> {
-    let name = local.tunnel.device.clone();
-    let mut changes = 0;
-    let mut kept = None;
+) -> Result<(Indexes, usize)> {
+    let mut kept = BTreeMap::new();
     for device in &host.devices {
-        let is_ours = device.name == name || device.is_our_tunnel();
-        match device.vxlan {
-            Some(settings) if device.name == name && can_keep(settings, local) => {
-                kept = Some(device.clone());
+        let tunnel = local
+            .tunnels
+            .iter()
+            .find(|tunnel| tunnel.device == device.name);
+        match (device.vxlan, tunnel) {
+            (Some(settings), Some(tunnel)) if can_keep(settings, local, tunnel) => {
+                kept.insert(tunnel.underlay(), device.clone());
             }
-            Some(_) if is_ours => netlink.delete_link(device).await?,
-            None if device.name == name => bail!("{name} is no VXLAN device; rename or delete it"),
+            (Some(_), _) if tunnel.is_some() || device.is_our_tunnel() => {
+                netlink.delete_link(device).await?
+            }
+            (None, Some(_)) => bail!("{} is no VXLAN device; rename or delete it", device.name),
             _ => {}
         }
     }
-    let device = match kept {
-        Some(device) => device,
-        None => {
-            changes += 1;
-            create(netlink, local, &name).await?
-        }
-    };
-    changes += adjust(netlink, local, &device).await?;
-    changes += set_addresses(netlink, local, &device).await?;
-    Ok((device, changes))
+    let (mut indexes, mut changes) = (Indexes::new(), 0);
+    for tunnel in &local.tunnels {
+        let device = match kept.remove(&tunnel.underlay()) {
+            Some(device) => device,
+            None => {
+                changes += 1;
+                create(netlink, local, tunnel).await?
+            }
+        };
+        changes += adjust(netlink, local, tunnel, &device).await?;
+        changes += set_addresses(netlink, local, &device).await?;
+        indexes.insert(tunnel.underlay(), device.index);
+    }
+    Ok((indexes, changes))
 }
 
 /// These settings cannot change on a live device. flannel ties its device to the NIC.
-fn can_keep(settings: VxlanSettings, local: &Local) -> bool {
-    settings.vni == local.tunnel.vni.get()
-        && settings.port == local.tunnel.port
-        && settings.lower.is_none_or(|index| index == local.nic.index)
-        && settings
-            .local
-            .is_none_or(|own| own.is_ipv4() == local.nic.address.is_ipv4())
+fn can_keep(settings: VxlanSettings, local: &Local, tunnel: &Tunnel) -> bool {
+    settings.vni == local.vni.get()
+        && settings.port == local.port
+        && settings.lower.is_none_or(|index| index == tunnel.nic.index)
+        && settings.local.is_none_or(|own| tunnel.underlay().has(own))
+        && tunnel.underlay().pick(true, settings.takes_zero_checksums)
 }
 
 fn with_endpoint(
     link: LinkMessageBuilder<LinkVxlan>,
-    local: &Local,
+    tunnel: &Tunnel,
 ) -> LinkMessageBuilder<LinkVxlan> {
-    match local.nic.address {
+    match tunnel.nic.address {
         IpAddr::V4(address) => link.local(address),
         IpAddr::V6(address) => link.local6(address),
     }
@@ -70,13 +81,16 @@ fn with_endpoint(
 }
 
 /// The device is tied to no NIC, so that each peer is reached by the host's route to it.
-async fn create(netlink: &Netlink, local: &Local, name: &str) -> Result<Device> {
-    let link = with_endpoint(LinkVxlan::new(name, local.tunnel.vni.get()), local)
-        .port(local.tunnel.port)
+async fn create(netlink: &Netlink, local: &Local, tunnel: &Tunnel) -> Result<Device> {
+    let (name, vni, port) = (&tunnel.device, local.vni, local.port);
+    let mut link = with_endpoint(LinkVxlan::new(name, vni.get()), tunnel)
+        .port(port)
         // Given at creation, or udev would replace it with one of its own.
-        .address(local.tunnel.mac.0.into())
+        .address(tunnel.mac.0.into())
         .mtu(local.mtu);
-    let Tunnel { vni, port, .. } = &local.tunnel;
+    if tunnel.underlay() == Family::V6 {
+        link = link.append_info_data(InfoVxlan::UDPZeroCsumRX(true));
+    }
     netlink.add_link(link.build()).await.with_context(|| {
         format!(
             "cannot create {name}; check that the vxlan module is there, and that no other device \
@@ -87,18 +101,23 @@ async fn create(netlink: &Netlink, local: &Local, name: &str) -> Result<Device> 
     device.with_context(|| format!("{name} vanished as it was created"))
 }
 
-async fn adjust(netlink: &Netlink, local: &Local, device: &Device) -> Result<usize> {
+async fn adjust(
+    netlink: &Netlink,
+    local: &Local,
+    tunnel: &Tunnel,
+    device: &Device,
+) -> Result<usize> {
     let mut changes = Vec::new();
     let link = || LinkUnspec::new_with_index(device.index);
     if device
         .vxlan
-        .is_some_and(|s| s.local != Some(local.nic.address) || s.learning)
+        .is_some_and(|s| s.local != Some(tunnel.nic.address) || s.learning)
     {
         let link = LinkMessageBuilder::<LinkVxlan>::new(&device.name).index(device.index);
-        changes.push(with_endpoint(link, local).build());
+        changes.push(with_endpoint(link, tunnel).build());
     }
-    if device.mac != Some(local.tunnel.mac) {
-        changes.push(link().address(local.tunnel.mac.0.into()).build());
+    if device.mac != Some(tunnel.mac) {
+        changes.push(link().address(tunnel.mac.0.into()).build());
     }
     if device.mtu != local.mtu {
         changes.push(link().mtu(local.mtu).build());
@@ -112,7 +131,7 @@ async fn adjust(netlink: &Netlink, local: &Local, device: &Device) -> Result<usi
     let count = changes.len();
     for change in changes {
         netlink.change_link(change).await.with_context(|| {
-            let (name, port) = (&device.name, local.tunnel.port);
+            let (name, port) = (&device.name, local.port);
             format!("cannot set up {name}; check that nothing else listens on UDP port {port}")
         })?;
     }
@@ -121,12 +140,15 @@ async fn adjust(netlink: &Netlink, local: &Local, device: &Device) -> Result<usi
 
 /// The first address of each subnet, as on flannel.
 async fn set_addresses(netlink: &Netlink, local: &Local, device: &Device) -> Result<usize> {
-    let held = device.addresses.iter().filter(|address| address.is_ipv4());
+    let held = device
+        .addresses
+        .iter()
+        .filter(|address| !is_link_local(address.ip()));
     let held = held.map(|&address| (address, ())).collect();
     let firsts = local.subnets.iter().map(|subnet| subnet.first());
     let firsts = firsts.filter(|_| local.subnet_source != SubnetSource::Calico);
     let wanted = firsts
-        .chain([local.tunnel.address])
+        .chain(local.tunnel_addresses.iter().copied())
         .map(|a| (IpNetwork::from(a), ()));
     let diff = Diff::between(&held, &wanted.collect());
     for (address, ()) in &diff.write {
@@ -138,50 +160,73 @@ async fn set_addresses(netlink: &Netlink, local: &Local, device: &Device) -> Res
     Ok(diff.changes())
 }
 
-pub async fn read_tables(netlink: &Netlink, index: u32) -> Result<TunnelTables> {
-    let routes = netlink.routes_through(index).await?.into_iter();
-    Ok(TunnelTables {
-        routes: routes
-            .filter_map(|(subnet, target)| match target {
-                Target::Peer(_, route) => Some((subnet, route)),
-                _ => None,
-            })
-            .collect(),
-        neighbours: netlink.permanent_neighbours(index).await?,
-        forwarding: netlink.forwarding_entries(index).await?,
-    })
+pub async fn read_tables(netlink: &Netlink, indexes: &Indexes) -> Result<TunnelTables> {
+    let mut tables = TunnelTables::default();
+    let mut routes = netlink.marked_routes().await?;
+    for (&family, &index) in indexes {
+        routes.extend(netlink.routes_through(index).await?);
+        let neighbours = netlink.permanent_neighbours(index).await?.into_iter();
+        tables
+            .neighbours
+            .extend(neighbours.map(|(address, mac)| ((family, address), mac)));
+        let forwarding = netlink.forwarding_entries(index).await?.into_iter();
+        tables
+            .forwarding
+            .extend(forwarding.map(|(mac, endpoint)| ((family, mac), endpoint)));
+    }
+    let peer_route = |(subnet, target)| match target {
+        Target::Peer(index, route) => Some((subnet, (exit_by(indexes, index), route))),
+        _ => None,
+    };
+    tables.routes = routes.into_iter().filter_map(peer_route).collect();
+    Ok(tables)
+}
+
+pub fn exit_by(indexes: &Indexes, index: u32) -> Exit {
+    let tunnel = indexes.iter().find(|&(_, &tunnel)| tunnel == index);
+    tunnel.map_or(Exit::Nic(index), |(&family, _)| Exit::Tunnel(family))
 }
 
 /// Returns the number of changes. A row that the kernel refuses does not hold up the others.
 pub async fn apply_tables(
     netlink: &Netlink,
-    index: u32,
+    indexes: &Indexes,
     held: &TunnelTables,
     wanted: &TunnelTables,
 ) -> Result<usize> {
+    let target = |(exit, route): (Exit, PeerRoute)| match exit {
+        Exit::Tunnel(family) => Target::Peer(indexes[&family], route),
+        Exit::Nic(index) => Target::Peer(index, route),
+    };
     let forwarding = Diff::between(&held.forwarding, &wanted.forwarding);
     let neighbours = Diff::between(&held.neighbours, &wanted.neighbours);
     let routes = Diff::between(&held.routes, &wanted.routes);
     let mut outcome = Ok(());
-    for &(mac, endpoint) in &forwarding.write {
-        outcome = outcome.and(netlink.set_forwarding(index, mac, endpoint).await);
+    for &((family, mac), endpoint) in &forwarding.write {
+        outcome = outcome.and(
+            netlink
+                .set_forwarding(indexes[&family], mac, endpoint)
+                .await,
+        );
     }
-    for &(address, mac) in &neighbours.write {
-        outcome = outcome.and(netlink.set_neighbour(index, address, mac).await);
+    for &((family, address), mac) in &neighbours.write {
+        outcome = outcome.and(netlink.set_neighbour(indexes[&family], address, mac).await);
     }
     for &(subnet, route) in &routes.write {
-        let target = Target::Peer(index, route);
-        outcome = outcome.and(netlink.add_route(subnet, target).await);
+        outcome = outcome.and(netlink.add_route(subnet, target(route)).await);
     }
     for &(subnet, route) in &routes.remove {
-        let target = Target::Peer(index, route);
-        outcome = outcome.and(netlink.delete_route(subnet, target).await);
+        outcome = outcome.and(netlink.delete_route(subnet, target(route)).await);
     }
-    for &(address, _) in &neighbours.remove {
-        outcome = outcome.and(netlink.delete_neighbour(index, address).await);
+    for &((family, address), _) in &neighbours.remove {
+        outcome = outcome.and(netlink.delete_neighbour(indexes[&family], address).await);
     }
-    for &(mac, endpoint) in &forwarding.remove {
-        outcome = outcome.and(netlink.delete_forwarding(index, mac, endpoint).await);
+    for &((family, mac), endpoint) in &forwarding.remove {
+        outcome = outcome.and(
+            netlink
+                .delete_forwarding(indexes[&family], mac, endpoint)
+                .await,
+        );
     }
     outcome.map(|()| forwarding.changes() + neighbours.changes() + routes.changes())
 }

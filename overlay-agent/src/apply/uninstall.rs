@@ -72,7 +72,11 @@ pub async fn run(paths: &Paths) -> Result<Vec<String>> {
             netlink.delete_link(tunnel).await?;
         }
     }
-    for (subnet, target) in netlink.unreachable_routes().await? {
+    let mut routes = netlink.unreachable_routes().await?;
+    if !hands_back {
+        routes.extend(netlink.marked_routes().await?);
+    }
+    for (subnet, target) in routes {
         netlink.delete_route(subnet, target).await?;
     }
     forward_rules::remove()?;

@@ -1,5 +1,6 @@
 //! ADD: leases an address and connects the pod, or leaves nothing behind.
 
+use std::net::IpAddr;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -11,11 +12,12 @@ use rscni_plugin::types::{CNIResult, Interface, IpConfig, Route};
 
 use super::Fault;
 use super::request::Request;
-use crate::apply::pod::{self, Sandbox, Veth};
+use crate::apply::pod::{self, Assigned, Sandbox, Veth};
 use crate::apply::pods;
 use crate::ipam::host_local::HostLocal;
 use crate::ipam::store::Shared;
 use crate::model::calico;
+use crate::model::family::Family;
 use crate::model::host::FLANNEL_BRIDGE;
 use crate::model::lease::{Delegate, Lease, PodAddress, PodSetup};
 use crate::model::mac::Mac;
@@ -26,7 +28,7 @@ pub const SETTLE_PATIENCE: Duration = Duration::from_secs(30);
 const GROWTH_PATIENCE: Duration = Duration::from_secs(10);
 
 pub async fn add(request: &Request) -> Result<CNIResult> {
-    let lease = request.lease()?;
+    let mut lease = request.lease()?;
     let sandbox = request.sandbox()?;
     let ifname = &lease.attachment.ifname;
     if sandbox.netlink.device(ifname).await?.is_some() {
@@ -35,19 +37,26 @@ pub async fn add(request: &Request) -> Result<CNIResult> {
             "call DEL before another ADD, or choose another CNI_IFNAME",
         ));
     }
-    let (_lock, setup, address) = allocate(request, &lease).await?;
-    let subnet = setup
-        .subnets
-        .iter()
-        .find(|subnet| subnet.contains(address.0));
-    let subnet = subnet.filter(|_| setup.delegate.is_none());
+    let (_lock, setup, address) = allocate(request, &mut lease).await?;
+    let assign = |address: IpAddr| {
+        let subnet = setup.subnets.iter().find(|subnet| subnet.contains(address));
+        anyhow::Ok(match subnet.filter(|_| setup.delegate.is_none()) {
+            Some(subnet) => Assigned {
+                network: IpNetwork::new(address, subnet.prefix())?,
+                gateway: subnet.gateway(),
+            },
+            None => Assigned {
+                network: address.into(),
+                gateway: calico::GATEWAY,
+            },
+        })
+    };
     let veth = Veth {
         address,
-        gateway: subnet.map_or(calico::GATEWAY, |subnet| subnet.gateway()),
-        network: match subnet {
-            Some(subnet) => IpNetwork::new(address.0, subnet.prefix())?,
-            None => address.0.into(),
-        },
+        assigned: lease
+            .addresses(address)
+            .map(assign)
+            .collect::<Result<_>>()?,
         mtu: setup.mtu,
         lease: &lease,
     };
@@ -61,7 +70,7 @@ pub async fn add(request: &Request) -> Result<CNIResult> {
     result(request, &veth)
 }
 
-async fn allocate(request: &Request, lease: &Lease) -> Result<(Shared, PodSetup, PodAddress)> {
+async fn allocate(request: &Request, lease: &mut Lease) -> Result<(Shared, PodSetup, PodAddress)> {
     let Request { store, host, .. } = request;
     // With no bridge, flannel's leases are all from before a reboot.
     let flannel = HostLocal::find().filter(|_| if_nametoindex(FLANNEL_BRIDGE).is_ok());
@@ -118,12 +127,22 @@ fn allocate_by(request: &Request, delegate: &Delegate, lease: &Lease) -> Result<
 }
 
 fn full(setup: &PodSetup) -> Error {
-    let capacity: u128 = setup.subnets.iter().map(|s| s.pod_capacity()).sum();
+    let room = |subnets: &[Subnet]| {
+        subnets
+            .iter()
+            .map(|s| s.pod_capacity())
+            .fold(0, u128::saturating_add)
+    };
+    let by_family = Family::ALL
+        .map(|family| Subnet::only(family, &setup.subnets))
+        .into_iter();
+    let scarcest = by_family
+        .filter(|subnets| !subnets.is_empty())
+        .min_by_key(|subnets| room(subnets));
+    let subnets = scarcest.unwrap_or_default();
+    let capacity = room(&subnets);
     Fault::SubnetFull.error(
-        format!(
-            "all {capacity} addresses of {} are in use",
-            listed(&setup.subnets)
-        ),
+        format!("all {capacity} addresses of {} are in use", listed(subnets)),
         match setup.can_grow {
             true => "`overlayctl status` says why the agent has not claimed another block".into(),
             false => {
@@ -141,7 +160,7 @@ async fn connect(
 ) -> Result<()> {
     let lease = veth.lease;
     if let (Some(flannel), None) = (HostLocal::find(), &setup.delegate) {
-        flannel.mirror(veth.address, &lease.attachment, &setup.subnets)?;
+        flannel.mirror(veth.address, lease, &setup.subnets)?;
     }
     let device = veth.create(&request.host, sandbox).await?;
     // With no pins, the node is on the kernel path. The hooks go on while the veth is still down,
@@ -174,20 +193,24 @@ fn result(request: &Request, veth: &Veth) -> Result<CNIResult> {
             netns,
         ),
     ]);
-    result.ips.push(IpConfig {
-        interface: Some(result.interfaces.len() as u32 - 1),
-        address: veth.network.to_string().parse()?,
-        gateway: Some(veth.gateway),
-    });
-    result.routes.push(Route {
-        dst: Subnet::EVERYTHING_V4.to_string().parse()?,
-        gw: Some(veth.gateway),
-        mtu: None,
-        advmss: None,
-        priority: None,
-        table: None,
-        scope: None,
-    });
+    for &Assigned { network, gateway } in &veth.assigned {
+        result.ips.push(IpConfig {
+            interface: Some(result.interfaces.len() as u32 - 1),
+            address: network.to_string().parse()?,
+            gateway: Some(gateway),
+        });
+        result.routes.push(Route {
+            dst: Subnet::everything(Family::of(gateway))
+                .to_string()
+                .parse()?,
+            gw: Some(gateway),
+            mtu: None,
+            advmss: None,
+            priority: None,
+            table: None,
+            scope: None,
+        });
+    }
     result.dns = config.dns.clone().or(result.dns);
     Ok(result)
 }

@@ -1,5 +1,7 @@
 //! CHECK and STATUS. Neither changes anything.
 
+use std::net::IpAddr;
+
 use anyhow::{Result, bail};
 use rscni_plugin::error::Error;
 
@@ -7,10 +9,10 @@ use super::Fault;
 use super::remove::addresses_of;
 use super::request::Request;
 use crate::apply::pod;
-use crate::compile::tables::ipv4;
 use crate::kernel::maps::Tables;
 use crate::kernel::routes::Target;
-use crate::model::lease::{Attachment, PodAddress};
+use crate::model::family::Family;
+use crate::model::lease::{Lease, PodAddress};
 use crate::model::subnet::Subnet;
 
 pub async fn status(request: &Request) -> Result<()> {
@@ -24,7 +26,7 @@ pub async fn check(request: &Request) -> Result<()> {
     let attachment = request.attachment()?;
     let mut lock = request.store.share()?;
     lock.yield_turn();
-    let Some(&address) = addresses_of(request, &attachment).await?.first() else {
+    let Some(&first) = addresses_of(request, &attachment).await?.first() else {
         bail!(Error::NotExist(format!(
             "container {} has no lease for {}; call ADD",
             attachment.container_id, attachment.ifname
@@ -34,39 +36,44 @@ pub async fn check(request: &Request) -> Result<()> {
         let why = "CHECK needs prevResult; pass the result of ADD";
         bail!(Error::InvalidNetworkConfig(why.into()));
     };
-    let defect = match previous.ips.iter().any(|ip| ip.address.addr() == address.0) {
-        true => defect(request, &attachment, address).await?,
-        false => Some("is not in prevResult"),
+    let lease = Lease {
+        attachment,
+        ..request.store.lease(first).unwrap_or_default()
     };
-    match defect {
-        None => Ok(()),
-        Some(defect) => {
-            let message = format!("the pod with address {} {defect}", address.0);
+    for address in lease.addresses(first) {
+        let defect = match previous.ips.iter().any(|ip| ip.address.addr() == address) {
+            true => defect(request, &lease, first, address).await?,
+            false => Some("is not in prevResult"),
+        };
+        if let Some(defect) = defect {
+            let message = format!("the pod with address {address} {defect}");
             bail!(Fault::CheckFailed.error(message, "delete the pod, so that it is made again"))
         }
     }
+    Ok(())
 }
 
 async fn defect(
     request: &Request,
-    attachment: &Attachment,
-    address: PodAddress,
+    lease: &Lease,
+    first: PodAddress,
+    address: IpAddr,
 ) -> Result<Option<&'static str>> {
     let sandbox = request.sandbox()?.netlink;
     let mut devices = sandbox.devices().await?.into_iter();
-    let inside = devices.find(|device| device.name == attachment.ifname && device.is_up);
-    let outside = request.host.device(&address.host_device()).await?;
+    let inside = devices.find(|device| device.name == lease.attachment.ifname && device.is_up);
+    let outside = request.host.device(&first.host_device()).await?;
     let (Some(inside), Some(outside)) = (inside, outside.filter(|device| device.is_up)) else {
         return Ok(Some("has a veth that is gone or down"));
     };
-    if !inside.addresses.iter().any(|held| held.ip() == address.0) {
+    if !inside.addresses.iter().any(|held| held.ip() == address) {
         return Ok(Some("has lost its address"));
     }
     let mut routes = sandbox.routes_through(inside.index).await?.into_iter();
-    if !routes.any(|(destination, _)| destination == Subnet::EVERYTHING_V4) {
+    if !routes.any(|(destination, _)| destination == Subnet::everything(Family::of(address))) {
         return Ok(Some("has lost its default route"));
     }
-    let host_route = (Subnet::single(address.0), Target::Device(outside.index));
+    let host_route = (Subnet::single(address), Target::Device(outside.index));
     if !request
         .host
         .routes_through(outside.index)
@@ -77,10 +84,9 @@ async fn defect(
     }
     let pins = request.pins();
     if let Ok(tables) = Tables::open(&pins) {
-        let entry = tables.pods.get(&ipv4(address.0), 0);
-        if !entry.is_ok_and(|entry| entry.ifindex == outside.index)
-            || !pod::hooks(&outside, &request.store.lease(address).unwrap_or_default())
-                .all(|hook| hook.is_pinned(&pins))
+        let entry = tables.pods.get(address);
+        if entry.is_none_or(|entry| entry.ifindex != outside.index)
+            || !pod::hooks(&outside, lease).all(|hook| hook.is_pinned(&pins))
         {
             return Ok(Some("is not on the fast path"));
         }

@@ -110,6 +110,7 @@ impl Request {
             pod_name: argument("K8S_POD_NAME"),
             bandwidth_limited,
             netns: self.args.netns().cloned().unwrap_or_default(),
+            ipv6: None,
         })
     }
 

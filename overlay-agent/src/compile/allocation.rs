@@ -59,14 +59,22 @@ impl Taken {
         let addresses = cluster.nodes.values().flat_map(|node| &node.internal_ips);
         let addresses = addresses.filter_map(|text| text.trim().parse().ok().map(Subnet::single));
         Self(Subnet::union(
-            ranges.chain(addresses).chain(networks.services.clone()).chain(reserved_ranges().map(|(range, _)| range)),
+            ranges
+                .chain(addresses)
+                .chain(networks.services.clone())
+                .chain(reserved_ranges().map(|(range, _)| range)),
         ))
     }
 
     /// The last taken range that overlaps `block`.
     fn obstacle(&self, block: Subnet) -> Option<Subnet> {
-        let after = self.0.partition_point(|taken| taken.first() <= block.last());
-        self.0[..after].last().copied().filter(|taken| taken.overlaps(block))
+        let after = self
+            .0
+            .partition_point(|taken| taken.first() <= block.last());
+        self.0[..after]
+            .last()
+            .copied()
+            .filter(|taken| taken.overlaps(block))
     }
 
     pub fn is_free(&self, block: Subnet) -> bool {
@@ -74,9 +82,15 @@ impl Taken {
     }
 
     /// It steps over a taken range at once, since an IPv6 one may hold more blocks than can be counted.
-    pub fn free_blocks<'a>(&'a self, pool: &'a [Subnet], prefix: u8) -> impl Iterator<Item = Subnet> + 'a {
+    pub fn free_blocks<'a>(
+        &'a self,
+        pool: &'a [Subnet],
+        prefix: u8,
+    ) -> impl Iterator<Item = Subnet> + 'a {
         let blocks = pool.iter().flat_map(move |range| {
-            let next = move |&block: &Subnet| range.next_block(prefix, Some(self.obstacle(block).unwrap_or(block).last()));
+            let next = move |&block: &Subnet| {
+                range.next_block(prefix, Some(self.obstacle(block).unwrap_or(block).last()))
+            };
             std::iter::successors(range.next_block(prefix, None), next)
         });
         blocks.filter(|&block| self.is_free(block))
@@ -95,8 +109,17 @@ pub fn fitting_prefix(pool: &[Subnet], nodes: usize) -> u8 {
 impl Situation<'_> {
     /// A node has blocks in each family that has a pool.
     pub fn next_step(&self) -> Step {
-        let own = self.cluster.claims.values().filter(|claim| claim.belongs_to(self.node));
-        let ranges = self.networks.pods.iter().copied().chain(own.map(|claim| claim.subnet));
+        let own = self
+            .cluster
+            .claims
+            .values()
+            .filter(|claim| claim.belongs_to(self.node));
+        let ranges = self
+            .networks
+            .pods
+            .iter()
+            .copied()
+            .chain(own.map(|claim| claim.subnet));
         let mut families: BTreeSet<Family> = ranges.map(Subnet::family).collect();
         if families.is_empty() {
             families.insert(Family::V4);
@@ -111,14 +134,20 @@ impl Situation<'_> {
     }
 
     fn claims(&self, family: Family) -> impl Iterator<Item = &Claim> + Clone {
-        self.cluster.claims.values().filter(move |claim| claim.subnet.family() == family)
+        self.cluster
+            .claims
+            .values()
+            .filter(move |claim| claim.subnet.family() == family)
     }
 
     pub fn next_step_in(&self, family: Family) -> Step {
         let claims = self.claims(family);
         let own = claims.clone().filter(|claim| claim.belongs_to(self.node));
         let (held, pending): (Vec<&Claim>, Vec<&Claim>) = own.partition(|claim| claim.confirmed);
-        let capacity: u128 = held.iter().map(|claim| claim.subnet.pod_capacity()).fold(0, u128::saturating_add);
+        let capacity: u128 = held
+            .iter()
+            .map(|claim| claim.subnet.pod_capacity())
+            .fold(0, u128::saturating_add);
         let is_held = |pod: &&IpAddr| held.iter().any(|claim| claim.subnet.contains(**pod));
         let needs_block = self.pods.iter().filter(is_held).count() as u128 >= capacity;
 
@@ -189,7 +218,10 @@ impl Situation<'_> {
         // Waiting nodes each try another block, and a second block never takes a node's only one.
         let place = waiting.iter().position(|node| node.name == self.node.name);
         let place = place.unwrap_or(waiting.len());
-        let smaller = block_sizes(family).iter().copied().filter(|&size| chosen.is_none() && size > preferred);
+        let smaller = block_sizes(family)
+            .iter()
+            .copied()
+            .filter(|&size| chosen.is_none() && size > preferred);
         let sizes = [preferred].into_iter().chain(smaller);
         let choice = sizes.clone().find_map(|prefix| {
             let enough = free(prefix)

@@ -11,6 +11,7 @@ use crate::model::problem::Problem;
 use crate::model::subnet::Subnet;
 
 pub const NO_POD_CIDR: &str = "NoPodCIDR";
+pub const NO_CLAIM: &str = "NoSubnetClaim";
 
 pub struct Assignment<'a> {
     pub source: SubnetSource,
@@ -63,14 +64,15 @@ impl<'a> Assignment<'a> {
             _ => self.held.get(name.as_str()).cloned().unwrap_or_default(),
         };
         // Calico's IPv6 pools are not followed.
-        subnets.retain(|subnet| self.source != SubnetSource::Calico || subnet.family() == Family::V4);
+        subnets
+            .retain(|subnet| self.source != SubnetSource::Calico || subnet.family() == Family::V4);
         if let Some((subnet, range)) = subnets.iter().find_map(|&s| Some((s, reserved_range(s)?))) {
             let message = format!("node {name}'s subnet {subnet} overlaps the {range} range");
             return Err(Problem::error("BadPodCIDR", message, replace_subnet(name)));
         }
         if subnets.is_empty() && self.source == SubnetSource::Allocate {
             return Err(Problem::error(
-                "NoSubnetClaim",
+                NO_CLAIM,
                 format!("node {name} has not claimed a subnet yet"),
                 format!("if this lasts, read the log and events of the agent on {name}"),
             ));

@@ -45,7 +45,9 @@ impl Usage {
 }
 
 pub fn room(pool: &[Subnet], prefix: u8) -> u128 {
-    pool.iter().map(|range| range.room_for(prefix)).fold(0, u128::saturating_add)
+    pool.iter()
+        .map(|range| range.room_for(prefix))
+        .fold(0, u128::saturating_add)
 }
 
 /// The sizes that would give each of `nodes` a subnet, for a message.

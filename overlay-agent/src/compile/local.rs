@@ -18,7 +18,6 @@ use crate::model::plan::{End, Local, Networks, Nic, Peer, Tunnel};
 use crate::model::problem::Problem;
 use crate::model::subnet::listed;
 
-
 /// The settings of the flannel or Calico that ran here: as saved, else from its device, else from
 /// its annotations.
 pub fn predecessor(host: &Host, node: Option<&Node>, source: SubnetSource) -> Option<Predecessor> {
@@ -50,7 +49,9 @@ pub fn predecessor(host: &Host, node: Option<&Node>, source: SubnetSource) -> Op
         let is_first_run = !host.devices.iter().any(Device::is_our_tunnel);
         let node =
             node.filter(|n| is_first_run && !n.runs_overlay && source != SubnetSource::Calico)?;
-        let data = Family::ALL.into_iter().find_map(|family| BackendData::parse(node.annotation(flannel::keys(family).backend_data)?).ok())?;
+        let data = Family::ALL.into_iter().find_map(|family| {
+            BackendData::parse(node.annotation(flannel::keys(family).backend_data)?).ok()
+        })?;
         let mut predecessor = Predecessor::default();
         predecessor.tunnel.vni = Some(Vni::new(data.vni?).filter(|&vni| vni != Vni::FLANNEL)?);
         Some(predecessor)
@@ -80,14 +81,30 @@ pub struct Draft<'a> {
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(config: &'a Config, node: &'a Node, host: &Host, wire: Wire, predecessor: Option<Predecessor>) -> Result<Self, Problem> {
-        let mut draft = Self { config, node, wire, predecessor, nics: Vec::new() };
+    pub fn new(
+        config: &'a Config,
+        node: &'a Node,
+        host: &Host,
+        wire: Wire,
+        predecessor: Option<Predecessor>,
+    ) -> Result<Self, Problem> {
+        let mut draft = Self {
+            config,
+            node,
+            wire,
+            predecessor,
+            nics: Vec::new(),
+        };
         let has_ipv4 = internal_ips(node).map_or(true, |own| own[0].is_ipv4());
         match draft.find_nic(Family::V4, &config.nic, host) {
             Ok(first) => {
                 // Flags that chose one NIC must not leave a second tunnel on another.
-                let is_allowed = |(nic, _): &(Nic, IpAddr)| config.nic.is_empty() || nic.index == first.0.index;
-                let second = draft.find_nic(Family::V6, &NicChoice::default(), host).ok().filter(is_allowed);
+                let is_allowed =
+                    |(nic, _): &(Nic, IpAddr)| config.nic.is_empty() || nic.index == first.0.index;
+                let second = draft
+                    .find_nic(Family::V6, &NicChoice::default(), host)
+                    .ok()
+                    .filter(is_allowed);
                 draft.nics = [first].into_iter().chain(second).collect();
             }
             Err(problem) if has_ipv4 && config.nic.is_empty() => return Err(problem),
@@ -99,13 +116,23 @@ impl<'a> Draft<'a> {
         Ok(draft)
     }
 
-    fn find_nic(&self, family: Family, choice: &NicChoice, host: &Host) -> Result<(Nic, IpAddr), Problem> {
+    fn find_nic(
+        &self,
+        family: Family,
+        choice: &NicChoice,
+        host: &Host,
+    ) -> Result<(Nic, IpAddr), Problem> {
         let (node, keys) = (self.node, flannel::keys(family));
         let of_family = |address: &IpAddr| family.has(*address);
         let inherited = self.predecessor.and_then(|predecessor| predecessor.address);
         // flannel finds an IPv6 address on the NIC even where the Node has none.
-        let is_unlisted = family == Family::V6 && !internal_ips(node).iter().flatten().any(of_family);
-        let published = || optional_address(node, keys.public_ip, family).ok()?.filter(|_| is_unlisted);
+        let is_unlisted =
+            family == Family::V6 && !internal_ips(node).iter().flatten().any(of_family);
+        let published = || {
+            optional_address(node, keys.public_ip, family)
+                .ok()?
+                .filter(|_| is_unlisted)
+        };
         let hints = nic::Hints {
             annotated: optional_address(node, keys.node_public_ip, family)?,
             public: self.config.public_ips.iter().copied().find(of_family),
@@ -121,7 +148,12 @@ impl<'a> Draft<'a> {
         self.nics.iter().map(|&(_, public)| public).collect()
     }
 
-    pub fn finish(&self, member: Peer, networks: Networks, cluster: &Cluster) -> Result<Local, Problem> {
+    pub fn finish(
+        &self,
+        member: Peer,
+        networks: Networks,
+        cluster: &Cluster,
+    ) -> Result<Local, Problem> {
         let wire = self.wire;
         let tunnel = |((nic, public), end): (&(Nic, IpAddr), &End)| Tunnel {
             device: device_name(wire.source, wire.vni, end.underlay()),
@@ -130,7 +162,10 @@ impl<'a> Draft<'a> {
             public_address: *public,
         };
         let tunnels: Vec<Tunnel> = self.nics.iter().zip(&member.ends).map(tunnel).collect();
-        let pods = member.tunnel_addresses.iter().map(|&address| Family::of(address));
+        let pods = member
+            .tunnel_addresses
+            .iter()
+            .map(|&address| Family::of(address));
         let smallest = pods.max().unwrap_or(Family::V4).smallest_mtu();
         let mut mtu = u32::MAX;
         for tunnel in &tunnels {
@@ -189,18 +224,28 @@ impl<'a> Draft<'a> {
         ))
     }
 
-    fn annotations(&self, tunnels: &[Tunnel], addresses: &[IpAddr], mtu: u32) -> BTreeMap<String, String> {
+    fn annotations(
+        &self,
+        tunnels: &[Tunnel],
+        addresses: &[IpAddr],
+        mtu: u32,
+    ) -> BTreeMap<String, String> {
         let (wire, first) = (self.wire, &tunnels[0]);
         let mut annotations: BTreeMap<_, _> = match wire.source {
             SubnetSource::Calico => [
-                (calico::ADDRESS, format!("{}/{}", first.public_address, first.nic.prefix)),
+                (
+                    calico::ADDRESS,
+                    format!("{}/{}", first.public_address, first.nic.prefix),
+                ),
                 (calico::TUNNEL_ADDRESS, listed(addresses)),
                 (calico::TUNNEL_MAC, first.mac.to_string()),
             ]
             .map(|(key, value)| (key.to_owned(), value))
             .into(),
             _ => (tunnels.iter())
-                .flat_map(|tunnel| flannel::annotations(tunnel.public_address, wire.vni, tunnel.mac))
+                .flat_map(|tunnel| {
+                    flannel::annotations(tunnel.public_address, wire.vni, tunnel.mac)
+                })
                 .collect(),
         };
         if wire.direct_routing {

@@ -42,28 +42,47 @@ impl Wire {
             source,
             vni: chosen.vni.unwrap_or(vni),
             port: chosen.port.unwrap_or(port),
-            direct_routing: config.direct_routing || match source {
-                SubnetSource::Calico => cluster.calico_pools.values().any(|pool| pool.cross_subnet),
-                _ => cluster.declared.as_ref().is_some_and(|declared| declared.direct_routing),
-            },
+            direct_routing: config.direct_routing
+                || match source {
+                    SubnetSource::Calico => {
+                        cluster.calico_pools.values().any(|pool| pool.cross_subnet)
+                    }
+                    _ => cluster
+                        .declared
+                        .as_ref()
+                        .is_some_and(|declared| declared.direct_routing),
+                },
             advertise_external_ip: config.advertise_external_ip,
         }
     }
 }
 
 /// This node. Its annotations are ours to rewrite, so a bad one is no problem; a good MAC is kept.
-pub fn local(node: &Node, assignment: &Assignment, endpoints: &[IpAddr], host: &Host) -> Result<Peer, Problem> {
+pub fn local(
+    node: &Node,
+    assignment: &Assignment,
+    endpoints: &[IpAddr],
+    host: &Host,
+) -> Result<Peer, Problem> {
     let subnets = assignment.of(node)?;
     if assignment.source == SubnetSource::Calico {
         let address = calico_tunnel_address(node).or(host.footprint.tunnel_address);
         let mac = calico_mac(node).unwrap_or_else(|_| Mac::for_calico_node(&node.name));
-        return Ok(calico_member(node, subnets, End::new(endpoints[0], mac), address));
+        return Ok(calico_member(
+            node,
+            subnets,
+            End::new(endpoints[0], mac),
+            address,
+        ));
     }
     let end = |&address: &IpAddr| {
         let kept_mac = (node.annotation(flannel::keys(Family::of(address)).backend_data))
             .filter(|_| node.has_flannel_annotations())
             .and_then(|json| BackendData::parse(json).ok()?.vtep_mac);
-        End::new(address, kept_mac.unwrap_or_else(|| Mac::for_node(&node.name)))
+        End::new(
+            address,
+            kept_mac.unwrap_or_else(|| Mac::for_node(&node.name)),
+        )
     };
     let ends = needed_ends(endpoints.iter().map(end).collect(), &subnets);
     Ok(member(node, subnets, ends))
@@ -78,7 +97,12 @@ fn needed_ends(mut ends: Vec<End>, subnets: &[Subnet]) -> Vec<End> {
     ends
 }
 
-pub fn peer(node: &Node, assignment: &Assignment, wire: Wire, cluster: &Cluster) -> Result<Peer, Problem> {
+pub fn peer(
+    node: &Node,
+    assignment: &Assignment,
+    wire: Wire,
+    cluster: &Cluster,
+) -> Result<Peer, Problem> {
     let takes_direct = match node.runs_overlay {
         true => node.annotation(node::DIRECT_ROUTING) == Some("true"),
         false => !node.is_windows,
@@ -89,25 +113,33 @@ pub fn peer(node: &Node, assignment: &Assignment, wire: Wire, cluster: &Cluster)
     })
 }
 
-fn tunnelled_peer(node: &Node, assignment: &Assignment, wire: Wire, cluster: &Cluster) -> Result<Peer, Problem> {
+fn tunnelled_peer(
+    node: &Node,
+    assignment: &Assignment,
+    wire: Wire,
+    cluster: &Cluster,
+) -> Result<Peer, Problem> {
     let name = &node.name;
-    let subnets = assignment.of(node).map_err(|problem| match wire.source {
-        SubnetSource::Allocate if node.runs_flannel() || node.is_windows => Problem::error(
-            "FlannelPeerCannotReachClaims",
-            format!("node {name} uses flannel, which routes by podCIDR alone and cannot reach allocated subnets"),
-            format!("run overlay on {name}; for Windows, use podCIDRs, as `overlayctl plan` shows"),
-        ),
-        _ => problem,
-    })?;
+    if wire.source == SubnetSource::Allocate && (node.runs_flannel() || node.is_windows) {
+        return Err(cannot_reach_claims(name));
+    }
+    let subnets = assignment.of(node)?;
     check_port(node, wire)?;
     if wire.source == SubnetSource::Calico {
         check_calico_pools(node, &subnets, cluster)?;
         let endpoint = match node.annotation(calico::ADDRESS) {
-            Some(cidr) => annotated_address(node, calico::ADDRESS, cidr.split('/').next(), Family::V4)?,
+            Some(cidr) => {
+                annotated_address(node, calico::ADDRESS, cidr.split('/').next(), Family::V4)?
+            }
             None => internal_ips(node)?[0],
         };
         let (mac, address) = (calico_mac(node)?, calico_tunnel_address(node));
-        return Ok(calico_member(node, subnets, End::new(endpoint, mac), address));
+        return Ok(calico_member(
+            node,
+            subnets,
+            End::new(endpoint, mac),
+            address,
+        ));
     }
     let ends = match node.has_flannel_annotations() {
         true => announced_ends(node, wire.vni)?,
@@ -116,6 +148,16 @@ fn tunnelled_peer(node: &Node, assignment: &Assignment, wire: Wire, cluster: &Cl
         false => needed_ends(expected_ends(node, wire)?, &subnets),
     };
     Ok(member(node, subnets, ends))
+}
+
+pub fn cannot_reach_claims(name: &str) -> Problem {
+    Problem::error(
+        "FlannelPeerCannotReachClaims",
+        format!(
+            "node {name} uses flannel, which routes by podCIDR alone and cannot reach allocated subnets"
+        ),
+        format!("run overlay on {name}; for Windows, use podCIDRs, as `overlayctl plan` shows"),
+    )
 }
 
 fn member(node: &Node, subnets: Vec<Subnet>, mut ends: Vec<End>) -> Peer {
@@ -140,7 +182,12 @@ fn member(node: &Node, subnets: Vec<Subnet>, mut ends: Vec<End>) -> Peer {
     }
 }
 
-fn calico_member(node: &Node, mut subnets: Vec<Subnet>, end: End, tunnel_address: Option<IpAddr>) -> Peer {
+fn calico_member(
+    node: &Node,
+    mut subnets: Vec<Subnet>,
+    end: End,
+    tunnel_address: Option<IpAddr>,
+) -> Peer {
     let is_routed = |address: &IpAddr| subnets.iter().any(|subnet| subnet.contains(*address));
     let unrouted = tunnel_address.filter(|address| !is_routed(address));
     subnets.extend(unrouted.map(Subnet::single));
@@ -174,7 +221,9 @@ pub fn internal_ips(node: &Node) -> Result<Vec<IpAddr>, Problem> {
 
 fn unicast(text: &str) -> Option<IpAddr> {
     let address: IpAddr = text.trim().parse().ok()?;
-    reserved_range(Subnet::single(address)).is_none().then_some(address)
+    reserved_range(Subnet::single(address))
+        .is_none()
+        .then_some(address)
 }
 
 fn bad_annotation(node: &Node, key: &str, why: &str) -> Problem {
@@ -186,7 +235,12 @@ fn bad_annotation(node: &Node, key: &str, why: &str) -> Problem {
     )
 }
 
-fn annotated_address(node: &Node, key: &str, text: Option<&str>, family: Family) -> Result<IpAddr, Problem> {
+fn annotated_address(
+    node: &Node,
+    key: &str,
+    text: Option<&str>,
+    family: Family,
+) -> Result<IpAddr, Problem> {
     let text = text.unwrap_or_default();
     let why = || format!("{text:?} is not a unicast {family} address");
     let address = unicast(text).filter(|&address| family.has(address));
@@ -196,11 +250,16 @@ fn annotated_address(node: &Node, key: &str, text: Option<&str>, family: Family)
 /// An address that the operator may have set on the Node.
 pub fn optional_address(node: &Node, key: &str, family: Family) -> Result<Option<IpAddr>, Problem> {
     let text = node.annotation(key).filter(|text| !text.is_empty());
-    text.map(|text| annotated_address(node, key, Some(text), family)).transpose()
+    text.map(|text| annotated_address(node, key, Some(text), family))
+        .transpose()
 }
 
 /// The address that the Node tells peers to send to, if it is not the NIC's own.
-pub fn advertised_address(node: &Node, family: Family, wire: Wire) -> Result<Option<IpAddr>, Problem> {
+pub fn advertised_address(
+    node: &Node,
+    family: Family,
+    wire: Wire,
+) -> Result<Option<IpAddr>, Problem> {
     let keys = flannel::keys(family);
     let mut external = node.external_ips.iter().filter_map(|text| unicast(text));
     let external = external.find(|&address| wire.advertise_external_ip && family.has(address));
@@ -213,7 +272,11 @@ fn expected_ends(node: &Node, wire: Wire) -> Result<Vec<End>, Problem> {
     let (internal, mac) = (internal_ips(node), Mac::for_node(&node.name));
     let mut ends = Vec::new();
     for family in Family::ALL {
-        let own = internal.iter().flatten().copied().find(|&address| family.has(address));
+        let own = internal
+            .iter()
+            .flatten()
+            .copied()
+            .find(|&address| family.has(address));
         let address = advertised_address(node, family, wire)?.or(own);
         ends.extend(address.map(|address| End::new(address, mac)));
     }
@@ -226,12 +289,18 @@ fn expected_ends(node: &Node, wire: Wire) -> Result<Vec<End>, Problem> {
 fn announced_ends(node: &Node, vni: Vni) -> Result<Vec<End>, Problem> {
     let is_announced = |family| {
         let keys = flannel::keys(family);
-        let mut values = [keys.public_ip, keys.backend_data].into_iter().filter_map(|key| node.annotation(key));
+        let mut values = [keys.public_ip, keys.backend_data]
+            .into_iter()
+            .filter_map(|key| node.annotation(key));
         values.any(|value| !["", "null"].contains(&value))
     };
     let has_v6 = is_announced(Family::V6);
-    let families = Family::ALL.into_iter().filter(|&family| family.pick(is_announced(family) || !has_v6, has_v6));
-    families.map(|family| announcement(node, family, vni)).collect()
+    let families = Family::ALL
+        .into_iter()
+        .filter(|&family| family.pick(is_announced(family) || !has_v6, has_v6));
+    families
+        .map(|family| announcement(node, family, vni))
+        .collect()
 }
 
 fn announcement(node: &Node, family: Family, vni: Vni) -> Result<End, Problem> {
@@ -248,7 +317,12 @@ fn announcement(node: &Node, family: Family, vni: Vni) -> Result<End, Problem> {
             format!("run overlay, or flannel with the vxlan backend, on {name}"),
         ));
     }
-    let endpoint = annotated_address(node, keys.public_ip, node.annotation(keys.public_ip), family)?;
+    let endpoint = annotated_address(
+        node,
+        keys.public_ip,
+        node.annotation(keys.public_ip),
+        family,
+    )?;
     let data = BackendData::parse(text(keys.backend_data))
         .map_err(|why| bad_annotation(node, keys.backend_data, &why))?;
     if let Some(theirs) = data.vni.filter(|&theirs| theirs != u64::from(vni.get())) {
@@ -260,7 +334,10 @@ fn announcement(node: &Node, family: Family, vni: Vni) -> Result<End, Problem> {
             vni.get().into(),
         ));
     }
-    Ok(End::new(endpoint, data.vtep_mac.ok_or_else(|| not_ready(name))?))
+    Ok(End::new(
+        endpoint,
+        data.vtep_mac.ok_or_else(|| not_ready(name))?,
+    ))
 }
 
 fn not_ready(name: &str) -> Problem {

@@ -56,7 +56,7 @@ pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
         .and_then(|node| Draft::new(config, node, host, wire, predecessor));
     plan.problems.extend(draft.as_ref().err().cloned());
 
-    let mut owners = Owners::new(host, &networks.services);
+    let mut owners = Owners::new(host, &networks, cluster);
     for node in by_seniority(cluster) {
         let is_local = node.name == config.node_name;
         let member = match (is_local, &draft) {

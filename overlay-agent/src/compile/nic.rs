@@ -25,13 +25,21 @@ pub struct Hints {
     pub inherited: Option<IpAddr>,
 }
 
-pub fn choose(family: Family, choice: &NicChoice, hints: Hints, node: &Node, host: &Host) -> Result<Nic, Problem> {
+pub fn choose(
+    family: Family,
+    choice: &NicChoice,
+    hints: Hints,
+    node: &Node,
+    host: &Host,
+) -> Result<Nic, Problem> {
     let internal_ips = member::internal_ips(node);
     let own = internal_ips.as_deref().unwrap_or_default();
     let mut candidates: Vec<Candidate> = (host.devices.iter())
         .filter(|device| !device.belongs_to_a_pod_network())
         .flat_map(|device| device.addresses.iter().map(move |a| (device, a.ip())))
-        .filter(|(_, address)| family.has(*address) && reserved_range(Subnet::single(*address)).is_none())
+        .filter(|(_, address)| {
+            family.has(*address) && reserved_range(Subnet::single(*address)).is_none()
+        })
         .collect();
     // The Node's own address goes first, so a floating one is never taken in its place.
     let rank = |address: &IpAddr| own.iter().position(|ip| ip == address);

@@ -5,11 +5,13 @@ use std::net::IpAddr;
 use std::rc::Rc;
 
 use super::assignment::replace_subnet;
+use super::member::internal_ips;
+use crate::model::cluster::Cluster;
 use crate::model::family::Family;
 use crate::model::flannel;
 use crate::model::host::Host;
 use crate::model::mac::Mac;
-use crate::model::plan::{End, Peer};
+use crate::model::plan::{End, Networks, Peer};
 use crate::model::problem::Problem;
 use crate::model::subnet::Subnet;
 
@@ -20,14 +22,26 @@ pub struct Owners<'a> {
     /// Disjoint, and keyed by first address. Borrowed addresses, which nest, are left out.
     subnets: BTreeMap<IpAddr, (Subnet, Rc<str>)>,
     endpoints: BTreeMap<IpAddr, Rc<str>>,
+    /// Those outside a declared pod network. No subnet may hold one, whichever node is older.
+    internal_ips: BTreeMap<IpAddr, &'a str>,
     macs: BTreeMap<(Family, Mac), Rc<str>>,
 }
 
 impl<'a> Owners<'a> {
-    pub fn new(host: &'a Host, services: &'a [Subnet]) -> Self {
+    pub fn new(host: &'a Host, networks: &'a Networks, cluster: &'a Cluster) -> Self {
+        let pods = &networks.pods;
+        let addresses = cluster.nodes.values().flat_map(|node| {
+            let addresses = internal_ips(node).into_iter().flatten();
+            addresses.map(|address| (address, node.name.as_str()))
+        });
+        let is_outside =
+            |address| !pods.is_empty() && !pods.iter().any(|range| range.contains(address));
         Self {
             underlay: host.underlay(),
-            services,
+            services: &networks.services,
+            internal_ips: addresses
+                .filter(|&(address, _)| is_outside(address))
+                .collect(),
             subnets: BTreeMap::new(),
             endpoints: BTreeMap::new(),
             macs: BTreeMap::new(),
@@ -44,16 +58,16 @@ impl<'a> Owners<'a> {
         }
         let name: Rc<str> = node.name.as_str().into();
         for end in &node.ends {
-        self.macs.insert((end.underlay(), end.mac), name.clone());
-        // A replaced machine often comes back under a new name while its old Node lingers.
-        if let Some(other) = self.endpoints.insert(end.address, name.clone()) {
-            warn(Problem::warning(
-                "DuplicateNodeAddress",
-                format!("nodes {other} and {name} both have {}", end.address),
-                "delete the Node that no longer exists, or give each its own address with the \
+            self.macs.insert((end.underlay(), end.mac), name.clone());
+            // A replaced machine often comes back under a new name while its old Node lingers.
+            if let Some(other) = self.endpoints.insert(end.address, name.clone()) {
+                warn(Problem::warning(
+                    "DuplicateNodeAddress",
+                    format!("nodes {other} and {name} both have {}", end.address),
+                    "delete the Node that no longer exists, or give each its own address with the \
                  kubelet's --node-ip",
-            ));
-        }
+                ));
+            }
         }
         for &subnet in node.subnets.iter().filter(|subnet| subnet.host_bits() > 0) {
             self.subnets.insert(subnet.first(), (subnet, name.clone()));
@@ -90,10 +104,20 @@ impl<'a> Owners<'a> {
                 format!("overlaps {theirs} of node {owner}"),
             );
         }
-        let mut inside = self.endpoints.range(subnet.first()..=subnet.last());
-        let own = node.ends.iter().find(|end| subnet.contains(end.address));
-        let own = own.map(|end| (end.address, name.as_str()));
-        match own.or_else(|| inside.next().map(|(&address, owner)| (address, &**owner))) {
+        let range = subnet.first()..=subnet.last();
+        let own = node.ends.iter().map(|end| (&end.address, name.as_str()));
+        let mut inside = (own.filter(|(address, _)| range.contains(address)))
+            .chain(
+                self.endpoints
+                    .range(range.clone())
+                    .map(|(address, owner)| (address, &**owner)),
+            )
+            .chain(
+                self.internal_ips
+                    .range(range.clone())
+                    .map(|(address, owner)| (address, *owner)),
+            );
+        match inside.next() {
             Some((address, owner)) => {
                 let clash = format!("holds {address}, the address of node {owner}");
                 refuse("SubnetOverlapsHost", clash)

@@ -14,7 +14,8 @@ pub fn fit(plan: &mut Plan) {
         let outcome = pair(local, peer);
         let is_reachable = outcome.is_ok();
         let problem = outcome.unwrap_or_else(Some);
-        plan.problems.extend(problem.map(|problem| problem.of_peer(&peer.name)));
+        plan.problems
+            .extend(problem.map(|problem| problem.of_peer(&peer.name)));
         is_reachable
     });
 }
@@ -22,7 +23,8 @@ pub fn fit(plan: &mut Plan) {
 /// Fails if nothing reaches the peer. Otherwise it may return a family that does not.
 fn pair(local: &Local, peer: &mut Peer) -> Result<Option<Problem>, Problem> {
     let (name, theirs) = (&peer.name, peer.ends[0].underlay());
-    peer.ends.retain(|end| local.tunnel_over(end.underlay()).is_some());
+    peer.ends
+        .retain(|end| local.tunnel_over(end.underlay()).is_some());
     if peer.ends.is_empty() {
         let ours = local.tunnel().underlay();
         return Err(Problem::error(
@@ -32,10 +34,16 @@ fn pair(local: &Local, peer: &mut Peer) -> Result<Option<Problem>, Problem> {
         ));
     }
     // flannel carries each family over that family alone.
-    let is_carried = |family| !peer.runs_flannel || peer.ends.iter().any(|end| end.underlay() == family);
-    let had_ipv6 = peer.subnets.iter().any(|subnet| subnet.family() == Family::V6);
+    let is_carried =
+        |family| !peer.runs_flannel || peer.ends.iter().any(|end| end.underlay() == family);
+    let had_ipv6 = peer
+        .subnets
+        .iter()
+        .any(|subnet| subnet.family() == Family::V6);
     peer.subnets.retain(|subnet| is_carried(subnet.family()));
-    peer.tunnel_addresses.retain(|&address| is_carried(Family::of(address)) && local.has_pods_in(Family::of(address)));
+    peer.tunnel_addresses.retain(|&address| {
+        is_carried(Family::of(address)) && local.has_pods_in(Family::of(address))
+    });
 
     let lacks = |family: &Family| !peer.subnets.iter().any(|subnet| subnet.family() == *family);
     let missing: Vec<Family> = local.pod_families().filter(lacks).collect();
@@ -47,15 +55,27 @@ fn pair(local: &Local, peer: &mut Peer) -> Result<Option<Problem>, Problem> {
     let (cause, fix) = match had_ipv6 && peer.runs_flannel {
         true => (
             format!("node {name} runs flannel, which needs an {missing} tunnel for {missing} pods"),
-            format!("give both nodes an {missing} InternalIP and enable {missing} in flannel, or run overlay on {name}"),
+            format!(
+                "give both nodes an {missing} InternalIP and enable {missing} in flannel, or run overlay on {name}"
+            ),
         ),
         false => (
             format!("node {name} has no {missing} subnet"),
-            format!("delete Node {name} and let it register again, so that it gets a range of each family"),
+            format!(
+                "delete Node {name} and let it register again, so that it gets a range of each family"
+            ),
         ),
     };
     match local.pod_families().find(|family| !lacks(family)) {
-        Some(other) => Ok(Some(Problem::warning("FamilyMissing", format!("{cause}, so its pods are reached over {other} only"), fix))),
-        None => Err(Problem::error("FamilyMissing", format!("{cause}, so its pods cannot be reached"), fix)),
+        Some(other) => Ok(Some(Problem::warning(
+            "FamilyMissing",
+            format!("{cause}, so its pods are reached over {other} only"),
+            fix,
+        ))),
+        None => Err(Problem::error(
+            "FamilyMissing",
+            format!("{cause}, so its pods cannot be reached"),
+            fix,
+        )),
     }
 }

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::allocation::{Situation, Step, Taken, fitting_prefix};
-use super::assignment::{Assignment, NO_POD_CIDR, pod_cidrs};
+use super::assignment::{Assignment, NO_CLAIM, NO_POD_CIDR, pod_cidrs};
 use super::{capacity, member, networks};
 use crate::model::cluster::{Claim, Cluster};
 use crate::model::config::{Addressing, SubnetSource};
@@ -50,7 +50,10 @@ impl Preview {
     pub fn of(asked: &Addressing, cluster: &Cluster) -> Result<Self, Problem> {
         let mut problems = cluster.problems.clone();
         let networks = networks::resolve(asked, cluster, &mut problems);
-        let mut allocated = Cluster { is_offline: false, ..cluster.clone() };
+        let mut allocated = Cluster {
+            is_offline: false,
+            ..cluster.clone()
+        };
         let shortages: Vec<Problem> = (Family::ALL.into_iter())
             .filter_map(|family| simulate_allocation(asked, &mut allocated, &networks, family))
             .collect();
@@ -67,6 +70,11 @@ impl Preview {
             let subnets = assignment.of(node).unwrap_or_else(|problem| {
                 match problem.code.as_str() {
                     NO_POD_CIDR => lacking.push(node),
+                    NO_CLAIM if node.is_windows => {
+                        problems.push(member::cannot_reach_claims(&node.name).of_peer(&node.name));
+                    }
+                    // The shortage has its own problem.
+                    NO_CLAIM => {}
                     _ => problems.push(problem.of_peer(&node.name)),
                 }
                 Vec::new()
@@ -78,7 +86,10 @@ impl Preview {
             );
             nodes.push(NodePreview {
                 name: node.name.clone(),
-                pods: Subnet::primary(&subnets).iter().map(|&s| assignment.source.pods_in(s)).sum(),
+                pods: Subnet::primary(&subnets)
+                    .iter()
+                    .map(|&s| assignment.source.pods_in(s))
+                    .sum(),
                 if_allocated: None,
                 subnets,
             });
@@ -86,7 +97,10 @@ impl Preview {
         if let Some(Err(problem)) = lacking.first().map(|node| pod_cidrs(node)) {
             problems.push(capacity::explain(problem, &networks, cluster));
             let primary = Subnet::primary(&networks.pods);
-            let claims = allocated.claims.values().filter(|claim| primary.iter().any(|range| range.covers(claim.subnet)));
+            let claims = allocated
+                .claims
+                .values()
+                .filter(|claim| primary.iter().any(|range| range.covers(claim.subnet)));
             let claims: BTreeMap<_, _> = claims.map(|claim| (&claim.node, claim.subnet)).collect();
             for node in &mut nodes {
                 node.if_allocated = claims.get(&node.name).copied();
@@ -105,7 +119,12 @@ impl Preview {
 }
 
 /// Gives every Linux node its first block of a family, and returns what stopped any.
-fn simulate_allocation(asked: &Addressing, after: &mut Cluster, networks: &Networks, family: Family) -> Option<Problem> {
+fn simulate_allocation(
+    asked: &Addressing,
+    after: &mut Cluster,
+    networks: &Networks,
+    family: Family,
+) -> Option<Problem> {
     let claims = after.claims.items.get_or_insert_default().values();
     let claims = claims.filter(|claim| claim.subnet.family() == family);
     let served: BTreeSet<String> = claims.map(|claim| claim.node.clone()).collect();
@@ -133,10 +152,7 @@ fn simulate_allocation(asked: &Addressing, after: &mut Cluster, networks: &Netwo
     // All waiting nodes pick the same size, and take the free blocks in the order of their names.
     if let Some(Step::Create(first)) = waiting.first().map(|node| step(node, after)) {
         let taken = Taken::new(cluster, networks, cluster.claims.values().map(|c| c.subnet));
-        for (node, subnet) in waiting
-            .iter()
-            .zip(taken.free_blocks(&pool, first.prefix()))
-        {
+        for (node, subnet) in waiting.iter().zip(taken.free_blocks(&pool, first.prefix())) {
             let claim = Claim {
                 uid: Claim::name_for(subnet),
                 node: node.name.clone(),
@@ -163,9 +179,9 @@ fn capacity(
     cluster: &Cluster,
     networks: &Networks,
 ) -> Option<Capacity> {
-    let subnets = nodes.iter().flat_map(|node| &node.subnets);
     /// More than any cluster has, and few enough to count.
-    const PLENTY: usize = 1 << 24;
+    const PLENTY: usize = 1 << 20;
+    let subnets = nodes.iter().flat_map(|node| &node.subnets);
     let pool = Subnet::primary(&networks.pods);
     let family = pool.first()?.family();
     let usual = subnets
@@ -238,8 +254,14 @@ fn pod_cidr_commands(lacking: &[&Node], cluster: &Cluster, networks: &Networks) 
     let pools = Family::ALL.map(|family| Subnet::only(family, &networks.pods));
     let mut free: Vec<_> = (pools.iter().filter(|pool| !pool.is_empty()))
         .map(|pool| {
-            let usual = Subnet::only(pool[0].family(), &given).into_iter().map(Subnet::prefix).max();
-            taken.free_blocks(pool, usual.unwrap_or_else(|| fitting_prefix(pool, lacking.len())))
+            let usual = Subnet::only(pool[0].family(), &given)
+                .into_iter()
+                .map(Subnet::prefix)
+                .max();
+            taken.free_blocks(
+                pool,
+                usual.unwrap_or_else(|| fitting_prefix(pool, lacking.len())),
+            )
         })
         .collect();
     let is_plain = |node: &&&Node| {
@@ -250,7 +272,8 @@ fn pod_cidr_commands(lacking: &[&Node], cluster: &Cluster, networks: &Networks) 
     // A name from a file could hold anything, and these lines get pasted into a shell.
     let commands: Vec<String> = (lacking.iter().filter(is_plain))
         .map_while(|node| {
-            let subnets: Vec<Subnet> = free.iter_mut().map(Iterator::next).collect::<Option<_>>()?;
+            let subnets: Vec<Subnet> =
+                free.iter_mut().map(Iterator::next).collect::<Option<_>>()?;
             let patch = json!({"spec": {"podCIDR": subnets.first()?, "podCIDRs": subnets}});
             Some(format!("kubectl patch node {} -p '{patch}'", node.name))
         })

@@ -44,10 +44,19 @@ impl Element {
     pub fn written(self) -> (String, String) {
         let key = |subnet: Subnet| format!("{:#x}", number(subnet.first()));
         match self {
-            Self::Node(address) => (format!("nodes_{}", Family::of(address).suffix()), address.to_string()),
+            Self::Node(address) => (
+                format!("nodes_{}", Family::of(address).suffix()),
+                address.to_string(),
+            ),
             Self::Subnet(subnet) => (Size::of(subnet).subnets(), key(subnet)),
-            Self::Owner(subnet, node) => (Size::of(subnet).owners(Family::of(node)), format!("{node} . {}", key(subnet))),
-            Self::Direct(subnet) => (format!("direct_{}", subnet.family().suffix()), subnet.to_string()),
+            Self::Owner(subnet, node) => (
+                Size::of(subnet).owners(Family::of(node)),
+                format!("{node} . {}", key(subnet)),
+            ),
+            Self::Direct(subnet) => (
+                format!("direct_{}", subnet.family().suffix()),
+                subnet.to_string(),
+            ),
         }
     }
 }
@@ -66,7 +75,12 @@ impl Size {
     }
 
     fn owners(self, underlay: Family) -> String {
-        format!("owners_{}_{}_over_{}", self.0.suffix(), self.1, underlay.suffix())
+        format!(
+            "owners_{}_{}_over_{}",
+            self.0.suffix(),
+            self.1,
+            underlay.suffix()
+        )
     }
 
     fn inner_source(self) -> &'static str {
@@ -91,7 +105,8 @@ fn each<T>(items: impl IntoIterator<Item = T>, text: impl FnMut(T) -> String) ->
 
 impl Ruleset {
     pub fn of(local: &Local, peers: &[Peer]) -> Self {
-        let mut elements: Vec<Element> = local.subnets.iter().map(|&s| Element::Subnet(s)).collect();
+        let mut elements: Vec<Element> =
+            local.subnets.iter().map(|&s| Element::Subnet(s)).collect();
         let mut sizes: BTreeSet<Size> = local.subnets.iter().map(|&s| Size::of(s)).collect();
         let mut direct = Vec::new();
         for peer in peers {
@@ -112,6 +127,7 @@ impl Ruleset {
             source_checks(local),
             sender_checks(local, &sizes),
             excuses(local),
+            untracked_tunnel_packets(local),
             translation(local),
         ];
         Self {
@@ -127,7 +143,15 @@ fn underlays(local: &Local) -> impl Iterator<Item = Family> {
 
 /// For `iifname` and `oifname`.
 fn tunnels(local: &Local) -> String {
-    format!("{{ {} }}", listed(local.tunnels.iter().map(|tunnel| format!("{:?}", tunnel.device))))
+    format!(
+        "{{ {} }}",
+        listed(
+            local
+                .tunnels
+                .iter()
+                .map(|tunnel| format!("{:?}", tunnel.device))
+        )
+    )
 }
 
 fn is_tunnel_packet(local: &Local) -> String {
@@ -140,7 +164,11 @@ fn sets(local: &Local, sizes: &BTreeSet<Size>) -> String {
             [] => String::new(),
             ranges => format!("elements = {{ {} }};", listed(ranges)),
         };
-        let (v, own, all) = (family.suffix(), ranges(&local.subnets), ranges(&local.networks.pods));
+        let (v, own, all) = (
+            family.suffix(),
+            ranges(&local.subnets),
+            ranges(&local.networks.pods),
+        );
         format!(
             "
     set own_subnets_{v} {{ type ip{v}_addr; flags interval; {own} }}
@@ -148,7 +176,13 @@ fn sets(local: &Local, sizes: &BTreeSet<Size>) -> String {
     set direct_{v} {{ type ip{v}_addr; flags interval; }}"
         )
     });
-    let of_subnets = each(sizes, |size| format!("\n    set {} {{ typeof {}; }}", size.subnets(), size.inner_source()));
+    let of_subnets = each(sizes, |size| {
+        format!(
+            "\n    set {} {{ typeof {}; }}",
+            size.subnets(),
+            size.inner_source()
+        )
+    });
     let of_nodes = each(underlays(local), |underlay| {
         let (ip, v) = words(underlay);
         let owners = each(sizes, |size| {
@@ -180,9 +214,16 @@ fn source_checks(local: &Local) -> String {
             Masquerade::Off => format!("{ip} daddr @own_subnets_{v}"),
             _ => format!("meta nfproto ip{v}"),
         };
-        let bypassing = each(&local.tunnels, |tunnel| format!("\n        {packets} fib saddr oifname {:?} {FORGED}", tunnel.device));
+        let bypassing = each(&local.tunnels, |tunnel| {
+            format!(
+                "\n        {packets} fib saddr oifname {:?} {FORGED}",
+                tunnel.device
+            )
+        });
         let direct = match local.direct_routing {
-            true => format!("\n        {ip} saddr @direct_{v} fib saddr . iif oif missing counter name wrong_node drop"),
+            true => format!(
+                "\n        {ip} saddr @direct_{v} fib saddr . iif oif missing counter name wrong_node drop"
+            ),
             false => String::new(),
         };
         format!(
@@ -193,7 +234,9 @@ fn source_checks(local: &Local) -> String {
     });
     // Masquerade would give a pod's home-made tunnel packet a node's address.
     let home_made = each(underlays(local).map(words), |(ip, v)| {
-        format!("\n        {is_tunnel_packet} {ip} daddr @nodes_{v} {ip} saddr != @nodes_{v} {FORGED}")
+        format!(
+            "\n        {is_tunnel_packet} {ip} daddr @nodes_{v} {ip} saddr != @nodes_{v} {FORGED}"
+        )
     });
     let tunnels = tunnels(local);
     format!(
@@ -265,7 +308,12 @@ fn excuses(local: &Local) -> String {
     let tunnels = tunnels(local);
     let rules = each(local.pod_families().map(words), |(ip, v)| {
         let own = format!("@own_subnets_{v}");
-        let to_tunnel = each(&local.tunnels, |tunnel| format!("\n        {ip} saddr {own} fib daddr oifname {:?} notrack", tunnel.device));
+        let to_tunnel = each(&local.tunnels, |tunnel| {
+            format!(
+                "\n        {ip} saddr {own} fib daddr oifname {:?} notrack",
+                tunnel.device
+            )
+        });
         format!(
             "
         iifname {tunnels} {ip} daddr {own} notrack
@@ -284,6 +332,23 @@ fn excuses(local: &Local) -> String {
     )
 }
 
+/// A tunnel packet inherits its inner packet's mark. kube-proxy would masquerade it for that, and
+/// break the checksum on some NICs.
+fn untracked_tunnel_packets(local: &Local) -> String {
+    let is_tunnel_packet = is_tunnel_packet(local);
+    let rules = each(&local.tunnels, |tunnel| {
+        let (ip, address) = (words(tunnel.underlay()).0, tunnel.nic.address);
+        format!("\n        {ip} saddr {address} {is_tunnel_packet} notrack")
+    });
+    format!(
+        "
+    chain leave_tunnel_packets_alone {{
+        type filter hook output priority raw;{rules}
+    }}
+"
+    )
+}
+
 fn translation(local: &Local) -> String {
     let (tunnels, port) = (tunnels(local), local.port);
     let random = match local.masquerade {
@@ -297,20 +362,29 @@ fn translation(local: &Local) -> String {
     };
     let clashes = format!("meta mark & {MARK_REMAP_PORT} != 0 ct status dnat");
     let families = || local.pod_families().map(words);
-    let to_direct = each(families(), |(ip, v)| format!("\n        {ip} daddr @direct_{v} goto to_other_node"));
-    let from_outside = each(families(), |(ip, v)| format!("\n        {ip} saddr != @own_subnets_{v} masquerade {random}"));
-    let masquerade = each(local.pod_families().filter(|_| local.masquerade != Masquerade::Off), |family| {
-        let ((ip, v), multicast) = (words(family), family.pick("224.0.0.0/4", "ff00::/8"));
-        let leaves = format!(
-            "{ip} saddr @own_subnets_{v} {ip} daddr != @own_subnets_{v} \
+    let to_direct = each(families(), |(ip, v)| {
+        format!("\n        {ip} daddr @direct_{v} goto to_other_node")
+    });
+    let from_outside = each(families(), |(ip, v)| {
+        format!("\n        {ip} saddr != @own_subnets_{v} masquerade {random}")
+    });
+    let masquerade = each(
+        local
+            .pod_families()
+            .filter(|_| local.masquerade != Masquerade::Off),
+        |family| {
+            let ((ip, v), multicast) = (words(family), family.pick("224.0.0.0/4", "ff00::/8"));
+            let leaves = format!(
+                "{ip} saddr @own_subnets_{v} {ip} daddr != @own_subnets_{v} \
              {ip} daddr != @pod_networks_{v} {ip} daddr != {multicast}"
-        );
-        format!(
-            "
+            );
+            format!(
+                "
         {leaves} meta l4proto udp masquerade to :{other_ports} {random}
         {leaves} masquerade {random}"
-        )
-    });
+            )
+        },
+    );
     let remaps = each(families(), |(ip, _)| {
         format!(
             "

@@ -39,10 +39,17 @@ impl TunnelTables {
     pub fn of(local: &Local, peers: &[Peer]) -> Self {
         let (mut routes, mut neighbours, mut forwarding) = (Vec::new(), Vec::new(), Vec::new());
         for peer in peers {
-            forwarding.extend(peer.ends.iter().map(|end| ((end.underlay(), end.mac), end.address)));
+            forwarding.extend(
+                peer.ends
+                    .iter()
+                    .map(|end| ((end.underlay(), end.mac), end.address)),
+            );
             for subnet in local.routed(peer) {
                 let (family, end) = (subnet.family(), peer.end_for(subnet.family()));
-                let mtu = end.mtu.map(|mtu| mtu.max(family.smallest_mtu())).filter(|&mtu| mtu < local.mtu);
+                let mtu = end
+                    .mtu
+                    .map(|mtu| mtu.max(family.smallest_mtu()))
+                    .filter(|&mtu| mtu < local.mtu);
                 let (exit, via) = match peer.link_for(family) {
                     Some(index) => (Exit::Nic(index), end.address),
                     None => {
@@ -91,10 +98,16 @@ impl MapTables {
             link,
         };
         let own_end = End::new(local.tunnel().nic.address, local.tunnel().mac);
-        let own = local.subnets.iter().map(|&subnet| (subnet, row(&own_end, tables::Peer::LOCAL, 0)));
+        let own = local
+            .subnets
+            .iter()
+            .map(|&subnet| (subnet, row(&own_end, tables::Peer::LOCAL, 0)));
         let others = peers.iter().flat_map(|peer| {
             local.routed(peer).map(|subnet| {
-                let (end, link) = (peer.end_for(subnet.family()), peer.link_for(subnet.family()));
+                let (end, link) = (
+                    peer.end_for(subnet.family()),
+                    peer.link_for(subnet.family()),
+                );
                 let kind = match link {
                     Some(_) => tables::Peer::DIRECT,
                     None if end.kernel_path => tables::Peer::KERNEL,
@@ -103,7 +116,10 @@ impl MapTables {
                 (subnet, row(end, kind, link.unwrap_or(0)))
             })
         });
-        let ends = peers.iter().flat_map(|peer| &peer.ends).map(|end| end.address);
+        let ends = peers
+            .iter()
+            .flat_map(|peer| &peer.ends)
+            .map(|end| end.address);
         let addresses = ends.chain(local.tunnels.iter().map(|tunnel| tunnel.nic.address));
         Self {
             peers: own.chain(others).collect(),
@@ -115,8 +131,12 @@ impl MapTables {
 pub fn settings(local: &Local, shrink_flags: u32, xdp_signature: Option<Mac>) -> tables::Settings {
     let [v4, v6] = Family::ALL.map(|family| local.tunnel_over(family));
     tables::Settings {
-        endpoint: v4.map(|tunnel| or_zero(tunnel.nic.address)).unwrap_or_default(),
-        endpoint_v6: v6.map(|tunnel| or_zero(tunnel.nic.address)).unwrap_or_default(),
+        endpoint: v4
+            .map(|tunnel| or_zero(tunnel.nic.address))
+            .unwrap_or_default(),
+        endpoint_v6: v6
+            .map(|tunnel| or_zero(tunnel.nic.address))
+            .unwrap_or_default(),
         vtep_mac: v4.map(|tunnel| tunnel.mac.into()).unwrap_or_default(),
         vtep_mac_v6: v6.map(|tunnel| tunnel.mac.into()).unwrap_or_default(),
         vni: local.vni.get(),

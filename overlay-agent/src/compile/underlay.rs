@@ -34,18 +34,31 @@ pub fn refine(plan: &mut Plan, host: &Host, ways: &Ways, measured: &PathMtus) {
     for peer in &mut plan.peers {
         for end in &mut peer.ends {
             let Some(Some(way)) = ways.get(&end.address) else {
-                let message = format!("this host has no route to node {} at {}", peer.name, end.address);
+                let message = format!(
+                    "this host has no route to node {} at {}",
+                    peer.name, end.address
+                );
                 let fix = "add a route, or correct that node's address";
-                plan.problems.push(Problem::warning("NoRouteToPeer", message, fix).of_peer(&peer.name));
+                plan.problems
+                    .push(Problem::warning("NoRouteToPeer", message, fix).of_peer(&peer.name));
                 continue;
             };
-            let on_way = way.devices.iter().filter_map(|index| devices.get(index).copied());
+            let on_way = way
+                .devices
+                .iter()
+                .filter_map(|index| devices.get(index).copied());
             let on_way = on_way.filter(|device| device.index != LOOPBACK);
             used.extend(on_way.clone().map(|device| device.index));
             end.kernel_path |= on_way.clone().any(|device| !device.is_ethernet);
             end.link = shared_link(local, end, way, &devices).filter(|_| peer.allows_direct);
-            let limits = on_way.map(|device| device.mtu).chain(way.mtu).chain(measured.get(&end.address).copied());
-            end.mtu = limits.map(|outer| inner_mtu(outer, end.underlay())).chain(end.mtu).min();
+            let limits = on_way
+                .map(|device| device.mtu)
+                .chain(way.mtu)
+                .chain(measured.get(&end.address).copied());
+            end.mtu = limits
+                .map(|outer| inner_mtu(outer, end.underlay()))
+                .chain(end.mtu)
+                .min();
         }
     }
     fit_to_uplinks(local, used, &devices);
@@ -55,14 +68,26 @@ pub fn refine(plan: &mut Plan, host: &Host, ways: &Ways, measured: &PathMtus) {
 }
 
 fn inner_mtu(outer: u32, underlay: Family) -> u32 {
-    outer.saturating_sub(underlay.overhead()).max(Family::V4.smallest_mtu())
+    outer
+        .saturating_sub(underlay.overhead())
+        .max(Family::V4.smallest_mtu())
 }
 
 fn dead_nic(local: &Local, devices: &Devices) -> Option<Problem> {
-    let nic = devices.get(&local.tunnel().nic.index).filter(|nic| !nic.is_up || !nic.has_carrier)?;
-    let state = if nic.is_up { "has no carrier" } else { "is down" };
+    let nic = devices
+        .get(&local.tunnel().nic.index)
+        .filter(|nic| !nic.is_up || !nic.has_carrier)?;
+    let state = if nic.is_up {
+        "has no carrier"
+    } else {
+        "is down"
+    };
     let fix = "bring it up, and check its cable and switch port";
-    Some(Problem::error("InterfaceDown", format!("{} {state}", nic.name), fix))
+    Some(Problem::error(
+        "InterfaceDown",
+        format!("{} {state}", nic.name),
+        fix,
+    ))
 }
 
 fn shared_link(local: &Local, end: &End, way: &Way, devices: &Devices) -> Option<u32> {
@@ -76,18 +101,30 @@ fn shared_link(local: &Local, end: &End, way: &Way, devices: &Devices) -> Option
 }
 
 fn fit_to_uplinks(local: &mut Local, mut used: BTreeSet<u32>, devices: &Devices) {
-    let smallest = local.pod_families().map(Family::smallest_mtu).max().unwrap_or(0);
+    let smallest = local
+        .pod_families()
+        .map(Family::smallest_mtu)
+        .max()
+        .unwrap_or(0);
     // With the address on loopback or a dummy device, the uplinks set the MTU.
-    for tunnel in local.tunnels.iter().filter(|tunnel| !used.contains(&tunnel.nic.index)) {
+    for tunnel in local
+        .tunnels
+        .iter()
+        .filter(|tunnel| !used.contains(&tunnel.nic.index))
+    {
         let narrowest = used.iter().map(|index| devices[index].mtu).min();
         let limit = narrowest.or((tunnel.nic.index == LOOPBACK).then_some(USUAL_MTU));
         let limit = limit.map(|outer| inner_mtu(outer, tunnel.underlay()).max(smallest));
         local.mtu = local.mtu.min(limit.unwrap_or(u32::MAX));
     }
-    local.annotations.insert(node::MTU.into(), local.mtu.to_string());
+    local
+        .annotations
+        .insert(node::MTU.into(), local.mtu.to_string());
     // No other device is hooked: there the host's firewall and rp_filter judge tunnel packets.
     used.extend(local.tunnels.iter().map(|tunnel| tunnel.nic.index));
     let uplinks = used.iter().filter_map(|index| devices.get(index));
     let uplinks = uplinks.filter(|device| device.is_ethernet && !device.belongs_to_a_pod_network());
-    local.uplinks = uplinks.map(|device| (device.index, device.name.clone())).collect();
+    local.uplinks = uplinks
+        .map(|device| (device.index, device.name.clone()))
+        .collect();
 }

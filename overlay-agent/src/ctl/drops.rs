@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use overlay_common::outcome::{Action, Outcome};
 use serde::Serialize;
 
@@ -27,8 +27,7 @@ struct Row {
 impl Drops {
     pub fn read(state: &StateDir) -> Result<Self> {
         let pins = super::saved_status(state)?.pin_dir;
-        let by_programs =
-            super::status::counters(&pins).context("cannot read the counters; run as root")?;
+        let by_programs = super::status::counters(&pins)?;
         let by_rules = BTreeMap::from_iter(nft::counters(TABLE).unwrap_or_default());
         let row = |outcome: &Outcome| {
             let fast = &by_programs[outcome.name()];

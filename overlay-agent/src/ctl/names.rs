@@ -42,7 +42,10 @@ impl Names {
             return Some(format!("node {}", self.status.node));
         }
         let mut peers = self.status.peers.iter();
-        match peers.find(|peer| peer.endpoint == address || peer.tunnel_address == Some(address)) {
+        match peers.find(|peer| {
+            peer.ends.iter().any(|end| end.address == address)
+                || peer.tunnel_addresses.contains(&address)
+        }) {
             Some(peer) => Some(format!("node {}", peer.name)),
             None => self
                 .owner(address)
@@ -52,18 +55,20 @@ impl Names {
 
     pub fn is_this_node(&self, address: IpAddr) -> bool {
         self.status.local.as_ref().is_some_and(|local| {
-            let own = [
-                local.nic.address,
-                local.public_address,
-                local.tunnel.address,
-            ];
-            own.contains(&address) || local.gateway_of(address) == Some(address)
+            let mut outer = local
+                .tunnels
+                .iter()
+                .flat_map(|tunnel| [tunnel.nic.address, tunnel.public_address]);
+            outer.any(|own| own == address)
+                || local.tunnel_addresses.contains(&address)
+                || local.gateway_of(address) == Some(address)
         })
     }
 
-    pub fn resolve(&self, text: &str) -> Result<IpAddr> {
+    /// An address, or each address of a pod, IPv4 first.
+    pub fn resolve(&self, text: &str) -> Result<Vec<IpAddr>> {
         if let Ok(address) = text.parse() {
-            return Ok(address);
+            return Ok(vec![address]);
         }
         let is_named = |label: String| {
             label == text || label.split_once('/').is_some_and(|(_, name)| name == text)
@@ -75,7 +80,7 @@ impl Names {
             .filter(|pod| is_named(pod.label()))
             .collect();
         match matching[..] {
-            [pod] => Ok(pod.address),
+            [pod] => Ok(pod.addresses.clone()),
             [] => bail!(
                 "{text:?} is neither an address nor a pod on this node; see `overlayctl pods`"
             ),

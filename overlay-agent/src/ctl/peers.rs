@@ -20,6 +20,10 @@ struct Row {
     subnets: Vec<Subnet>,
     endpoint: Option<IpAddr>,
     vtep_mac: Option<Mac>,
+    /// Its address in each family of the underlay. `endpoint` is the first.
+    endpoints: Vec<IpAddr>,
+    /// Whether some of its subnets are reached with no tunnel.
+    direct: bool,
     /// `routed` or `skipped`.
     state: &'static str,
     health: Reach,
@@ -38,8 +42,8 @@ impl Peers {
         let local = status.local.as_ref();
         let problems = status.peer_problems();
         let routed = status.peers.iter().map(|peer| {
-            let probed = health.peers.get(&peer.name).copied().unwrap_or_default();
-            let unreachable = local.and_then(|l| probed.problem(peer, &status.node, l.tunnel.port));
+            let probed = health.of(&peer.name);
+            let unreachable = local.and_then(|l| probed.problem(&peer.name, &status.node, l.port));
             let problem = problems
                 .get(peer.name.as_str())
                 .copied()
@@ -47,12 +51,22 @@ impl Peers {
             Row {
                 name: peer.name.clone(),
                 subnets: peer.subnets.clone(),
-                endpoint: Some(peer.endpoint),
-                vtep_mac: Some(peer.vtep_mac),
+                endpoint: Some(peer.ends[0].address),
+                vtep_mac: Some(peer.ends[0].mac),
+                endpoints: peer.ends.iter().map(|end| end.address).collect(),
+                direct: peer
+                    .subnets
+                    .iter()
+                    .any(|subnet| peer.link_for(subnet.family()).is_some()),
                 state: "routed",
                 health: probed.reach,
                 round_trip_micros: probed.round_trip_micros,
-                mtu: peer.mtu.or(local.map(|local| local.mtu)),
+                mtu: peer
+                    .ends
+                    .iter()
+                    .filter_map(|end| end.mtu)
+                    .min()
+                    .or(local.map(|local| local.mtu)),
                 path_mtu: probed.path_mtu,
                 problem: problem.map(ToString::to_string),
             }
@@ -78,13 +92,14 @@ impl View for Peers {
             [
                 row.name.clone(),
                 or_dash(listed(&row.subnets)),
-                or_dash(listed(row.endpoint)),
+                or_dash(listed(&row.endpoints)),
                 or_dash(listed(row.vtep_mac)),
                 or_dash(listed(row.mtu)),
                 row.health.name().into(),
                 or_dash(listed(round_trip)),
                 match &row.problem {
                     Some(problem) => format!("{}: {problem}", row.state),
+                    None if row.direct => "routed directly".to_owned(),
                     None => row.state.to_owned(),
                 },
             ]

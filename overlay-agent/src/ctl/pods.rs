@@ -6,7 +6,6 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::render::{View, or_dash, table};
-use crate::compile::tables::ipv4;
 use crate::ipam::host_local::HostLocal;
 use crate::ipam::store::Store;
 use crate::kernel::maps::Flows;
@@ -15,15 +14,18 @@ use crate::model::host::FLANNEL_BRIDGE;
 use crate::model::lease::{Lease, PodAddress};
 use crate::model::paths::StateDir;
 use crate::model::status::Status;
+use crate::model::subnet::listed;
 
 #[derive(Serialize)]
 pub struct Pods(pub Vec<Pod>);
 
 #[derive(Serialize)]
 pub struct Pod {
+    /// The first of `addresses`.
     pub address: IpAddr,
-    namespace: String,
-    name: String,
+    pub addresses: Vec<IpAddr>,
+    pub namespace: String,
+    pub name: String,
     pub device: String,
     pub path: Path,
     /// Why it is not on the fast path.
@@ -58,10 +60,13 @@ impl Pods {
         let flows = Flows::open(&status.pin_dir).ok();
         let local = status.local.as_ref();
         let pod = |address: PodAddress, lease: Lease, is_flannels: bool| {
+            let addresses: Vec<IpAddr> = lease.addresses(address).collect();
             let is_spilled = || {
-                flows
-                    .as_ref()
-                    .is_some_and(|f| f.is_spilled(ipv4(address.0)).unwrap_or(false))
+                flows.as_ref().is_some_and(|f| {
+                    addresses
+                        .iter()
+                        .any(|&held| f.is_spilled(held).unwrap_or(false))
+                })
             };
             let slow = (is_flannels.then_some("flannel started it, on its bridge"))
                 .or((status.datapath == Some(Datapath::Kernel))
@@ -78,6 +83,7 @@ impl Pods {
             };
             Pod {
                 address: address.0,
+                addresses,
                 namespace: lease.pod_namespace,
                 name: lease.pod_name,
                 device: if is_flannels {
@@ -93,23 +99,31 @@ impl Pods {
         let flannels = HostLocal::find()
             .and_then(|flannel| flannel.leases().ok())
             .unwrap_or_default();
-        let flannels = flannels
+        let ours = leases
             .into_iter()
-            .filter(|(address, _)| !leases.contains_key(address));
-        let mut pods: Vec<Pod> = flannels
-            .map(|(address, _)| pod(address, Lease::default(), true))
-            .collect();
-        pods.extend(
-            leases
-                .iter()
-                .map(|(&address, lease)| pod(address, lease.clone().unwrap_or_default(), false)),
-        );
+            .map(|(address, lease)| pod(address, lease.unwrap_or_default(), false));
+        let mut pods: Vec<Pod> = ours.collect();
+        for (address, attachment) in flannels {
+            if !pods.iter().any(|pod| pod.addresses.contains(&address.0)) {
+                // host-local knows only the container.
+                let pod_name = attachment.container_id.chars().take(12).collect();
+                pods.push(pod(
+                    address,
+                    Lease {
+                        pod_namespace: "flannel".into(),
+                        pod_name,
+                        ..Lease::default()
+                    },
+                    true,
+                ));
+            }
+        }
         pods.sort_by_key(|pod| pod.address);
         Ok(Self(pods))
     }
 
     pub fn find(&self, address: IpAddr) -> Option<&Pod> {
-        self.0.iter().find(|pod| pod.address == address)
+        self.0.iter().find(|pod| pod.addresses.contains(&address))
     }
 }
 
@@ -124,7 +138,7 @@ impl View for Pods {
             let reason = pod.reason.unwrap_or_default().into();
             [
                 or_dash(pod.label()),
-                pod.address.to_string(),
+                listed(&pod.addresses),
                 pod.device.clone(),
                 path.into(),
                 reason,

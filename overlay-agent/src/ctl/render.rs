@@ -7,7 +7,7 @@ use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 use serde::Serialize;
 
-use crate::model::problem::{Problem, Severity};
+use crate::model::problem::{Problem, Severity, steers_terminal};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -115,9 +115,7 @@ pub fn table<const N: usize>(
 
 /// Text from the cluster must not steer the terminal.
 pub fn printable(text: &str) -> String {
-    let escaped = |c: char| match c.is_control()
-        || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-    {
+    let escaped = |c: char| match steers_terminal(c) {
         true => c.escape_default().to_string(),
         false => c.to_string(),
     };

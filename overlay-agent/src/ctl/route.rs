@@ -1,6 +1,6 @@
 //! `overlayctl route`: the way that a packet would take through this node, and why.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Result, bail};
 use serde::Serialize;
@@ -9,10 +9,11 @@ use super::names::Names;
 use super::pods::{Path, Pod};
 use super::render::{View, printable};
 use crate::model::config::{Datapath, Masquerade};
+use crate::model::family::Family;
 use crate::model::health::Health;
 use crate::model::paths::StateDir;
-use crate::model::plan::{Local, Peer};
-use crate::model::subnet::Subnet;
+use crate::model::plan::{Local, Peer, Tunnel};
+use crate::model::subnet::{Subnet, listed};
 
 #[derive(Serialize)]
 pub struct Route {
@@ -45,6 +46,21 @@ impl Route {
     pub fn explain(state: &StateDir, source: &str, destination: &str) -> Result<Self> {
         let names = Names::read(state)?;
         let (source, destination) = (names.resolve(source)?, names.resolve(destination)?);
+        let partner = |&from: &IpAddr| {
+            Some((
+                from,
+                *destination
+                    .iter()
+                    .find(|to| to.is_ipv4() == from.is_ipv4())?,
+            ))
+        };
+        let Some((source, destination)) = source.iter().find_map(partner) else {
+            bail!(
+                "{} and {} are of different families; give two of one",
+                listed(source),
+                listed(destination)
+            );
+        };
         let Some(local) = &names.status.local else {
             bail!("this node has no pod network yet; `overlayctl doctor` says why");
         };
@@ -102,6 +118,12 @@ impl<'a> Explainer<'a> {
         }
     }
 
+    fn tunnel_to(&self, underlay: Family) -> &'a Tunnel {
+        self.local
+            .tunnel_over(underlay)
+            .unwrap_or(self.local.tunnel())
+    }
+
     /// The slowest step decides the path.
     fn step(&mut self, path: Path, text: String) {
         self.route.path = self.route.path.max(path);
@@ -109,9 +131,17 @@ impl<'a> Explainer<'a> {
     }
 
     fn pod(&mut self, pod: &Pod, verb: &str) {
-        let Pod {
-            address, device, ..
-        } = pod;
+        let Route {
+            source,
+            destination,
+            ..
+        } = self.route;
+        let address = if pod.addresses.contains(&source) {
+            source
+        } else {
+            destination
+        };
+        let device = &pod.device;
         let why = pod
             .reason
             .map(|reason| format!(", not on the fast path: {reason}"));
@@ -126,13 +156,11 @@ impl<'a> Explainer<'a> {
     }
 
     fn peer(&mut self, peer: &Peer) {
-        let probed = self
-            .health
-            .peers
-            .get(&peer.name)
-            .copied()
-            .unwrap_or_default();
-        let probed = probed.problem(peer, &self.names.status.node, self.local.tunnel.port);
+        let probed = self.health.of(&peer.name).problem(
+            &peer.name,
+            &self.names.status.node,
+            self.local.port,
+        );
         match probed {
             Some(problem) if problem.code == "NarrowPath" => self.step(Path::Fast, problem.message),
             Some(problem) => self.step(Path::None, problem.to_string()),
@@ -149,9 +177,18 @@ impl<'a> Explainer<'a> {
                 "the node's own packets start in the host stack".into(),
             ),
             End::Remote(peer, subnet) => {
-                let Peer { name, endpoint, .. } = peer;
-                let nic = &self.local.nic.name;
-                self.step(Path::Fast, format!("{source} is in {subnet} of node {name}, so it is accepted on {nic} only in VXLAN from {endpoint}"));
+                let (name, end) = (&peer.name, peer.end_for(subnet.family()));
+                let nic = &self.tunnel_to(end.underlay()).nic.name;
+                let how = match peer.link_for(subnet.family()) {
+                    Some(_) => "with no tunnel".to_owned(),
+                    None => format!("only in VXLAN from {}", end.address),
+                };
+                self.step(
+                    Path::Fast,
+                    format!(
+                        "{source} is in {subnet} of node {name}, so it is accepted on {nic} {how}"
+                    ),
+                );
                 self.peer(peer);
             }
             End::Unused(why) => self.step(Path::None, format!("{source} {why}")),
@@ -187,17 +224,39 @@ impl<'a> Explainer<'a> {
                 format!("{destination} is this node's, so the host stack takes it"),
             ),
             End::Remote(peer, subnet) => {
-                let (path, by) = match is_fast && !peer.kernel_path {
+                let (name, end) = (&peer.name, peer.end_for(subnet.family()));
+                let (tunnel, is_direct) = (
+                    self.tunnel_to(end.underlay()),
+                    peer.link_for(subnet.family()).is_some(),
+                );
+                let (path, by) = match is_fast && (is_direct || !end.kernel_path) {
                     true => (Path::Fast, "eBPF"),
-                    false => (Path::Kernel, local.tunnel.device.as_str()),
+                    false if is_direct => (Path::Kernel, "the host"),
+                    false => (Path::Kernel, tunnel.device.as_str()),
                 };
-                let (Peer { name, endpoint, .. }, mtu) = (peer, peer.mtu.unwrap_or(local.mtu));
                 self.step(
                     Path::Fast,
                     format!("{destination} is in {subnet} of node {name}"),
                 );
-                let (own, vni, port) = (local.nic.address, local.tunnel.vni, local.tunnel.port);
-                self.step(path, format!("{by} adds VXLAN (VNI {vni}) from {own} to {endpoint}:{port}, for packets of up to {mtu} bytes"));
+                let how = match is_direct {
+                    true => format!(
+                        "sends it out of {} to {} with no tunnel",
+                        tunnel.nic.name, end.address
+                    ),
+                    false => format!(
+                        "adds VXLAN (VNI {}) from {} to {}",
+                        local.vni,
+                        tunnel.nic.address,
+                        SocketAddr::new(end.address, local.port)
+                    ),
+                };
+                self.step(
+                    path,
+                    format!(
+                        "{by} {how}, for packets of up to {} bytes",
+                        end.mtu.unwrap_or(local.mtu)
+                    ),
+                );
                 self.peer(peer);
             }
             End::Service(range) => {

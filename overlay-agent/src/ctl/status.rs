@@ -1,7 +1,7 @@
 //! `overlayctl status`: this node, its problems, and which way its packets took.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result};
 use overlay_common::outcome::Outcome;
@@ -45,7 +45,13 @@ pub struct NodeStatus {
 struct Tunnel {
     interface: String,
     interface_reason: String,
+    /// The first of `endpoints`.
     endpoint: IpAddr,
+    /// The outer source in each family of the underlay.
+    endpoints: Vec<IpAddr>,
+    /// Where peers send to. They differ from `endpoints` behind NAT.
+    advertised: Vec<IpAddr>,
+    direct_routing: bool,
     vni: Vni,
     port: u16,
     mtu: u32,
@@ -97,16 +103,27 @@ impl NodeStatus {
                 .map_or(0, |repair| repair.number),
             subnets: local.map(|local| local.subnets.clone()).unwrap_or_default(),
             tunnel: local.map(|local| Tunnel {
-                interface: local.nic.name.clone(),
-                interface_reason: local.nic.reason.clone(),
-                endpoint: local.nic.address,
-                vni: local.tunnel.vni,
-                port: local.tunnel.port,
+                interface: local.tunnel().nic.name.clone(),
+                interface_reason: local.tunnel().nic.reason.clone(),
+                endpoint: local.tunnel().nic.address,
+                endpoints: local
+                    .tunnels
+                    .iter()
+                    .map(|tunnel| tunnel.nic.address)
+                    .collect(),
+                advertised: local
+                    .tunnels
+                    .iter()
+                    .map(|tunnel| tunnel.public_address)
+                    .collect(),
+                direct_routing: local.direct_routing,
+                vni: local.vni,
+                port: local.port,
                 mtu: local.mtu,
             }),
             peers: status.peers.len(),
             pods: Store::new(state).leases()?.len(),
-            counters: counters(&status.pin_dir).context("cannot read the counters; run as root")?,
+            counters: counters(&status.pin_dir)?,
             node: status.node,
             agent_version: status.agent_version,
             problems: status.problems,
@@ -137,22 +154,27 @@ impl NodeStatus {
             ("Subnets", listed(&self.subnets)),
         ];
         if let Some(tunnel) = &self.tunnel {
-            let Tunnel {
-                interface,
-                interface_reason,
-                endpoint,
-                vni,
-                port,
-                mtu,
-            } = tunnel;
+            let Tunnel { vni, port, mtu, .. } = tunnel;
+            let sockets = listed(
+                tunnel
+                    .endpoints
+                    .iter()
+                    .map(|&address| SocketAddr::new(address, *port)),
+            );
+            let behind_nat = tunnel
+                .advertised
+                .iter()
+                .filter(|address| !tunnel.endpoints.contains(address));
             facts.extend([
                 (
                     "Interface",
-                    format!("{interface}, which {interface_reason}"),
+                    format!("{}, which {}", tunnel.interface, tunnel.interface_reason),
                 ),
+                ("Tunnel", format!("{sockets}, VNI {vni}, pod MTU {mtu}")),
+                ("Advertised", listed(behind_nat)),
                 (
-                    "Tunnel",
-                    format!("{endpoint}:{port}, VNI {vni}, pod MTU {mtu}"),
+                    "Direct routing",
+                    listed(tunnel.direct_routing.then_some("to nodes on the same link")),
                 ),
                 ("Pods", format!("{} of {capacity}", self.pods)),
             ]);
@@ -175,7 +197,8 @@ impl NodeStatus {
 pub(super) fn counters(pins: &PinDir) -> Result<BTreeMap<&'static str, Counter>> {
     let tables = pins
         .tables()
-        .try_exists()?
+        .try_exists()
+        .context("cannot read the counters; run as root")?
         .then(|| Tables::open(pins))
         .transpose()?;
     let read = |&outcome: &Outcome| {

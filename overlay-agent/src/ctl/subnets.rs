@@ -1,15 +1,16 @@
 //! `overlayctl subnets`: which node owns which subnet, and which pods are outside their node's.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::Result;
 use kube::ResourceExt;
 use serde::Serialize;
 
+use super::pods::Pods;
 use super::render::{View, or_dash, printable, table};
 use super::survey::Survey;
 use crate::compile::assignment::{Assignment, pod_cidrs};
-use crate::ipam::store::Store;
 use crate::model::config::{Addressing, SubnetSource};
 use crate::model::paths::StateDir;
 use crate::model::subnet::{Subnet, listed};
@@ -54,7 +55,13 @@ impl Row {
     }
 
     fn check_pod(&mut self, namespace: String, name: String, address: IpAddr) {
-        if address.is_ipv4()
+        // Calico's IPv6 pools are not followed.
+        let is_followed = address.is_ipv4()
+            || self
+                .subnets
+                .iter()
+                .any(|owned| owned.subnet.family().has(address));
+        if is_followed
             && !self
                 .subnets
                 .iter()
@@ -98,15 +105,24 @@ impl Subnets {
             let has_ended = status["phase"] == "Succeeded" || status["phase"] == "Failed";
             let node = spec["nodeName"].as_str().unwrap_or_default();
             if let Ok(position) = rows.binary_search_by_key(&node, |row| &row.node)
-                && let Some(address) = status["podIP"].as_str().and_then(|text| text.parse().ok())
                 && spec["hostNetwork"] != true
                 && !has_ended
             {
-                rows[position].check_pod(
-                    pod.namespace().unwrap_or_default(),
-                    pod.name_any(),
-                    address,
-                );
+                let all = status["podIPs"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .map(|entry| &entry["ip"]);
+                let addresses = all
+                    .chain([&status["podIP"]])
+                    .filter_map(|text| text.as_str()?.parse().ok());
+                for address in BTreeSet::from_iter(addresses) {
+                    rows[position].check_pod(
+                        pod.namespace().unwrap_or_default(),
+                        pod.name_any(),
+                        address,
+                    );
+                }
             }
         });
         if let Err(error) = listed.await {
@@ -135,9 +151,10 @@ impl Subnets {
             .errors()
             .next()
             .map(|problem| problem.message.clone());
-        for (address, lease) in Store::new(state).leases()? {
-            let lease = lease.unwrap_or_default();
-            own.check_pod(lease.pod_namespace, lease.pod_name, address.0);
+        for pod in Pods::of(&status, state)?.0 {
+            for address in pod.addresses {
+                own.check_pod(pod.namespace.clone(), pod.name.clone(), address);
+            }
         }
         let mut rows = vec![own];
         rows.extend(

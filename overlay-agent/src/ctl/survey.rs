@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use kube::Client;
 use kube::api::{DynamicObject, ListParams};
 use tokio::sync::watch;
@@ -24,12 +24,9 @@ pub async fn take(source: NodeSource) -> Result<Survey> {
     let access = match source {
         NodeSource::Api(access) => access,
         NodeSource::File(path) => {
-            let list = node_list::read(&path).with_context(|| {
-                format!(
-                    "cannot use {}; save it with `kubectl get nodes -o yaml`",
-                    path.display()
-                )
-            })?;
+            let fix = "save it with `kubectl get nodes -o yaml`";
+            let unusable = |error| anyhow!("cannot use {}: {error:#}; {fix}", path.display());
+            let list = node_list::read(&path).map_err(unusable)?;
             let mut cluster = Cluster::offline();
             (cluster.nodes.items, cluster.problems) = (Some(list.nodes), list.problems);
             return Ok(Survey {

@@ -8,7 +8,7 @@ use etherparse::{LaxNetSlice, LaxSlicedPacket, TransportSlice};
 use nix::time::{ClockId, clock_gettime};
 use overlay_common::outcome::{Action, Outcome};
 use overlay_common::tap::{CAPTURE, TapEvent};
-use overlay_common::wire::OVERHEAD_V4;
+use overlay_common::wire::ETHERTYPE_IPV6;
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::sleep;
@@ -17,6 +17,7 @@ use super::names::Names;
 use crate::kernel::maps::Tables;
 use crate::kernel::tap::Reader;
 use crate::model::config::Datapath;
+use crate::model::family::Family;
 use crate::model::paths::StateDir;
 
 const POLL: Duration = Duration::from_millis(10);
@@ -80,8 +81,9 @@ pub async fn read(
         .ends
         .iter()
         .map(|end| names.resolve(end))
-        .collect::<Result<_>>()?;
-    let mut reader = Reader::open(&pins, state, tap, snap_length + OVERHEAD_V4 as u32)?;
+        .collect::<Result<Vec<_>>>()?
+        .concat();
+    let mut reader = Reader::open(&pins, state, tap, snap_length + Family::V6.overhead())?;
     let tables = Tables::open(&pins)?;
     let tapped = Outcome::ALL
         .iter()
@@ -143,8 +145,10 @@ pub async fn read(
 impl<'a> Packet<'a> {
     /// `None` for an outcome that a newer release added.
     fn new(event: &TapEvent, bytes: &'a [u8], boot: SystemTime) -> Option<Self> {
+        let is_over_v6 = bytes.get(12..14) == Some(&ETHERTYPE_IPV6.to_ne_bytes());
+        let underlay = if is_over_v6 { Family::V6 } else { Family::V4 };
         let outer = if event.is_tunnelled != 0 {
-            OVERHEAD_V4
+            underlay.overhead() as usize
         } else {
             0
         };

@@ -1,11 +1,12 @@
 //! `overlayctl trace`: drops and hand-offs, as they happen.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Result, ensure};
 use k8s_openapi::jiff::Timestamp;
 use overlay_common::outcome::{Action, Outcome};
 use overlay_common::tap::TRACE;
+use overlay_common::wire::ETHERTYPE_ARP;
 use serde::Serialize;
 
 use super::names::Names;
@@ -29,6 +30,8 @@ struct Line {
     /// The outer source of a tunnel packet.
     sender: Option<IpAddr>,
     length: u32,
+    #[serde(skip)]
+    is_arp: bool,
 }
 
 pub async fn run(
@@ -82,22 +85,28 @@ impl Line {
             flow: flow.cloned(),
             sender: packet.sender,
             length: packet.length,
+            is_arp: packet.frame.get(12..14) == Some(&ETHERTYPE_ARP.to_ne_bytes()),
         })
     }
 
     fn text(&self, names: &Names) -> String {
         let end = |address: IpAddr, port: Option<u16>| {
-            let port = port.map(|port| format!(":{port}")).unwrap_or_default();
+            let socket = port.map_or(address.to_string(), |port| {
+                SocketAddr::new(address, port).to_string()
+            });
             let name = names.describe(address).map(|name| format!(" ({name})"));
-            format!("{address}{port}{}", name.unwrap_or_default())
+            format!("{socket}{}", name.unwrap_or_default())
         };
-        let flow = self.flow.as_ref().map_or("not IP".to_owned(), |flow| {
-            let (from, to) = (
-                end(flow.source, flow.source_port),
-                end(flow.destination, flow.destination_port),
-            );
-            format!("{} {from} -> {to}", flow.protocol)
-        });
+        let flow = self.flow.as_ref().map_or(
+            if self.is_arp { "ARP" } else { "not IP" }.to_owned(),
+            |flow| {
+                let (from, to) = (
+                    end(flow.source, flow.source_port),
+                    end(flow.destination, flow.destination_port),
+                );
+                format!("{} {from} -> {to}", flow.protocol)
+            },
+        );
         let sender = self
             .sender
             .map(|sender| format!(", tunnelled by {}", end(sender, None)));

@@ -6,17 +6,19 @@ use anyhow::Result;
 
 use super::Finding;
 use crate::apply::pods::{RunningPod, RunningPods};
+use crate::apply::tunnel::Indexes;
 use crate::apply::{fast_path, firewall, map_rows, pods, sysctl, tunnel};
 use crate::compile::diff::Diff;
 use crate::compile::ruleset::{Ruleset, TABLE};
 use crate::compile::tables::{MapTables, TunnelTables};
 use crate::ipam::store::Store;
-use crate::kernel::maps::{Tables, rows};
+use crate::kernel::maps::{Tables, name_in};
 use crate::kernel::netlink::Netlink;
 use crate::model::config::Datapath;
+use crate::model::family::Family;
 use crate::model::host::Device;
 use crate::model::paths::Paths;
-use crate::model::plan::Local;
+use crate::model::plan::{Local, Tunnel};
 use crate::model::problem::Problem;
 use crate::model::status::Status;
 use crate::model::subnet::listed;
@@ -63,29 +65,35 @@ pub async fn find(
     status: &Status,
     local: &Local,
 ) -> Result<Vec<Finding>> {
-    let name = &local.tunnel.device;
-    let device = netlink.device(name).await?;
-    let defect = device_defect(device.as_ref(), local).map(|defect| format!("{name} {defect}"));
+    let (mut indexes, mut defects) = (Indexes::new(), Vec::new());
+    for tunnel in &local.tunnels {
+        let device = netlink.device(&tunnel.device).await?;
+        let defect = device_defect(device.as_ref(), tunnel, local.mtu);
+        defects.extend(defect.map(|defect| format!("{} {defect}", tunnel.device)));
+        indexes.extend(device.map(|device| (tunnel.underlay(), device.index)));
+    }
     let mut findings = vec![drifted(
         TUNNEL_DRIFT,
         "the tunnel device is not as planned",
-        defect,
+        &defects,
     )];
-    if let (Some(device), [None]) = (&device, &findings[..]) {
+    if defects.is_empty() {
         let (held, wanted) = (
-            tunnel::read_tables(netlink, device.index).await?,
+            tunnel::read_tables(netlink, &indexes).await?,
             TunnelTables::of(local, &status.peers),
         );
         let rows = [
             differences(Diff::between(&held.routes, &wanted.routes), |s| {
                 format!("the route to {s}")
             }),
-            differences(Diff::between(&held.neighbours, &wanted.neighbours), |a| {
-                format!("neighbour {a}")
-            }),
-            differences(Diff::between(&held.forwarding, &wanted.forwarding), |m| {
-                format!("forwarding entry {m}")
-            }),
+            differences(
+                Diff::between(&held.neighbours, &wanted.neighbours),
+                |(_, a)| format!("neighbour {a}"),
+            ),
+            differences(
+                Diff::between(&held.forwarding, &wanted.forwarding),
+                |(_, m)| format!("forwarding entry {m}"),
+            ),
         ];
         findings.push(drifted(
             TUNNEL_DRIFT,
@@ -93,8 +101,8 @@ pub async fn find(
             rows.concat(),
         ));
     }
-    let settings = sysctl::drift(&paths.sysctl_dir).into_iter();
-    let settings = settings.map(|(name, held, wanted)| {
+    let settings = sysctl::drift(&paths.sysctl_dir, local).into_iter();
+    let settings = settings.map(|sysctl::Drift { name, held, wanted }| {
         format!("net.{} is {held}, not {wanted}", name.replace('/', "."))
     });
     findings.push(drifted(
@@ -110,19 +118,22 @@ pub async fn find(
 
     let running = running_pods(netlink, paths).await?;
     let mut unrouted = Vec::new();
-    for (address, pod) in running
-        .iter()
-        .filter(|(address, _)| local.gateway_of(address.0).is_some())
-    {
-        if netlink
-            .way_to(address.0)
-            .await
-            .is_none_or(|(index, _)| index != pod.device.index)
+    for (&first, pod) in &running {
+        for address in pod
+            .lease
+            .addresses(first)
+            .filter(|&address| local.gateway_of(address).is_some())
         {
-            unrouted.push(format!(
-                "{} has no route through {}",
-                address.0, pod.device.name
-            ));
+            if netlink
+                .way_to(address)
+                .await
+                .is_none_or(|(index, _)| index != pod.device.index)
+            {
+                unrouted.push(format!(
+                    "{address} has no route through {}",
+                    pod.device.name
+                ));
+            }
         }
     }
     findings.push(drifted(
@@ -131,25 +142,25 @@ pub async fn find(
         unrouted,
     ));
     if status.datapath != Some(Datapath::Kernel) {
-        findings.extend(fast_path_drift(status, local, device.as_ref(), &running)?);
+        findings.extend(fast_path_drift(status, local, &indexes, &running)?);
     }
     Ok(findings.into_iter().flatten().collect())
 }
 
-fn device_defect(device: Option<&Device>, local: &Local) -> Option<String> {
+fn device_defect(device: Option<&Device>, tunnel: &Tunnel, mtu: u32) -> Option<String> {
     let Some(device) = device else {
         return Some("does not exist".into());
     };
     if !device.is_up {
         Some("is down".into())
-    } else if device.mac != Some(local.tunnel.mac) {
+    } else if device.mac != Some(tunnel.mac) {
         Some(format!(
             "has the MAC {}, not {}",
             listed(device.mac),
-            local.tunnel.mac
+            tunnel.mac
         ))
     } else {
-        (device.mtu != local.mtu).then(|| format!("has the MTU {}, not {}", device.mtu, local.mtu))
+        (device.mtu != mtu).then(|| format!("has the MTU {}, not {mtu}", device.mtu))
     }
 }
 
@@ -169,6 +180,9 @@ fn rule_defect(status: &Status, local: &Local) -> Option<String> {
     match firewall::listing().map(|listing| count(&listing)) {
         Ok(held) if held == wanted => None,
         Ok(held) => Some(format!("table {TABLE} has {held} rules, not {wanted}")),
+        Err(error) if error.to_string().contains("No such file") => {
+            Some(format!("table {TABLE} does not exist"))
+        }
         Err(error) => Some(format!("cannot list table {TABLE}: {error}")),
     }
 }
@@ -194,7 +208,7 @@ async fn running_pods(netlink: &Netlink, paths: &Paths) -> Result<RunningPods> {
 fn fast_path_drift(
     status: &Status,
     local: &Local,
-    tunnel: Option<&Device>,
+    tunnels: &Indexes,
     running: &RunningPods,
 ) -> Result<Vec<Option<Finding>>> {
     let pins = &status.pin_dir;
@@ -209,10 +223,8 @@ fn fast_path_drift(
     ) {
         return Ok(vec![Some(finding)]);
     }
-    let hooks = fast_path::tc_hooks(local, tunnel.map_or(0, |device| device.index), running);
-    let detached = hooks
-        .iter()
-        .filter(|(hook, _)| hook.ifindex != 0 && !hook.is_attached(pins));
+    let hooks = fast_path::tc_hooks(local, tunnels, running);
+    let detached = hooks.iter().filter(|(hook, _)| !hook.is_attached(pins));
     let detached = detached.map(|(hook, device)| {
         let state = if hook.is_pinned(pins) {
             "is detached"
@@ -226,18 +238,18 @@ fn fast_path_drift(
         map_rows::read_peers(&tables)?,
         MapTables::of(local, &status.peers),
     );
-    let mut pods = Diff::between(&rows(&tables.pods)?, &map_rows::wanted_pods(local, running));
+    let mut pods = Diff::between(&tables.pods.rows()?, &map_rows::wanted_pods(local, running));
     // The entry of a pod that has gone does no harm, and shows as a leaked lease.
     pods.remove.clear();
-    let dotted = |address| std::net::Ipv4Addr::from(address);
+    let in_map = |stem, address| format!("{address} in {}", name_in(Family::of(address), stem));
     let entries = [
         differences(Diff::between(&held.peers, &wanted.peers), |s| {
-            format!("{s} in peers_v4")
+            format!("{s} in {}", name_in(s.family(), "peers"))
         }),
         differences(Diff::between(&held.nodes, &wanted.nodes), |a| {
-            format!("{} in nodes_v4", dotted(a))
+            in_map("nodes", a)
         }),
-        differences(pods, |a| format!("{} in pods_v4", dotted(a))),
+        differences(pods, |a| in_map("pods", a)),
     ];
     Ok(vec![
         drifted(

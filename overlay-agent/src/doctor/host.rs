@@ -10,12 +10,12 @@ use crate::files;
 use crate::ipam::store::Store;
 use crate::kernel::netlink::Netlink;
 use crate::model::paths::Paths;
-use crate::model::plan::Local;
+use crate::model::plan::{Local, Nic};
 use crate::model::problem::{Problem, Severity};
 use crate::model::subnet::{counted, listed};
 
-pub async fn nic(netlink: &Netlink, local: &Local) -> Result<Option<Finding>> {
-    let (name, address) = (&local.nic.name, local.nic.address);
+pub async fn nic(netlink: &Netlink, nic: &Nic) -> Result<Option<Finding>> {
+    let (name, address) = (&nic.name, nic.address);
     let devices = netlink.devices().await?;
     let holder = devices
         .iter()
@@ -35,15 +35,14 @@ pub async fn nic(netlink: &Netlink, local: &Local) -> Result<Option<Finding>> {
         ),
         Some(_) => return Ok(None),
     };
-    let evidence = format!("the tunnel uses {name}, which {}", local.nic.reason);
+    let evidence = format!("the tunnel uses {name}, which {}", nic.reason);
     Ok(Some(
         Problem::error("InterfaceDown", defect, fix).shown_by(evidence),
     ))
 }
 
 pub fn firewall(local: &Local) -> Vec<Finding> {
-    let (commands, mut problems) =
-        forward_rules::drift(&local.tunnel.device, true).unwrap_or_default();
+    let (commands, mut problems) = forward_rules::drift(Some(local), true).unwrap_or_default();
     if let Some((backend, _)) = commands
         .iter()
         .find(|(_, command)| command.starts_with("-A"))
@@ -51,7 +50,7 @@ pub fn firewall(local: &Local) -> Vec<Finding> {
         problems.push(Problem::error(
             forward_rules::DROPS_FORWARDING,
             format!("the policy of {}'s FORWARD chain is DROP, and overlay's accept rules are not in it", backend.program()),
-            "run the agent with --iptables-forward-rules, or set the policy to ACCEPT",
+            "start the agent, and leave --iptables-forward-rules on; or set the policy to ACCEPT",
         ));
     }
     let evidence =
@@ -111,7 +110,7 @@ pub async fn leases(netlink: &Netlink, paths: &Paths) -> Result<Option<Finding>>
         Problem::warning(
             "LeakedLeases",
             format!(
-                "{} for a pod that is gone",
+                "pods that are gone still hold {}",
                 counted(leased.len() as u128, "lease")
             ),
             "start overlay-agent, which frees them; a full node also frees them by itself",

@@ -4,6 +4,7 @@
 mod drift;
 mod host;
 mod reported;
+mod transports;
 
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use serde::Serialize;
 
 use crate::files::Stored;
 use crate::kernel::netlink::Netlink;
-use crate::model::health::Health;
+use crate::model::health::{Health, Reach};
 use crate::model::paths::Paths;
 use crate::model::problem::{Problem, Severity};
 use crate::model::status::Status;
@@ -99,9 +100,12 @@ async fn examine_node(paths: &Paths, status: &Status, report: &mut Report) -> Re
             .push("the kernel's state and the peers, since this node has no plan");
         return Ok(());
     };
-    let nic = host::nic(&netlink, local).await?;
-    let has_link = nic.is_none();
-    findings.extend(nic);
+    let mut has_link = true;
+    for tunnel in &local.tunnels {
+        let defect = host::nic(&netlink, &tunnel.nic).await?.filter(|_| has_link);
+        has_link &= defect.is_none();
+        findings.extend(defect);
+    }
 
     let look = async || {
         let mut found = drift::find(&netlink, paths, status, local).await?;
@@ -129,10 +133,23 @@ async fn examine_node(paths: &Paths, status: &Status, report: &mut Report) -> Re
             .push("the peers, since this node's own end of the tunnel is broken");
         return Ok(());
     }
-    let health = match Health::load(&paths.state.health()).ok().flatten() {
-        Some(health) if is_running => health,
-        _ => probe::once(status).await,
-    };
+    let mut health = Health::load(&paths.state.health())
+        .ok()
+        .flatten()
+        .filter(|_| is_running)
+        .unwrap_or_default();
+    if !probe::has_every_verdict(status, &health) {
+        health.peers.retain(|_, peer| peer.reach != Reach::Unknown);
+        for (name, found) in probe::once(status).await.peers {
+            health.peers.entry(name).or_insert(found);
+        }
+    }
     findings.extend(reported::of_peers(status, local, &health));
+    findings.extend(transports::test(status, local, &health).await);
+    if !probe::has_every_verdict(status, &health) {
+        report
+            .not_checked
+            .push("some peers, whose probes have no verdict yet");
+    }
     Ok(())
 }

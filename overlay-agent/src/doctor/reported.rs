@@ -15,9 +15,8 @@ use crate::model::status::Status;
 const RECENT: Duration = Duration::from_secs(120);
 
 fn compiled(status: &Status) -> String {
-    let nodes = status.peers.len() + status.skipped_peers().count() + 1;
     format!(
-        "the agent on {} found this when it last compiled its table of {nodes} nodes",
+        "the agent on {} found this when it last compiled its table",
         status.node
     )
 }
@@ -42,7 +41,7 @@ pub fn stopped_agent(paths: &Paths, is_running: bool) -> Option<Finding> {
     (!is_running).then(|| {
         Problem::error(
             "AgentNotRunning",
-            "overlay-agent is not running; traffic flows, but nothing follows the cluster or makes repairs",
+            "overlay-agent is not running; running pods keep their traffic, but nothing follows the cluster or makes repairs",
             "start it; `kubectl -n overlay-system get pods -o wide` shows its pod",
         )
         .shown_by(format!("no process holds {}", paths.state.agent_lock().display()))
@@ -80,7 +79,7 @@ pub fn of_peers(status: &Status, local: &Local, health: &Health) -> Vec<Finding>
         .iter()
         .filter(|peer| !explained.contains(peer.name.as_str()))
     {
-        let probed = health.peers.get(&peer.name).copied().unwrap_or_default();
+        let probed = health.of(&peer.name);
         let evidence = match probed.reach {
             Reach::HostDown => "it answers no ping, through the tunnel or beside it",
             Reach::BlockedOutbound => "its tunnel probes arrive here, but none of ours is answered",
@@ -92,7 +91,7 @@ pub fn of_peers(status: &Status, local: &Local, health: &Health) -> Vec<Finding>
                 "tunnel probes of that size are answered, and those of one byte more are not"
             }
         };
-        let problem = probed.problem(peer, &status.node, local.tunnel.port);
+        let problem = probed.problem(&peer.name, &status.node, local.port);
         findings.extend(problem.map(|problem| problem.shown_by(evidence)));
     }
     findings

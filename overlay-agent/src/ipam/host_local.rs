@@ -9,7 +9,8 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use crate::files::{self, Durability};
-use crate::model::lease::{Attachment, NETWORK_NAME, PodAddress};
+use crate::model::family::Family;
+use crate::model::lease::{Attachment, Lease, NETWORK_NAME, PodAddress};
 use crate::model::subnet::Subnet;
 
 /// What flannel's plugin replays on DEL, by container.
@@ -53,29 +54,27 @@ impl HostLocal {
     }
 
     /// Writes a pod's lease as flannel would have, so that flannel's DEL can free it.
-    pub fn mirror(
-        &self,
-        address: PodAddress,
-        attachment: &Attachment,
-        subnets: &[Subnet],
-    ) -> Result<()> {
+    pub fn mirror(&self, first: PodAddress, lease: &Lease, subnets: &[Subnet]) -> Result<()> {
         let Attachment {
             container_id,
             ifname,
-        } = attachment;
-        let path = self.path(address);
-        // A file that is there already is from before a reboot, or the address was not free.
-        fs::write(&path, format!("{container_id}\r\n{ifname}"))
-            .with_context(|| format!("cannot write {}", path.display()))?;
-        let ranges: Vec<_> = subnets
-            .iter()
-            .map(|subnet| json!({"subnet": subnet}))
-            .collect();
+        } = &lease.attachment;
+        for address in lease.addresses(first) {
+            let path = self.path(PodAddress(address));
+            // A file that is there already is from before a reboot, or the address was not free.
+            fs::write(&path, format!("{container_id}\r\n{ifname}"))
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        let ranges_like = |address| {
+            let subnets = Subnet::only(Family::of(address), subnets).into_iter();
+            Vec::from_iter(subnets.map(|subnet| json!({"subnet": subnet})))
+        };
+        let ranges: Vec<_> = lease.addresses(first).map(ranges_like).collect();
         let record = json!({
             "cniVersion": "0.3.1",
             "name": NETWORK_NAME,
             "type": "bridge",
-            "ipam": {"type": "host-local", "ranges": [ranges]},
+            "ipam": {"type": "host-local", "ranges": ranges},
         });
         let path = Path::new(FLANNEL_RECORDS).join(container_id);
         files::replace(

@@ -4,9 +4,10 @@
 //! half-made pod. `turn` guards allocation, and keeps new plugins out while the agent waits. The
 //! kernel drops both when their holder dies.
 
-use std::collections::BTreeMap;
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File, TryLockError};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::path::PathBuf;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -15,9 +16,10 @@ use anyhow::{Context, Result, bail};
 
 use super::pool;
 use crate::files::{self, Durability, Stored};
+use crate::model::family::Family;
 use crate::model::lease::{Lease, PodAddress};
 use crate::model::paths::StateDir;
-use crate::model::subnet::Subnet;
+use crate::model::subnet::{Subnet, number};
 
 /// `None` is a damaged file, which still holds its address.
 pub type Leases = BTreeMap<PodAddress, Option<Lease>>;
@@ -93,33 +95,81 @@ impl Store {
         Lease::load(&self.path(address)).ok().flatten()
     }
 
-    /// The leased addresses, without reading the files.
+    /// The first address of each pod, without reading the files.
     pub fn addresses(&self) -> Result<Vec<IpAddr>> {
         let names = files::list(&self.directory)?.into_iter();
         Ok(names.filter_map(|(name, _)| name.parse().ok()).collect())
     }
 
-    /// Leases the next free address, and lets other plugins go on. `None` if there is none.
-    /// `in_use` tells of pods whose lease was lost.
+    /// Every address of each pod.
+    pub fn all_addresses(&self) -> Result<Vec<IpAddr>> {
+        let leases = self.leases()?.into_iter();
+        Ok(leases
+            .flat_map(|(first, lease)| lease.unwrap_or_default().addresses(first))
+            .collect())
+    }
+
+    /// Leases the next free address of each family, and lets other plugins go on. `None` if there
+    /// is none. `in_use` tells of pods whose lease was lost.
     pub fn allocate(
         &self,
         lock: &mut Shared,
         subnets: &[Subnet],
-        lease: &Lease,
+        lease: &mut Lease,
         in_use: impl Fn(PodAddress) -> bool,
     ) -> Result<Option<PodAddress>> {
         let _turn = lock.turn.take().context("a plugin allocates once")?;
         let cursor = self.directory.join("last");
         let last = fs::read_to_string(&cursor).ok();
         let last: Option<IpAddr> = last.and_then(|text| text.parse().ok());
-        let mut candidates = pool::candidates(subnets, last).map(PodAddress);
-        let Some(address) = candidates.find(|&a| !self.path(a).exists() && !in_use(a)) else {
+        let is_free =
+            |address| !self.path(PodAddress(address)).exists() && !in_use(PodAddress(address));
+        let primary = Subnet::primary(subnets);
+        let Some(address) = pool::candidates(&primary, last).find(|&address| is_free(address))
+        else {
             return Ok(None);
         };
-        let text = address.0.to_string();
-        files::replace(&cursor, text.as_bytes(), 0o644, Durability::ThisBoot)?;
-        lease.save(&self.path(address))?;
-        Ok(Some(address))
+        let v6_subnets = Subnet::only(Family::V6, subnets);
+        lease.ipv6 = match address {
+            IpAddr::V6(address) => Some(address),
+            IpAddr::V4(_) => self.second_address(address, &v6_subnets, is_free),
+        };
+        if lease.ipv6.is_none() && !v6_subnets.is_empty() {
+            return Ok(None);
+        }
+        files::replace(
+            &cursor,
+            address.to_string().as_bytes(),
+            0o644,
+            Durability::ThisBoot,
+        )?;
+        lease.save(&self.path(PodAddress(address)))?;
+        Ok(Some(PodAddress(address)))
+    }
+
+    /// A dual-stack pod's IPv6 address ends in its IPv4 address, and so needs no lease of its own.
+    /// Only where that does not fit are the other leases read.
+    fn second_address(
+        &self,
+        first: IpAddr,
+        subnets: &[Subnet],
+        is_free: impl Fn(IpAddr) -> bool,
+    ) -> Option<Ipv6Addr> {
+        let roomy = subnets
+            .iter()
+            .filter(|subnet| subnet.host_bits() >= Family::V4.bits());
+        let derived = roomy.map(|subnet| subnet.nth(number(first)));
+        let leased = LazyCell::new(|| self.all_addresses().map(BTreeSet::from_iter));
+        let unleased = |address: &IpAddr| {
+            leased
+                .as_ref()
+                .is_ok_and(|leased| !leased.contains(address))
+        };
+        let others = pool::candidates(subnets, None)
+            .take(1 << 16)
+            .filter(unleased);
+        let address = derived.chain(others).find(|&address| is_free(address))?;
+        Some(Ipv6Addr::from_bits(number(address)))
     }
 
     /// Writes a lease for an address that was chosen elsewhere.

@@ -1,7 +1,5 @@
 //! Reads the kernel's connection table.
 
-use std::net::IpAddr;
-
 use anyhow::{Context, Result, bail};
 use netlink_packet_netfilter::conntrack::{
     ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Status, Tuple,
@@ -9,28 +7,29 @@ use netlink_packet_netfilter::conntrack::{
 use netlink_packet_netfilter::{
     NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
 };
+use overlay_common::address::Address;
 use overlay_common::flows::Socket;
 use rtnetlink::packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 /// One direction of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Direction {
+pub struct Direction<A> {
     pub protocol: u8,
-    pub source: Socket,
-    pub destination: Socket,
+    pub source: Socket<A>,
+    pub destination: Socket<A>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Connection {
+pub struct Connection<A> {
     /// As its first packet arrived.
-    pub original: Direction,
+    pub original: Direction<A>,
     /// As replies arrive.
-    pub reply: Direction,
+    pub reply: Direction<A>,
     pub was_answered: bool,
 }
 
-impl Connection {
+impl<A: Address> Connection<A> {
     /// By the addresses and not the status bits, which IPVS does not set.
     pub fn is_translated(&self) -> bool {
         self.original.source != self.reply.destination
@@ -38,12 +37,17 @@ impl Connection {
     }
 }
 
-/// Calls `visit` for each IPv4 connection, without holding the table in memory.
-pub fn for_each(mut visit: impl FnMut(Connection)) -> Result<()> {
+/// Calls `visit` for each connection of one family, without holding the table in memory.
+pub fn for_each<A: Address>(mut visit: impl FnMut(Connection<A>)) -> Result<()> {
     let hint = "cannot read conntrack; load the nf_conntrack_netlink module";
     let socket = rtnetlink::sys::Socket::new(NETLINK_NETFILTER).context(hint)?;
+    let family = if A::IS_V6 {
+        NetfilterProtoFamily::IPv6
+    } else {
+        NetfilterProtoFamily::IPv4
+    };
     let mut request = NetlinkMessage::from(NetfilterMessage::new(
-        NetfilterHeader::new(NetfilterProtoFamily::IPv4, 0, 0),
+        NetfilterHeader::new(family, 0, 0),
         ConntrackMessage::Get(Vec::new()),
     ));
     request.header.flags = NLM_F_REQUEST | NLM_F_DUMP;
@@ -75,7 +79,7 @@ pub fn for_each(mut visit: impl FnMut(Connection)) -> Result<()> {
     }
 }
 
-fn connection(attributes: &[ConntrackAttribute]) -> Option<Connection> {
+fn connection<A: Address>(attributes: &[ConntrackAttribute]) -> Option<Connection<A>> {
     let (mut original, mut reply, mut was_answered) = (None, None, false);
     for attribute in attributes {
         match attribute {
@@ -94,14 +98,14 @@ fn connection(attributes: &[ConntrackAttribute]) -> Option<Connection> {
     })
 }
 
-fn direction(tuple: &[Tuple]) -> Option<Direction> {
+fn direction<A: Address>(tuple: &[Tuple]) -> Option<Direction<A>> {
     let (mut source, mut destination, mut protocol) = (None, None, None);
     let (mut source_port, mut destination_port) = (0, 0);
     for part in tuple {
         match part {
             Tuple::Ip(fields) => fields.iter().for_each(|field| match *field {
-                IPTuple::SourceAddress(IpAddr::V4(address)) => source = Some(address),
-                IPTuple::DestinationAddress(IpAddr::V4(address)) => destination = Some(address),
+                IPTuple::SourceAddress(address) => source = A::from_ip(address),
+                IPTuple::DestinationAddress(address) => destination = A::from_ip(address),
                 _ => {}
             }),
             Tuple::Proto(fields) => fields.iter().for_each(|field| match *field {
@@ -113,10 +117,7 @@ fn direction(tuple: &[Tuple]) -> Option<Direction> {
             _ => {}
         }
     }
-    let socket = |address: std::net::Ipv4Addr, port| Socket {
-        address: address.into(),
-        port,
-    };
+    let socket = |address, port| Socket { address, port };
     Some(Direction {
         protocol: protocol?,
         source: socket(source?, source_port),

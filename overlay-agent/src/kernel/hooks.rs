@@ -27,16 +27,23 @@ pub enum Role {
     Wire,
     /// Egress of a pod's veth and of the VXLAN device.
     Stack,
+    /// Egress of the NIC, with direct routing.
+    Direct,
     Xdp,
 }
 
 impl Role {
-    pub const TC: [Self; 3] = [Self::Pod, Self::Wire, Self::Stack];
+    pub const TC: [Self; 4] = [Self::Pod, Self::Wire, Self::Stack, Self::Direct];
+
+    /// Whether it records flows as they leave the host stack.
+    pub fn is_exit(self) -> bool {
+        matches!(self, Self::Stack | Self::Direct)
+    }
 
     fn direction(self) -> TcAttachType {
-        match self {
-            Self::Stack => TcAttachType::Egress,
-            _ => TcAttachType::Ingress,
+        match self.is_exit() {
+            true => TcAttachType::Egress,
+            false => TcAttachType::Ingress,
         }
     }
 
@@ -45,6 +52,7 @@ impl Role {
             Self::Pod => "overlay_pod",
             Self::Wire => "overlay_wire",
             Self::Stack => "overlay_stack",
+            Self::Direct => "overlay_direct",
             Self::Xdp => "overlay_xdp",
         }
     }
@@ -211,9 +219,9 @@ impl Program {
             Self::Tc(program) => {
                 // Other programs see a packet before we redirect it, but none can hide a flow
                 // from the recorder.
-                let order = match hook.role {
-                    Role::Stack => LinkOrder::first(),
-                    _ => LinkOrder::last(),
+                let order = match hook.role.is_exit() {
+                    true => LinkOrder::first(),
+                    false => LinkOrder::last(),
                 };
                 let options = TcAttachOptions::TcxOrder(order);
                 let id = program.attach_with_options(name, hook.role.direction(), options)?;

@@ -7,41 +7,51 @@ use std::process::Command;
 use anyhow::{Result, bail, ensure};
 
 use super::nft::ForwardChain;
+use crate::model::family::Family;
 
-/// A host may have rules in both, and a packet must pass both.
+/// A host may have rules in both kinds, and a packet must pass both.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Backend {
-    Nft,
-    Legacy,
+pub struct Backend {
+    pub family: Family,
+    pub is_legacy: bool,
 }
 
 impl Backend {
     /// Those that have a filter table. Merely running iptables on another would create one.
-    pub fn in_use(chains: &[ForwardChain]) -> Vec<Self> {
-        let nft = chains.iter().any(Self::owns);
-        [
-            nft.then_some(Self::Nft),
-            Self::legacy_is_in_use().then_some(Self::Legacy),
-        ]
-        .into_iter()
-        .flatten()
-        .collect()
+    pub fn in_use(chains: &[ForwardChain]) -> impl Iterator<Item = Self> {
+        chains
+            .iter()
+            .filter_map(Self::owning)
+            .chain(Self::legacy_in_use())
     }
 
-    pub fn legacy_is_in_use() -> bool {
-        let tables = fs::read_to_string("/proc/net/ip_tables_names").unwrap_or_default();
-        tables.lines().any(|table| table == "filter")
+    pub fn legacy_in_use() -> impl Iterator<Item = Self> {
+        let has_filter_table = |family: &Family| {
+            let path = family.pick("/proc/net/ip_tables_names", "/proc/net/ip6_tables_names");
+            fs::read_to_string(path)
+                .is_ok_and(|tables| tables.lines().any(|table| table == "filter"))
+        };
+        (Family::ALL.into_iter().filter(has_filter_table)).map(|family| Self {
+            family,
+            is_legacy: true,
+        })
     }
 
-    pub fn owns(chain: &ForwardChain) -> bool {
-        chain.table == "ip filter" && chain.name == "FORWARD"
+    pub fn owning(chain: &ForwardChain) -> Option<Self> {
+        let family = chain.family()?;
+        (chain.table.ends_with(" filter") && chain.name == "FORWARD").then_some(Self {
+            family,
+            is_legacy: false,
+        })
     }
 
-    pub fn program(self) -> &'static str {
-        match self {
-            Self::Nft => "iptables-nft",
-            Self::Legacy => "iptables-legacy",
-        }
+    pub fn program(self) -> String {
+        let kind = if self.is_legacy { "legacy" } else { "nft" };
+        format!("{}-{kind}", self.plain_program())
+    }
+
+    fn plain_program(self) -> &'static str {
+        self.family.pick("iptables", "ip6tables")
     }
 
     /// The chain's policy and rules, as `-S` prints them.
@@ -51,7 +61,7 @@ impl Backend {
 
     pub fn run(self, arguments: &str) -> Result<String> {
         // Distributions with one backend install it under the plain name only.
-        for program in [self.program(), "iptables"] {
+        for program in [&self.program(), self.plain_program()] {
             let mut command = Command::new(program);
             let output = match command
                 .args(["--wait", "2"])

@@ -66,7 +66,10 @@ impl Netlink {
         let attributes = &mut request.message_mut().attributes;
         attributes.retain(|attribute| !matches!(attribute, AddressAttribute::Broadcast(_)));
         let mut flags = AddressFlags::empty();
-        flags.set(AddressFlags::Noprefixroute, address.is_ipv6() || address != address.ip().into());
+        flags.set(
+            AddressFlags::Noprefixroute,
+            address.is_ipv6() || address != address.ip().into(),
+        );
         flags.set(AddressFlags::Nodad, address.is_ipv6());
         attributes.push(AddressAttribute::Flags(flags));
         let added = request.execute().await;

@@ -4,14 +4,15 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use aya::programs::{ProgramError, SchedClassifier, Xdp};
+use aya::programs::{ProgramError, ProgramType, SchedClassifier, Xdp};
+use aya::sys::is_program_supported;
 use aya::{Ebpf, EbpfLoader, include_bytes_aligned};
 use nix::mount::{MsFlags, mount};
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
 use super::hooks::Role;
-use super::maps::{FLOW_MAPS, TABLE_MAPS};
+use super::maps;
 use crate::files;
 use crate::model::paths::PinDir;
 
@@ -29,17 +30,19 @@ impl Loaded {
         // Only kernels before 5.11 charge maps to this limit, and a host may refuse to raise it.
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
         ensure_bpffs(pins.root())?;
+        ensure_programs_may_load()?;
         let level = if debug_log { u8::MAX } else { 0 };
         let mut loader = EbpfLoader::new();
         loader
             .btf(None)
             .override_global("AYA_LOG_LEVEL", &level, true);
-        for (directory, names) in [(pins.tables(), &TABLE_MAPS[..]), (pins.flows(), &FLOW_MAPS)] {
+        for directory in [pins.tables(), pins.flows()] {
             fs::create_dir_all(&directory)
                 .with_context(|| format!("cannot create {}", directory.display()))?;
-            for name in names {
-                loader.map_pin_path(name, directory.join(name));
-            }
+        }
+        let paths: Vec<_> = maps::pinned(pins).collect();
+        for (name, path) in &paths {
+            loader.map_pin_path(name, path);
         }
         let object = loader.load(OBJECT).context("cannot create the maps")?;
         let mut loaded = Self { object };
@@ -79,6 +82,14 @@ impl Loaded {
         let program = self.object.program_mut(role.program());
         program.with_context(|| format!("the eBPF object has no {}", role.program()))
     }
+}
+
+/// Where they may not, aya's own probes fail, and it would blame whatever it tried next.
+fn ensure_programs_may_load() -> Result<()> {
+    let refusal = "the kernel loads no TC program";
+    let is_supported = is_program_supported(ProgramType::SchedClassifier).context(refusal)?;
+    ensure!(is_supported, refusal);
+    Ok(())
 }
 
 /// The verifier's log runs to thousands of lines, of which the last few give the cause.

@@ -1,55 +1,79 @@
-//! The pinned maps. Opening one checks its key and value sizes against this build's types.
+//! The pinned maps. Opening one checks its key and value sizes against this build's types. A map
+//! that exists once for each address family is one table here.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use aya::Pod;
 use aya::maps::lpm_trie::Key;
 use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, MapError, PerCpuArray};
-use overlay_common::address::Ipv4;
+use overlay_common::address::{Ipv4, Ipv6};
 use overlay_common::flows::{Dials, FlowKey, spill_slot};
 use overlay_common::outcome::Outcome;
 use overlay_common::tables::{self, Count, Peer, Settings};
 
-use crate::compile::tables::ipv4;
+use crate::model::family::Family;
 use crate::model::paths::PinDir;
 use crate::model::subnet::Subnet;
 
-pub const TABLE_MAPS: [&str; 9] = [
-    "settings",
-    "peers_v4",
-    "nodes_v4",
-    "pods_v4",
-    "routes_v4",
-    "counters",
-    "taps",
-    "trace_events",
-    "capture_events",
-];
-pub const FLOW_MAPS: [&str; 5] = [
-    "stack_flows_v4",
-    "dials_v4",
-    "udp_ports",
-    "spills",
-    SWEPT_AT,
-];
 /// The one map whose name and layout never change: any release can turn another's fast path off.
 const SWEPT_AT: &str = "swept_at";
+
+/// The name of every map, and where it is pinned.
+pub fn pinned(pins: &PinDir) -> impl Iterator<Item = (String, PathBuf)> {
+    let within = |directory: PathBuf, shared: &[&str], twins: &[&str]| {
+        let twins = twins
+            .iter()
+            .flat_map(|stem| Family::ALL.map(|family| name_in(family, stem)));
+        let names = shared.iter().map(|&name| name.to_owned()).chain(twins);
+        Vec::from_iter(names.map(|name| (name.clone(), directory.join(name))))
+    };
+    let tables = within(
+        pins.tables(),
+        &[
+            "settings",
+            "counters",
+            "taps",
+            "trace_events",
+            "capture_events",
+        ],
+        &["peers", "nodes", "pods", "routes"],
+    );
+    let flows = within(
+        pins.flows(),
+        &["udp_ports", "spills", SWEPT_AT],
+        &["stack_flows", "dials"],
+    );
+    tables.into_iter().chain(flows)
+}
+
+pub fn name_in(family: Family, stem: &str) -> String {
+    format!("{stem}_{}", family.suffix())
+}
 
 pub(super) fn open<M: TryFrom<Map, Error = MapError>>(directory: &Path, name: &str) -> Result<M> {
     let path = directory.join(name);
     MapData::from_pin(&path)
         .and_then(Map::from_map_data)
         .and_then(M::try_from)
-        .with_context(|| format!("cannot open the map {}", path.display()))
+        .with_context(|| {
+            let is_root = nix::unistd::geteuid().is_root();
+            let fix = if is_root {
+                "`overlayctl doctor` says why"
+            } else {
+                "run as root"
+            };
+            format!("cannot open the map {}; {fix}", path.display())
+        })
 }
 
 pub struct Tables {
     pub settings: Array<MapData, Settings>,
     pub peers: Peers,
-    pub nodes: HashMap<MapData, Ipv4, u8>,
-    pub pods: HashMap<MapData, Ipv4, tables::Pod>,
+    pub nodes: ByAddress<u8>,
+    pub pods: ByAddress<tables::Pod>,
     counters: PerCpuArray<MapData, Count>,
 }
 
@@ -58,9 +82,9 @@ impl Tables {
         let directory = pins.tables();
         Ok(Self {
             settings: open(&directory, "settings")?,
-            peers: Peers(open(&directory, "peers_v4")?),
-            nodes: open(&directory, "nodes_v4")?,
-            pods: open(&directory, "pods_v4")?,
+            peers: Twins::open(&directory, "peers")?,
+            nodes: Twins::open(&directory, "nodes")?,
+            pods: Twins::open(&directory, "pods")?,
             counters: open(&directory, "counters")?,
         })
     }
@@ -75,62 +99,151 @@ impl Tables {
     }
 }
 
-pub struct Peers(LpmTrie<MapData, [u8; 4], Peer>);
+pub struct Twins<V4, V6> {
+    v4: V4,
+    v6: V6,
+}
+
+impl<V4: TryFrom<Map, Error = MapError>, V6: TryFrom<Map, Error = MapError>> Twins<V4, V6> {
+    fn open(directory: &Path, stem: &str) -> Result<Self> {
+        Ok(Self {
+            v4: open(directory, &name_in(Family::V4, stem))?,
+            v6: open(directory, &name_in(Family::V6, stem))?,
+        })
+    }
+}
+
+pub type ByAddress<V> = Twins<HashMap<MapData, Ipv4, V>, HashMap<MapData, Ipv6, V>>;
+
+impl<V: Pod> ByAddress<V> {
+    pub fn rows(&self) -> Result<BTreeMap<IpAddr, V>> {
+        let v4 = self
+            .v4
+            .iter()
+            .map(|row| row.map(|(key, value)| (key.into(), value)));
+        let v6 = self
+            .v6
+            .iter()
+            .map(|row| row.map(|(key, value)| (key.into(), value)));
+        Ok(v4.chain(v6).collect::<Result<_, _>>()?)
+    }
+
+    pub fn get(&self, address: IpAddr) -> Option<V> {
+        match address {
+            IpAddr::V4(address) => self.v4.get(&address.into(), 0).ok(),
+            IpAddr::V6(address) => self.v6.get(&address.into(), 0).ok(),
+        }
+    }
+
+    pub fn insert(&mut self, address: IpAddr, value: V) -> Result<(), MapError> {
+        match address {
+            IpAddr::V4(address) => self.v4.insert(Ipv4::from(address), value, 0),
+            IpAddr::V6(address) => self.v6.insert(Ipv6::from(address), value, 0),
+        }
+    }
+
+    pub fn remove(&mut self, address: IpAddr) -> Result<(), MapError> {
+        unless_absent(match address {
+            IpAddr::V4(address) => self.v4.remove(&address.into()),
+            IpAddr::V6(address) => self.v6.remove(&address.into()),
+        })
+    }
+}
+
+pub type Peers = Twins<LpmTrie<MapData, [u8; 4], Peer>, LpmTrie<MapData, [u8; 16], Peer>>;
 
 impl Peers {
     pub fn rows(&self) -> Result<BTreeMap<Subnet, Peer>> {
-        let row = |entry: Result<(Key<[u8; 4]>, Peer), MapError>| {
+        fn row<K: Pod + Into<IpAddr>>(
+            entry: Result<(Key<K>, Peer), MapError>,
+        ) -> Result<(Subnet, Peer)> {
             let (key, peer) = entry?;
             let subnet = Subnet::around(key.data().into(), key.prefix_len() as u8);
             Ok((subnet.context("a prefix is too long")?, peer))
-        };
-        self.0.iter().map(row).collect()
+        }
+        self.v4
+            .iter()
+            .map(row)
+            .chain(self.v6.iter().map(row))
+            .collect()
     }
 
     /// Whether another node owns `address`.
-    pub fn is_remote(&self, address: Ipv4) -> bool {
-        let owner = self.0.get(&Key::new(32, address.octets), 0);
+    pub fn is_remote(&self, address: IpAddr) -> bool {
+        let owner = match address {
+            IpAddr::V4(address) => self.v4.get(&Key::new(32, address.octets()), 0),
+            IpAddr::V6(address) => self.v6.get(&Key::new(128, address.octets()), 0),
+        };
         owner.is_ok_and(|peer| peer.kind != Peer::LOCAL)
     }
 
     pub fn insert(&mut self, subnet: Subnet, peer: Peer) -> Result<(), MapError> {
-        self.0.insert(&Self::key(subnet), peer, 0)
+        let prefix = subnet.prefix().into();
+        match subnet.first() {
+            IpAddr::V4(first) => self.v4.insert(&Key::new(prefix, first.octets()), peer, 0),
+            IpAddr::V6(first) => self.v6.insert(&Key::new(prefix, first.octets()), peer, 0),
+        }
     }
 
     pub fn remove(&mut self, subnet: Subnet) -> Result<(), MapError> {
-        unless_absent(self.0.remove(&Self::key(subnet)))
-    }
-
-    fn key(subnet: Subnet) -> Key<[u8; 4]> {
-        Key::new(subnet.prefix().into(), ipv4(subnet.first()).octets)
+        let prefix = subnet.prefix().into();
+        unless_absent(match subnet.first() {
+            IpAddr::V4(first) => self.v4.remove(&Key::new(prefix, first.octets())),
+            IpAddr::V6(first) => self.v6.remove(&Key::new(prefix, first.octets())),
+        })
     }
 }
 
 pub struct Flows {
-    pub stack_flows: HashMap<MapData, FlowKey, u64>,
-    pub dials: Array<MapData, Dials>,
+    pub v4: FlowMaps<Ipv4>,
+    pub v6: FlowMaps<Ipv6>,
     spills: Array<MapData, u64>,
     pub swept_at: SweptAt,
+}
+
+pub struct FlowMaps<A>
+where
+    Dials<A>: Pod,
+{
+    pub stack_flows: HashMap<MapData, FlowKey<A>, u64>,
+    pub dials: Array<MapData, Dials<A>>,
 }
 
 impl Flows {
     pub fn open(pins: &PinDir) -> Result<Self> {
         let directory = pins.flows();
+        let (flows, dials) = (
+            Twins::open(&directory, "stack_flows")?,
+            Twins::open(&directory, "dials")?,
+        );
         Ok(Self {
-            stack_flows: open(&directory, "stack_flows_v4")?,
-            dials: open(&directory, "dials_v4")?,
+            v4: FlowMaps {
+                stack_flows: flows.v4,
+                dials: dials.v4,
+            },
+            v6: FlowMaps {
+                stack_flows: flows.v6,
+                dials: dials.v6,
+            },
             spills: open(&directory, "spills")?,
             swept_at: SweptAt::open(&directory)?,
         })
     }
 
     /// Keeps a pod off the fast path until a sweep that begins after `time` has finished.
-    pub fn spill(&mut self, pod: Ipv4, time: u64) -> Result<()> {
-        Ok(self.spills.set(spill_slot(pod), time, 0)?)
+    pub fn spill(&mut self, pod: IpAddr, time: u64) -> Result<()> {
+        Ok(self.spills.set(spill_slot_of(pod), time, 0)?)
     }
 
-    pub fn is_spilled(&self, pod: Ipv4) -> Result<bool> {
-        Ok(self.spills.get(&spill_slot(pod), 0)? >= self.swept_at.get()?)
+    pub fn is_spilled(&self, pod: IpAddr) -> Result<bool> {
+        Ok(self.spills.get(&spill_slot_of(pod), 0)? >= self.swept_at.get()?)
+    }
+}
+
+fn spill_slot_of(pod: IpAddr) -> u32 {
+    match pod {
+        IpAddr::V4(pod) => spill_slot(Ipv4::from(pod)),
+        IpAddr::V6(pod) => spill_slot(Ipv6::from(pod)),
     }
 }
 
@@ -153,10 +266,6 @@ impl SweptAt {
     pub fn stop_fast_path(&mut self) -> Result<()> {
         self.set(0)
     }
-}
-
-pub fn rows<K: Pod + Ord, V: Pod>(map: &HashMap<MapData, K, V>) -> Result<BTreeMap<K, V>> {
-    Ok(map.iter().collect::<Result<_, _>>()?)
 }
 
 /// Removing a key that is not there succeeds.

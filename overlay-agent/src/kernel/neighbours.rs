@@ -15,7 +15,8 @@ use crate::model::mac::Mac;
 
 impl Netlink {
     pub async fn permanent_neighbours(&self, index: u32) -> Result<BTreeMap<IpAddr, Mac>> {
-        let entries = self.entries(AddressFamily::Inet, index).await?;
+        let mut entries = self.entries(AddressFamily::Inet, index).await?;
+        entries.extend(self.entries(AddressFamily::Inet6, index).await?);
         Ok(entries.into_iter().collect())
     }
 
@@ -30,6 +31,21 @@ impl Netlink {
         let message = request.message_mut().clone();
         unless_gone(self.handle.neighbours().del(message).execute().await)
             .with_context(|| format!("cannot delete the neighbour {address}"))
+    }
+
+    /// Makes the host answer, or no longer answer, neighbour solicitations for `address` on a device.
+    pub async fn set_proxy(&self, index: u32, address: IpAddr, answers: bool) -> Result<()> {
+        let mut request = self
+            .handle
+            .neighbours()
+            .add(index, address)
+            .flags(NeighbourFlags::Proxy);
+        let message = request.message_mut().clone();
+        let set = match answers {
+            true => request.replace().execute().await,
+            false => unless_gone(self.handle.neighbours().del(message).execute().await),
+        };
+        set.with_context(|| format!("cannot change the proxy entry of {address}"))
     }
 
     pub async fn forwarding_entries(&self, index: u32) -> Result<BTreeMap<Mac, IpAddr>> {
@@ -83,7 +99,9 @@ pub fn entry(message: &NeighbourMessage) -> (Option<IpAddr>, Option<Mac>) {
                     NeighbourAddress::Inet6(address) => Some((*address).into()),
                     // A forwarding entry's family is "bridge", so its address comes unparsed.
                     NeighbourAddress::Other(bytes) => {
-                        <[u8; 4]>::try_from(bytes.as_slice()).ok().map(IpAddr::from)
+                        let v4 = <[u8; 4]>::try_from(bytes.as_slice()).map(IpAddr::from);
+                        v4.or_else(|_| <[u8; 16]>::try_from(bytes.as_slice()).map(IpAddr::from))
+                            .ok()
                     }
                     _ => None,
                 }

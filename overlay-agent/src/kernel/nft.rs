@@ -9,14 +9,17 @@ use rtnetlink::packet_core::NLM_F_REQUEST;
 use rtnetlink::sys::Socket;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
+use crate::model::family::Family;
+
 /// Runs `script`, and returns what it printed, without counter values.
 pub fn run(script: &str) -> Result<String> {
-    run_with(&["--stateless"], script)
+    run_with(&["--stateless", "--file", "-"], script)
 }
 
 /// The packets and bytes of each named counter in a table.
 pub fn counters(table: &str) -> Result<Vec<(String, Count)>> {
-    let listing = run_with(&["--json"], &format!("list counters table {table}"))?;
+    // With --json, a script would have to be JSON too.
+    let listing = run_with(&["--json", &format!("list counters table {table}")], "")?;
     let listing: serde_json::Value = serde_json::from_str(&listing)?;
     let read = |entry: &serde_json::Value| {
         let counter = &entry["counter"];
@@ -34,10 +37,9 @@ pub fn counters(table: &str) -> Result<Vec<(String, Count)>> {
         .collect())
 }
 
-fn run_with(options: &[&str], script: &str) -> Result<String> {
+fn run_with(arguments: &[&str], script: &str) -> Result<String> {
     let mut child = Command::new("nft")
-        .args(options)
-        .args(["--file", "-"])
+        .args(arguments)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
@@ -79,7 +81,16 @@ pub struct ForwardChain {
     pub drops_by_default: bool,
 }
 
-/// Those that see IPv4.
+impl ForwardChain {
+    /// `None` if it sees both.
+    pub fn family(&self) -> Option<Family> {
+        Family::ALL
+            .into_iter()
+            .find(|family| self.table.starts_with(family.pick("ip ", "ip6 ")))
+    }
+}
+
+/// Those that see routed packets.
 pub fn forward_chains() -> Result<Vec<ForwardChain>> {
     let (mut table, mut name) = ("", "");
     let listing = run("list chains")?;
@@ -91,7 +102,9 @@ pub fn forward_chains() -> Result<Vec<ForwardChain>> {
         table = line.strip_prefix("table ").unwrap_or(table);
         name = line.strip_prefix("chain ").unwrap_or(name);
         if line.contains(" hook forward ")
-            && (table.starts_with("ip ") || table.starts_with("inet "))
+            && ["ip ", "ip6 ", "inet "]
+                .iter()
+                .any(|family| table.starts_with(family))
         {
             chains.push(ForwardChain {
                 table: table.to_owned(),

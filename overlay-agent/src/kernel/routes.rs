@@ -1,6 +1,6 @@
 //! Routes of the main table.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
 use anyhow::{Context, Result};
 use futures::{TryStreamExt, future};
@@ -13,6 +13,7 @@ use rtnetlink::packet_route::route::{
 
 use super::netlink::{Netlink, unless_gone};
 use crate::compile::tables::PeerRoute;
+use crate::model::family::Family;
 use crate::model::host::Way;
 use crate::model::subnet::Subnet;
 
@@ -54,16 +55,36 @@ impl Netlink {
         self.routes(filter).await
     }
 
+    /// The routes that no other program would have added, on any device.
+    pub async fn marked_routes(&self) -> Result<Vec<(Subnet, Target)>> {
+        let mut filter = route_filter();
+        filter.header.protocol = OUR_PROTOCOL;
+        self.routes(filter).await
+    }
+
     pub async fn unreachable_routes(&self) -> Result<Vec<(Subnet, Target)>> {
         let mut filter = route_filter();
         filter.header.kind = RouteType::Unreachable;
         self.routes(filter).await
     }
 
-    async fn routes(&self, filter: RouteMessage) -> Result<Vec<(Subnet, Target)>> {
-        let messages = self.handle.route().get(filter).execute();
-        let routes = messages.try_filter_map(|message| future::ok(route(&message)));
-        routes.try_collect().await.context("cannot list routes")
+    async fn routes(&self, mut filter: RouteMessage) -> Result<Vec<(Subnet, Target)>> {
+        let mut routes = Vec::new();
+        for wanted in Family::ALL {
+            filter.header.address_family = family(wanted.unspecified());
+            let messages = self.handle.route().get(filter.clone()).execute();
+            // A kernel without IPv6 answers with every other family.
+            let is_wanted = |(subnet, _): &(Subnet, Target)| subnet.family() == wanted;
+            let found =
+                messages.try_filter_map(|message| future::ok(route(&message).filter(is_wanted)));
+            routes.extend(
+                found
+                    .try_collect::<Vec<_>>()
+                    .await
+                    .context("cannot list routes")?,
+            );
+        }
+        Ok(routes)
     }
 
     /// The device and source address that the host would use to reach `address`.
@@ -84,6 +105,17 @@ impl Netlink {
             }
         }
         index.zip(source)
+    }
+
+    pub async fn is_local(&self, address: IpAddr) -> bool {
+        let answer = self
+            .handle
+            .route()
+            .get(route_query(address))
+            .execute()
+            .try_next()
+            .await;
+        matches!(answer, Ok(Some(route)) if route.header.kind == RouteType::Local)
     }
 
     /// The whole route that the host's packets from `source` to `address` match.
@@ -110,7 +142,14 @@ impl Netlink {
                 }
                 _ => Vec::new(),
             });
+        let is_hop = |attribute: &RouteAttribute| {
+            matches!(
+                attribute,
+                RouteAttribute::Gateway(_) | RouteAttribute::Via(_) | RouteAttribute::MultiPath(_)
+            )
+        };
         Some(Way {
+            is_on_link: !answer.attributes.iter().any(is_hop),
             devices: devices.collect(),
             mtu: route_mtu(&answer),
         })
@@ -126,7 +165,6 @@ fn family(address: IpAddr) -> AddressFamily {
 
 fn route_filter() -> RouteMessage {
     let mut filter = RouteMessage::default();
-    filter.header.address_family = AddressFamily::Inet;
     filter.header.table = RouteHeader::RT_TABLE_MAIN;
     filter
 }
@@ -159,7 +197,12 @@ fn route_message(destination: Subnet, target: Target) -> Result<RouteMessage> {
 
 /// `None` for a kind of route that overlay never adds.
 pub fn route(message: &RouteMessage) -> Option<(Subnet, Target)> {
-    let mut first = IpAddr::from(Ipv4Addr::UNSPECIFIED);
+    let family = match message.header.address_family {
+        AddressFamily::Inet => Family::V4,
+        AddressFamily::Inet6 => Family::V6,
+        _ => return None,
+    };
+    let mut first = family.unspecified();
     let (mut index, mut gateway, mut metric) = (None, None, 0);
     for attribute in &message.attributes {
         match attribute {
@@ -173,9 +216,11 @@ pub fn route(message: &RouteMessage) -> Option<(Subnet, Target)> {
     if message.header.table != RouteHeader::RT_TABLE_MAIN {
         return None;
     }
-    let target = match (message.header.kind, metric, gateway) {
-        (RouteType::Unreachable, LAST_RESORT, _) => Target::Unreachable,
-        (RouteType::Unicast, 0, Some(via))
+    let default_metric = family.pick(0, 1024);
+    let target = match (message.header.kind, gateway) {
+        (RouteType::Unreachable, _) if metric == LAST_RESORT => Target::Unreachable,
+        _ if metric != default_metric => return None,
+        (RouteType::Unicast, Some(via))
             if via == first || message.header.protocol == OUR_PROTOCOL =>
         {
             Target::Peer(
@@ -186,8 +231,8 @@ pub fn route(message: &RouteMessage) -> Option<(Subnet, Target)> {
                 },
             )
         }
-        (RouteType::Unicast, 0, Some(via)) => Target::Gateway(index?, via),
-        (RouteType::Unicast, 0, None) => Target::Device(index?),
+        (RouteType::Unicast, Some(via)) => Target::Gateway(index?, via),
+        (RouteType::Unicast, None) => Target::Device(index?),
         _ => return None,
     };
     let prefix = message.header.destination_prefix_length;

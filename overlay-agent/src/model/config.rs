@@ -154,7 +154,7 @@ pub struct Vni(u32);
 impl Vni {
     pub const FLANNEL: Self = Self(1);
     pub const CALICO: Self = Self(4096);
-    const MAX: u32 = (1 << 24) - 1;
+    pub const MAX: u32 = (1 << 24) - 1;
 
     pub fn new(number: u64) -> Option<Self> {
         let number = u32::try_from(number).ok()?;

@@ -16,7 +16,11 @@ impl Family {
     pub const ALL: [Self; 2] = [Self::V4, Self::V6];
 
     pub fn of(address: IpAddr) -> Self {
-        if address.is_ipv4() { Self::V4 } else { Self::V6 }
+        if address.is_ipv4() {
+            Self::V4
+        } else {
+            Self::V6
+        }
     }
 
     pub fn has(self, address: IpAddr) -> bool {
@@ -52,6 +56,11 @@ impl Family {
     pub fn suffix(self) -> &'static str {
         self.pick("v4", "v6")
     }
+}
+
+/// IPv6 only. Every device has such an address, and none is routed.
+pub fn is_link_local(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
 }
 
 impl fmt::Display for Family {

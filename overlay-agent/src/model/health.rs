@@ -5,13 +5,19 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::plan::Peer;
 use super::problem::Problem;
+use super::subnet::listed;
 use crate::files::Stored;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Health {
     pub peers: BTreeMap<String, PeerHealth>,
+}
+
+impl Health {
+    pub fn of(&self, peer: &str) -> PeerHealth {
+        self.peers.get(peer).copied().unwrap_or_default()
+    }
 }
 
 impl Stored for Health {
@@ -67,9 +73,19 @@ impl Reach {
 }
 
 impl PeerHealth {
-    /// `own` is this node's name.
-    pub fn problem(&self, peer: &Peer, own: &str, port: u16) -> Option<Problem> {
-        let (name, endpoint) = (&peer.name, self.endpoint.unwrap_or(peer.ends[0].address));
+    /// Greater for worse news.
+    pub fn concern(&self) -> impl Ord + use<> {
+        (
+            self.reach > Reach::Up,
+            self.reach == Reach::Unknown,
+            self.reach,
+            self.path_mtu.is_some(),
+        )
+    }
+
+    /// `name` is the peer's, and `own` this node's.
+    pub fn problem(&self, name: &str, own: &str, port: u16) -> Option<Problem> {
+        let endpoint = listed(self.endpoint);
         let blocked = |direction: String| {
             Problem::error(
                 "TunnelBlocked",
@@ -104,7 +120,7 @@ impl PeerHealth {
             _ => return None,
         };
         Some(Problem {
-            peer: Some(name.clone()),
+            peer: Some(name.to_owned()),
             ..problem
         })
     }

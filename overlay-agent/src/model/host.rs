@@ -68,7 +68,7 @@ impl Device {
             "vxlan.calico",
             "tunl0",
         ];
-        prefixes.iter().any(|prefix| self.name.starts_with(prefix))
+        self.is_our_tunnel() || prefixes.iter().any(|prefix| self.name.starts_with(prefix))
     }
 }
 

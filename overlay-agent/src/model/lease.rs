@@ -96,7 +96,9 @@ impl PodAddress {
         match self.0 {
             IpAddr::V4(address) => format!("{POD_DEVICE_PREFIX}{:08x}", address.to_bits()),
             // As much as a name has room for.
-            IpAddr::V6(address) => format!("{POD_DEVICE_PREFIX}{:012x}", address.to_bits() % (1 << 48)),
+            IpAddr::V6(address) => {
+                format!("{POD_DEVICE_PREFIX}{:012x}", address.to_bits() % (1 << 48))
+            }
         }
     }
 

@@ -42,7 +42,25 @@ impl Mac {
     /// An IPv6 link-local address that no other MAC gives.
     pub fn link_local(self) -> IpAddr {
         let [a, b, c, d, e, f] = self.0;
-        [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f].into()
+        [
+            0xfe,
+            0x80,
+            0,
+            0,
+            0,
+            0,
+            0,
+            0,
+            a ^ 2,
+            b,
+            c,
+            0xff,
+            0xfe,
+            d,
+            e,
+            f,
+        ]
+        .into()
     }
 
     pub fn from_slice(bytes: &[u8]) -> Option<Self> {

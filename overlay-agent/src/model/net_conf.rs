@@ -27,12 +27,20 @@ fn field<'a>(object: &'a Value, name: &str) -> Option<&'a Value> {
 }
 
 /// Zero means "the default" in flannel.
-fn number<T: TryFrom<u64>>(object: &Value, name: &str) -> Result<Option<T>> {
+fn number<T: TryFrom<u64>>(object: &Value, name: &str, most: u32) -> Result<Option<T>> {
     match field(object, name) {
         None => Ok(None),
         Some(value) if value == 0 => Ok(None),
-        Some(value) => (value.as_u64().and_then(|n| T::try_from(n).ok()).map(Some))
-            .ok_or_else(|| anyhow!("{name} is {value}; give a whole number in its range")),
+        Some(value) => {
+            let number = value
+                .as_u64()
+                .filter(|&n| n <= most.into())
+                .and_then(|n| T::try_from(n).ok());
+            let fix = format!("give a whole number up to {most}, without quotes");
+            number
+                .map(Some)
+                .ok_or_else(|| anyhow!("{name} is {value}; {fix}"))
+        }
     }
 }
 
@@ -56,23 +64,30 @@ impl NetConf {
         for (family, enable, name, example) in families {
             if switch(&config, enable)?.unwrap_or(family == Family::V4) {
                 let text = field(&config, name).and_then(Value::as_str);
-                let text = text.with_context(|| format!("it has no {name}; add one, such as {example:?}"))?;
+                let text = text
+                    .with_context(|| format!("it has no {name}; add one, such as {example:?}"))?;
                 let network: Subnet = text.parse().map_err(|why| anyhow!("{name} {why}"))?;
-                ensure!(network.family() == family, "{name} is {network}; give an {family} range");
+                ensure!(
+                    network.family() == family,
+                    "{name} is {network}; give an {family} range"
+                );
                 networks.push(network);
             }
         }
-        ensure!(!networks.is_empty(), "EnableIPv4 is false and EnableIPv6 is not true; enable one");
+        ensure!(
+            !networks.is_empty(),
+            "EnableIPv4 is false and EnableIPv6 is not true; enable one"
+        );
         Ok(networks)
     }
 
     pub fn parse(json: &str) -> Result<Self> {
         let config: Value = serde_json::from_str(json).context("it is not JSON")?;
         let backend = field(&config, "Backend").unwrap_or(&Value::Null);
-        // No backend means udp to flannel.
-        let kind = field(backend, "Type")
-            .and_then(Value::as_str)
-            .unwrap_or("udp");
+        let kind = field(backend, "Type").and_then(Value::as_str);
+        let kind = kind.context(
+            "it has no Backend.Type, which to flannel means \"udp\"; overlay needs \"vxlan\"",
+        )?;
         ensure!(
             kind == flannel::VXLAN,
             "Backend.Type is {kind:?}, which overlay does not support; move flannel to \"vxlan\" first"
@@ -82,16 +97,15 @@ impl NetConf {
                 bail!("{name} is true, which overlay does not support; remove that key");
             }
         }
-        let vni = number::<u64>(backend, "VNI")?;
-        let vni = vni.map(|vni| Vni::new(vni).ok_or_else(|| anyhow!("VNI {vni} is over 24 bits")));
+        let vni = number(backend, "VNI", Vni::MAX)?.and_then(Vni::new);
         Ok(Self {
             networks: Self::networks(json)?,
-            subnet_len: number(&config, "SubnetLen")?,
+            subnet_len: number(&config, "SubnetLen", 32)?,
             direct_routing: switch(backend, "DirectRouting")?.unwrap_or(false),
             tunnel: TunnelChoice {
-                vni: Some(vni.transpose()?.unwrap_or(Vni::FLANNEL)),
-                port: Some(number(backend, "Port")?.unwrap_or(flannel::PORT)),
-                mtu: number(backend, "MTU")?,
+                vni: Some(vni.unwrap_or(Vni::FLANNEL)),
+                port: Some(number(backend, "Port", u16::MAX.into())?.unwrap_or(flannel::PORT)),
+                mtu: number(backend, "MTU", u16::MAX.into())?,
             },
         })
     }
@@ -106,7 +120,9 @@ mod tests {
         let json = r#"{"network": "10.71.0.9/16", "Other": 1, "enableipv6": true, "ipv6network": "fd71::/48",
                        "BACKEND": {"type": "vxlan", "vni": 4096, "pORT": 4789, "MTU": 0, "directrouting": true}}"#;
         let expected = NetConf {
-            networks: ["10.71.0.0/16", "fd71::/48"].map(|range| range.parse().unwrap()).into(),
+            networks: ["10.71.0.0/16", "fd71::/48"]
+                .map(|range| range.parse().unwrap())
+                .into(),
             direct_routing: true,
             subnet_len: None,
             tunnel: TunnelChoice {

@@ -59,15 +59,23 @@ impl Local {
     }
 
     pub fn tunnel_over(&self, underlay: Family) -> Option<&Tunnel> {
-        self.tunnels.iter().find(|tunnel| tunnel.underlay() == underlay)
+        self.tunnels
+            .iter()
+            .find(|tunnel| tunnel.underlay() == underlay)
     }
 
     pub fn tunnel_devices(&self) -> Vec<String> {
-        self.tunnels.iter().map(|tunnel| tunnel.device.clone()).collect()
+        self.tunnels
+            .iter()
+            .map(|tunnel| tunnel.device.clone())
+            .collect()
     }
 
     pub fn tunnel_address(&self, family: Family) -> Option<IpAddr> {
-        self.tunnel_addresses.iter().copied().find(|&address| family.has(address))
+        self.tunnel_addresses
+            .iter()
+            .copied()
+            .find(|&address| family.has(address))
     }
 
     pub fn has_pods_in(&self, family: Family) -> bool {
@@ -75,7 +83,9 @@ impl Local {
     }
 
     pub fn pod_families(&self) -> impl Iterator<Item = Family> + Clone {
-        Family::ALL.into_iter().filter(|&family| self.has_pods_in(family))
+        Family::ALL
+            .into_iter()
+            .filter(|&family| self.has_pods_in(family))
     }
 
     pub fn uses_ipv6(&self) -> bool {
@@ -84,13 +94,18 @@ impl Local {
 
     /// Those of a peer's subnets that this node's pods can use.
     pub fn routed(&self, peer: &Peer) -> impl Iterator<Item = Subnet> {
-        peer.subnets.iter().copied().filter(|subnet| self.has_pods_in(subnet.family()))
+        peer.subnets
+            .iter()
+            .copied()
+            .filter(|subnet| self.has_pods_in(subnet.family()))
     }
 
     pub fn pod_capacity(&self) -> u128 {
         let capacity = |family| {
             let subnets = Subnet::only(family, &self.subnets).into_iter();
-            subnets.map(|subnet| self.subnet_source.pods_in(subnet)).sum()
+            subnets
+                .map(|subnet| self.subnet_source.pods_in(subnet))
+                .sum()
         };
         self.pod_families().map(capacity).min().unwrap_or(0)
     }
@@ -187,7 +202,13 @@ pub struct End {
 
 impl End {
     pub fn new(address: IpAddr, mac: Mac) -> Self {
-        Self { address, mac, mtu: None, kernel_path: false, link: None }
+        Self {
+            address,
+            mac,
+            mtu: None,
+            kernel_path: false,
+            link: None,
+        }
     }
 
     pub fn underlay(&self) -> Family {

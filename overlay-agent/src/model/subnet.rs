@@ -63,13 +63,19 @@ impl Subnet {
 
     /// Those of one family.
     pub fn only(family: Family, subnets: &[Self]) -> Vec<Self> {
-        subnets.iter().copied().filter(|subnet| subnet.family() == family).collect()
+        subnets
+            .iter()
+            .copied()
+            .filter(|subnet| subnet.family() == family)
+            .collect()
     }
 
     /// Those that pods' first addresses come from: the IPv4 ones, if there are any.
     pub fn primary(subnets: &[Self]) -> Vec<Self> {
         let family = subnets.iter().map(|subnet| subnet.family()).min();
-        family.map(|family| Self::only(family, subnets)).unwrap_or_default()
+        family
+            .map(|family| Self::only(family, subnets))
+            .unwrap_or_default()
     }
 
     pub fn host_bits(self) -> u8 {
@@ -93,9 +99,12 @@ impl Subnet {
     pub fn next_block(self, prefix: u8, after: Option<IpAddr>) -> Option<Self> {
         let index = match after {
             None => 0,
-            Some(address) => self.index_of(Self::around(address, prefix)?.last())?.checked_add(1)?,
+            Some(address) => self
+                .index_of(Self::around(address, prefix)?.last())?
+                .checked_add(1)?,
         };
-        Self::around(self.nth(index), prefix).filter(|_| prefix >= self.prefix && index <= self.last_index())
+        Self::around(self.nth(index), prefix)
+            .filter(|_| prefix >= self.prefix && index <= self.last_index())
     }
 
     /// The address at `index`, which wraps around inside the range.

@@ -14,9 +14,11 @@ use tokio::time::{MissedTickBehavior, interval};
 
 use self::peer::PeerProbe;
 use self::sockets::{Heard, Sockets};
+use crate::compile::underlay::PathMtus;
 use crate::files::Stored;
-use crate::model::health::{Health, Reach};
-use crate::model::plan::{Local, Peer};
+use crate::model::family::Family;
+use crate::model::health::{Health, PeerHealth, Reach};
+use crate::model::plan::End;
 use crate::model::status::Status;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -27,16 +29,23 @@ const PUBLISH_PERIOD: Duration = Duration::from_secs(10);
 
 pub struct Outputs {
     pub health: watch::Sender<Health>,
-    pub path_mtus: watch::Sender<BTreeMap<String, u32>>,
+    pub path_mtus: watch::Sender<PathMtus>,
     pub file: Option<PathBuf>,
+}
+
+/// One end of a peer's tunnel.
+struct Target {
+    name: String,
+    end: End,
+    probe: PeerProbe,
 }
 
 struct Prober {
     node: String,
-    local: Local,
+    port: u16,
     sockets: Sockets,
     /// By tunnel address.
-    peers: BTreeMap<IpAddr, (Peer, PeerProbe)>,
+    targets: BTreeMap<IpAddr, Target>,
     /// The tunnel address of each endpoint.
     endpoints: BTreeMap<IpAddr, IpAddr>,
     /// Where the last tick ran out of probes.
@@ -83,7 +92,15 @@ pub async fn run(mut status: watch::Receiver<Status>, outputs: Outputs) {
     }
 }
 
-/// Probes until every peer has a verdict, for `overlayctl doctor` while no agent does.
+pub fn has_every_verdict(status: &Status, health: &Health) -> bool {
+    let mut probed = status
+        .peers
+        .iter()
+        .filter(|peer| !peer.tunnel_addresses.is_empty());
+    probed.all(|peer| health.of(&peer.name).reach != Reach::Unknown)
+}
+
+/// Probes until every peer has a verdict, for `overlayctl doctor` while no agent has one.
 pub async fn once(status: &Status) -> Health {
     const PATIENCE: Duration = Duration::from_secs(8);
     let (sender, mut receiver) = watch::channel(status.clone());
@@ -94,19 +111,7 @@ pub async fn once(status: &Status) -> Health {
         path_mtus: watch::Sender::default(),
         file: None,
     };
-    let expected = status
-        .peers
-        .iter()
-        .filter(|peer| peer.tunnel_address.is_some())
-        .count();
-    let is_complete = |health: &Health| {
-        health
-            .peers
-            .values()
-            .filter(|peer| peer.reach != Reach::Unknown)
-            .count()
-            >= expected
-    };
+    let is_complete = |health: &Health| has_every_verdict(status, health);
     tokio::select! {
         () = run(receiver, outputs) => {}
         _ = tokio::time::timeout(PATIENCE, found.wait_for(is_complete)) => {}
@@ -121,33 +126,35 @@ impl Prober {
         let Some(local) = status.local.as_ref().filter(|_| status.datapath.is_some()) else {
             return Ok(previous);
         };
-        let is_same_end = |p: &Self| {
-            (&p.local.nic, &p.local.tunnel, p.local.mtu) == (&local.nic, &local.tunnel, local.mtu)
-        };
-        let (sockets, mut known) = match previous.filter(is_same_end) {
-            Some(previous) => (previous.sockets, previous.peers),
+        let (sockets, mut known) = match previous.filter(|previous| previous.sockets.suit(local)) {
+            Some(previous) => (previous.sockets, previous.targets),
             None => (Sockets::open(local)?, BTreeMap::new()),
         };
         let now = Instant::now();
-        let largest = local.mtu + overlay_common::wire::OVERHEAD_V4 as u32;
-        let probed = status.peers.iter().filter_map(|peer| {
-            let address = peer.tunnel_address?;
-            let kept = known
-                .remove(&address)
-                .filter(|(was, _)| (&was.name, was.endpoint) == (&peer.name, peer.endpoint));
-            let probe = kept.map_or_else(|| PeerProbe::new(largest, now), |(_, probe)| probe);
-            Some((address, (peer.clone(), probe)))
-        });
-        let peers: BTreeMap<_, _> = probed.collect();
+        let (mut targets, mut endpoints) = (BTreeMap::new(), BTreeMap::new());
+        for peer in &status.peers {
+            for &end in &peer.ends {
+                let mut addresses = peer.tunnel_addresses.iter();
+                let Some(&address) =
+                    addresses.find(|&&address| *peer.end_for(Family::of(address)) == end)
+                else {
+                    continue;
+                };
+                let kept = (known.remove(&address))
+                    .filter(|was| (&was.name, was.end.address) == (&peer.name, end.address));
+                let largest = local.mtu + end.underlay().overhead();
+                let probe = kept.map_or_else(|| PeerProbe::new(largest, now), |kept| kept.probe);
+                let name = peer.name.clone();
+                targets.insert(address, Target { name, end, probe });
+                endpoints.insert(end.address, address);
+            }
+        }
         Ok(Some(Self {
             node: status.node.clone(),
-            local: local.clone(),
-            endpoints: peers
-                .iter()
-                .map(|(&address, (peer, _))| (peer.endpoint, address))
-                .collect(),
+            port: local.port,
+            endpoints,
             sockets,
-            peers,
+            targets,
             resume_at: None,
         }))
     }
@@ -155,8 +162,8 @@ impl Prober {
     fn hear(&mut self, heard: Heard) {
         let now = Instant::now();
         let beside = self.endpoints.get(&heard.source).copied();
-        if let Some((_, probe)) = self.peers.get_mut(&beside.unwrap_or(heard.source)) {
-            probe.hear(heard.echo, beside.is_none(), now);
+        if let Some(target) = self.targets.get_mut(&beside.unwrap_or(heard.source)) {
+            target.probe.hear(heard.echo, beside.is_none(), now);
         }
     }
 
@@ -164,51 +171,47 @@ impl Prober {
     fn tick(&mut self) -> bool {
         let now = Instant::now();
         // Healthy peers take a fifth of the budget at most, which leaves the rest for the failing.
-        let period = peer::HEALTHY_PERIOD.max(Duration::from_millis(50) * self.peers.len() as u32);
+        let period =
+            peer::HEALTHY_PERIOD.max(Duration::from_millis(50) * self.targets.len() as u32);
         let start = self.resume_at.take();
-        let mut due: Vec<_> = self
-            .peers
-            .iter_mut()
-            .filter(|(_, (_, probe))| probe.is_due(now))
+        let targets = self.targets.iter_mut();
+        let mut due: Vec<_> = targets
+            .filter(|(_, target)| target.probe.is_due(now))
             .collect();
-        due.sort_by_key(|(address, (_, probe))| (!probe.is_urgent(), Some(**address) < start));
+        due.sort_by_key(|(address, target)| (!target.probe.is_urgent(), Some(**address) < start));
         self.resume_at = due.get(PROBES_PER_TICK).map(|(address, _)| **address);
-        for (&address, (peer, probe)) in due.into_iter().take(PROBES_PER_TICK) {
-            self.sockets.send(probe.next(now, period), address, peer);
+        for (&address, Target { end, probe, .. }) in due.into_iter().take(PROBES_PER_TICK) {
+            self.sockets.send(probe.next(now, period), address, end);
         }
-        self.peers
-            .values_mut()
-            .fold(false, |any, (_, probe)| probe.take_news() | any)
+        (self.targets.values_mut()).fold(false, |any, target| target.probe.take_news() | any)
     }
 
     fn publish(&self, outputs: &Outputs) {
-        let named = self
-            .peers
-            .values()
-            .map(|(peer, probe)| (peer.name.clone(), probe.health));
-        let health = Health {
-            peers: named.collect(),
-        };
+        let mut health = Health::default();
+        for Target { name, end, probe } in self.targets.values() {
+            let found = PeerHealth {
+                endpoint: Some(end.address),
+                ..probe.health
+            };
+            let worst = health.peers.entry(name.clone()).or_insert(found);
+            *worst = std::cmp::max_by_key(found, *worst, PeerHealth::concern);
+        }
         let previous = outputs.health.send_replace(health.clone());
-        for (peer, probe) in self.peers.values() {
-            let was = previous.peers.get(&peer.name).copied().unwrap_or_default();
+        for (name, found) in &health.peers {
             let [before, now] =
-                [was, probe.health].map(|h| h.problem(peer, &self.node, self.local.tunnel.port));
+                [previous.of(name), *found].map(|h| h.problem(name, &self.node, self.port));
             match (&before, &now) {
                 (_, Some(problem)) if before != now => {
                     tracing::warn!(code = %problem.code, "{problem}")
                 }
-                (Some(problem), None) if probe.health.reach == Reach::Up => {
-                    tracing::info!(code = %problem.code, peer = peer.name, "a problem is gone");
+                (Some(problem), None) if found.reach == Reach::Up => {
+                    tracing::info!(code = %problem.code, peer = name, "a problem is gone");
                 }
                 _ => {}
             }
         }
-        let limits = health
-            .peers
-            .iter()
-            .filter_map(|(name, h)| Some((name.clone(), h.path_mtu?)));
-        let limits: BTreeMap<_, _> = limits.collect();
+        let limit = |target: &Target| Some((target.end.address, target.probe.health.path_mtu?));
+        let limits: PathMtus = self.targets.values().filter_map(limit).collect();
         outputs
             .path_mtus
             .send_if_modified(|held| std::mem::replace(held, limits) != *held);

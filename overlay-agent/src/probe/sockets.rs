@@ -1,24 +1,25 @@
 //! Sends and receives the probes.
 
-use std::io::{self, Read};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsRawFd;
 
-use etherparse::{
-    IcmpEchoHeader, Icmpv4Header, Icmpv4Type, NetSlice, PacketBuilder, SlicedPacket, TransportSlice,
-};
-use overlay_common::wire::{Ipv4Header, Udp};
+use etherparse::{IcmpEchoHeader, Icmpv4Header, Icmpv4Type, Ipv4Slice, PacketBuilder};
+use futures::future::select_all;
+use overlay_common::wire::{Ethernet, Vxlan};
 use socket2::{Domain, Protocol, Socket, Type};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use tokio::net::UdpSocket;
 
 use super::peer::{Echo, Kind, Request};
-use crate::compile::tables::ipv4;
-use crate::model::plan::{Local, Peer, Tunnel};
+use crate::model::family::Family;
+use crate::model::mac::Mac;
+use crate::model::plan::{End, Local};
 
 /// The payload begins with this, and ends with one byte: whether the sender hears the receiver.
 const SIGNATURE: &[u8] = b"overlay probe 1";
 const ECHO_ID: u16 = 0x4f56;
+const ECHO_REQUEST_V6: u8 = 128;
 
 #[derive(Clone, Copy)]
 pub struct Heard {
@@ -27,120 +28,176 @@ pub struct Heard {
 }
 
 pub struct Sockets {
-    /// Hears all probes, and sends those through the tunnel device.
-    icmp: AsyncFd<Socket>,
-    /// Sends from the tunnel's outer address, by which the peer knows this node.
-    beside: Socket,
-    /// Sends tunnel packets of an exact size, whatever MTU the kernel believes in.
-    udp: Socket,
-    tunnel: Tunnel,
+    /// A raw ICMP socket on each of this node's addresses, inner and outer. They are in tokio's
+    /// type for datagrams, which fits any socket that has them.
+    icmp: BTreeMap<IpAddr, UdpSocket>,
+    /// By underlay. They send tunnel packets of an exact size, whatever MTU the kernel believes in.
+    udp: BTreeMap<Family, Socket>,
+    local: Local,
+}
+
+fn bound(address: IpAddr, kind: Type, protocol: Protocol) -> io::Result<Socket> {
+    let address = SocketAddr::new(address, 0);
+    let socket = Socket::new(Domain::for_address(address), kind, Some(protocol))?;
+    socket.set_nonblocking(true)?;
+    // A new IPv6 address takes a moment to come into use.
+    socket.set_freebind_v4(true)?;
+    socket.bind(&address.into())?;
+    Ok(socket)
+}
+
+fn ignore_path_mtu(socket: &Socket, family: Family) -> io::Result<()> {
+    let (level, option, mode) = family.pick(
+        (libc::SOL_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE),
+        (
+            libc::SOL_IPV6,
+            libc::IPV6_MTU_DISCOVER,
+            libc::IPV6_PMTUDISC_PROBE,
+        ),
+    );
+    let (value, size) = ((&raw const mode).cast(), size_of_val(&mode) as u32);
+    // SAFETY: the option takes an int, which outlives the call.
+    match unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, value, size) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
 }
 
 impl Sockets {
     pub fn open(local: &Local) -> io::Result<Self> {
-        let open = |kind, protocol, address: IpAddr| {
-            let socket = Socket::new(Domain::IPV4, kind, Some(protocol))?;
-            socket.set_nonblocking(true)?;
-            socket.bind(&SocketAddr::new(address, 0).into())?;
-            io::Result::Ok(socket)
-        };
-        let icmp = open(Type::RAW, Protocol::ICMPV4, Ipv4Addr::UNSPECIFIED.into())?;
-        let beside = open(Type::RAW, Protocol::ICMPV4, local.nic.address)?;
-        // Nothing reads this one.
-        beside.set_recv_buffer_size(0)?;
-        let udp = open(Type::DGRAM, Protocol::UDP, local.nic.address)?;
-        let mode = libc::IP_PMTUDISC_PROBE;
-        // SAFETY: the option takes an int, which outlives the call. The socket is moved into the
-        // `AsyncFd`, which owns it from then on.
-        let icmp = unsafe {
-            let (value, size) = ((&raw const mode).cast(), size_of_val(&mode) as u32);
-            if libc::setsockopt(
-                udp.as_raw_fd(),
-                libc::SOL_IP,
-                libc::IP_MTU_DISCOVER,
-                value,
-                size,
-            ) != 0
-            {
-                return Err(io::Error::last_os_error());
-            }
-            AsyncFd::register_with_interest(icmp, Interest::READABLE)?
-        };
-        let tunnel = local.tunnel.clone();
-        Ok(Self {
-            icmp,
-            beside,
-            udp,
-            tunnel,
-        })
+        let outer = local.tunnels.iter().map(|tunnel| tunnel.nic.address);
+        let (mut icmp, mut udp) = (BTreeMap::new(), BTreeMap::new());
+        for address in outer.clone().chain(local.tunnel_addresses.clone()) {
+            let protocol = Family::of(address).pick(Protocol::ICMPV4, Protocol::ICMPV6);
+            icmp.insert(
+                address,
+                UdpSocket::from_std(bound(address, Type::RAW, protocol)?.into())?,
+            );
+        }
+        for address in outer {
+            let socket = bound(address, Type::DGRAM, Protocol::UDP)?;
+            ignore_path_mtu(&socket, Family::of(address))?;
+            udp.insert(Family::of(address), socket);
+        }
+        let local = local.clone();
+        Ok(Self { icmp, udp, local })
     }
 
-    /// A probe that cannot be sent is a lost probe.
-    pub fn send(&self, request: Request, tunnel_address: IpAddr, peer: &Peer) {
+    /// Whether they would be opened just so for `local`.
+    pub fn suit(&self, local: &Local) -> bool {
+        let essence = |local: &Local| {
+            (
+                local.tunnels.clone(),
+                local.tunnel_addresses.clone(),
+                local.vni,
+                local.port,
+                local.mtu,
+            )
+        };
+        essence(&self.local) == essence(local)
+    }
+
+    /// `to` is the peer's tunnel address. A probe that cannot be sent is a lost probe.
+    pub fn send(&self, request: Request, to: IpAddr, end: &End) {
+        let (Some(from), Some(tunnel)) = (
+            self.local.tunnel_address(Family::of(to)),
+            self.local.tunnel_over(end.underlay()),
+        ) else {
+            return;
+        };
         let header = IcmpEchoHeader {
             id: ECHO_ID,
             seq: request.sequence,
         };
-        let echo = |socket: &Socket, to: IpAddr, hears_peer: bool| {
-            let payload = [SIGNATURE, &[hears_peer.into()]].concat();
-            let header = Icmpv4Header::with_checksum(Icmpv4Type::EchoRequest(header), &payload);
-            let packet = [&header.to_bytes()[..], &payload].concat();
-            let _ = socket.send_to(&packet, &SocketAddr::new(to, 0).into());
-        };
         match request.kind {
-            Kind::Small => echo(self.icmp.get_ref(), tunnel_address, false),
+            Kind::Small => self.echo(from, to, header, false),
             Kind::Doubtful { hears_peer } => {
-                echo(self.icmp.get_ref(), tunnel_address, false);
-                echo(&self.beside, peer.endpoint, hears_peer);
+                self.echo(from, to, header, false);
+                self.echo(tunnel.nic.address, end.address, header, hears_peer);
             }
             Kind::Sized(size) => {
                 let mut datagram = vec![8, 0, 0, 0];
-                datagram.extend((self.tunnel.vni.get() << 8).to_be_bytes());
-                let _ = PacketBuilder::ethernet2(self.tunnel.mac.0, peer.vtep_mac.0)
-                    .ipv4(
-                        ipv4(self.tunnel.address).octets,
-                        ipv4(tunnel_address).octets,
-                        64,
-                    )
-                    .icmpv4_echo_request(header.id, header.seq)
-                    .write(&mut datagram, &[SIGNATURE, &[0]].concat());
+                datagram.extend((self.local.vni.get() << 8).to_be_bytes());
+                write_echo_frame(&mut datagram, [(tunnel.mac, from), (end.mac, to)], header);
                 // The padding follows the inner packet, so the reply is small, and only the way
                 // there is measured.
-                datagram.resize(size as usize - Ipv4Header::LEN - Udp::LEN, 0);
-                let to = SocketAddr::new(peer.endpoint, self.tunnel.port);
-                let _ = self.udp.send_to(&datagram, &to.into());
+                let inner = (size - end.underlay().overhead()) as usize;
+                datagram.resize(Vxlan::LEN + Ethernet::LEN + inner, 0);
+                let to = SocketAddr::new(end.address, self.local.port);
+                let _ = self.udp[&end.underlay()].send_to(&datagram, &to.into());
             }
         }
+    }
+
+    fn echo(&self, from: IpAddr, to: IpAddr, header: IcmpEchoHeader, hears_peer: bool) {
+        let payload = [SIGNATURE, &[hears_peer.into()]].concat();
+        let header = Icmpv4Header::with_checksum(Icmpv4Type::EchoRequest(header), &payload);
+        let mut packet = [&header.to_bytes()[..], &payload].concat();
+        // ICMPv6 has the same layout, and the kernel writes its checksum.
+        if to.is_ipv6() {
+            packet[0] = ECHO_REQUEST_V6;
+        }
+        let _ = socket2::SockRef::from(&self.icmp[&from])
+            .send_to(&packet, &SocketAddr::new(to, 0).into());
     }
 
     pub async fn receive(&self) -> Heard {
-        let mut buffer = [0; 128];
-        loop {
-            let read = self
-                .icmp
-                .async_io(Interest::READABLE, |mut socket| socket.read(&mut buffer));
-            if let Some(heard) = read.await.ok().and_then(|length| parse(&buffer[..length])) {
-                return heard;
+        let listen = async |socket: &UdpSocket| {
+            let mut buffer = [0; 128];
+            loop {
+                if let Ok((length, from)) = socket.recv_from(&mut buffer).await
+                    && let Some(echo) = parse(&buffer[..length], Family::of(from.ip()))
+                {
+                    return Heard {
+                        source: from.ip(),
+                        echo,
+                    };
+                }
             }
-        }
+        };
+        select_all(self.icmp.values().map(|socket| Box::pin(listen(socket))))
+            .await
+            .0
     }
 }
 
-fn parse(packet: &[u8]) -> Option<Heard> {
-    let packet = SlicedPacket::from_ip(packet).ok()?;
-    let (Some(NetSlice::Ipv4(ip)), Some(TransportSlice::Icmpv4(icmp))) =
-        (packet.net, packet.transport)
-    else {
-        return None;
+fn write_echo_frame(
+    out: &mut Vec<u8>,
+    [from, to]: [(Mac, IpAddr); 2],
+    IcmpEchoHeader { id, seq }: IcmpEchoHeader,
+) {
+    const TTL: u8 = 64;
+    let (frame, payload) = (
+        PacketBuilder::ethernet2(from.0.0, to.0.0),
+        [SIGNATURE, &[0]].concat(),
+    );
+    // Writing to a Vec does not fail.
+    let _ = match (from.1, to.1) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => frame
+            .ipv4(from.octets(), to.octets(), TTL)
+            .icmpv4_echo_request(id, seq)
+            .write(out, &payload),
+        (IpAddr::V6(from), IpAddr::V6(to)) => frame
+            .ipv6(from.octets(), to.octets(), TTL)
+            .icmpv6_echo_request(id, seq)
+            .write(out, &payload),
+        _ => Ok(()),
     };
-    let hears_us = icmp.payload().strip_prefix(SIGNATURE)? == [1];
-    let echo = match icmp.icmp_type() {
-        Icmpv4Type::EchoReply(header) => Echo::Reply {
-            sequence: header.seq,
-        },
-        Icmpv4Type::EchoRequest(_) => Echo::Request { hears_us },
-        _ => return None,
+}
+
+/// Only an IPv4 socket passes the IP header on.
+fn parse(packet: &[u8], family: Family) -> Option<Echo> {
+    let icmp = match family {
+        Family::V4 => Ipv4Slice::from_slice(packet).ok()?.payload().payload,
+        Family::V6 => packet,
     };
-    let source = ip.header().source_addr().into();
-    Some(Heard { source, echo })
+    let (&[kind, .., high, low], payload) = icmp.split_first_chunk::<8>()?;
+    let hears_us = payload.strip_prefix(SIGNATURE)? == [1];
+    match (family, kind) {
+        (Family::V4, 0) | (Family::V6, 129) => Some(Echo::Reply {
+            sequence: u16::from_be_bytes([high, low]),
+        }),
+        (Family::V4, 8) | (Family::V6, ECHO_REQUEST_V6) => Some(Echo::Request { hears_us }),
+        _ => None,
+    }
 }

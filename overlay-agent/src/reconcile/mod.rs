@@ -3,7 +3,6 @@
 mod pass;
 mod report;
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -12,6 +11,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use self::pass::{Reconciler, Scope};
+use crate::compile::underlay::PathMtus;
 use crate::metrics::PassMetrics;
 use crate::model::cluster::Cluster;
 use crate::model::config::Config;
@@ -29,8 +29,7 @@ const DUTY: u32 = 5;
 
 pub struct Inputs {
     pub cluster: watch::Receiver<Cluster>,
-    /// The largest tunnel packet that reaches a peer, by name, where probes found a limit.
-    pub path_mtus: watch::Receiver<BTreeMap<String, u32>>,
+    pub path_mtus: watch::Receiver<PathMtus>,
 }
 
 pub async fn run(

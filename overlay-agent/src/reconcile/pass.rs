@@ -1,5 +1,6 @@
 //! One pass from sources to kernel, as deep as the change calls for.
 
+use std::collections::btree_map::Entry;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -9,10 +10,12 @@ use super::Inputs;
 use crate::apply::changes::Changes;
 use crate::apply::fast_path::{FastPath, InUse, Wanted};
 use crate::apply::firewall::Firewall;
+use crate::apply::tunnel::Indexes;
 use crate::apply::{cni_files, forward_rules, pod_repair, pods, sysctl, tunnel};
 use crate::compile::ruleset::Ruleset;
-use crate::compile::tables::{MapTables, TunnelTables};
+use crate::compile::tables::{Exit, MapTables, TunnelTables};
 use crate::compile::{compile, underlay};
+use crate::files;
 use crate::ipam::delegate::{self, Call};
 use crate::ipam::store::{Busy, Store};
 use crate::kernel::iptables::Backend;
@@ -44,7 +47,7 @@ pub enum Scope {
 /// What the last pass left in the kernel.
 struct Applied {
     local: Local,
-    tunnel_index: u32,
+    tunnels: Indexes,
     tunnel: TunnelTables,
     maps: MapTables,
 }
@@ -141,15 +144,18 @@ impl Reconciler {
             &inputs.cluster.borrow_and_update(),
             &self.host,
         );
-        if let Some(local) = &plan.local {
-            for peer in &plan.peers {
-                if !self.ways.contains_key(&peer.endpoint) {
-                    let way = self
-                        .netlink
-                        .way_between(local.nic.address, peer.endpoint)
-                        .await;
-                    self.ways.insert(peer.endpoint, way);
-                }
+        for end in plan.peers.iter().flat_map(|peer| &peer.ends) {
+            if let Some(tunnel) = plan
+                .local
+                .as_ref()
+                .and_then(|local| local.tunnel_over(end.underlay()))
+                && let Entry::Vacant(entry) = self.ways.entry(end.address)
+            {
+                entry.insert(
+                    self.netlink
+                        .way_between(tunnel.nic.address, end.address)
+                        .await,
+                );
             }
         }
         underlay::refine(
@@ -162,32 +168,33 @@ impl Reconciler {
     }
 
     async fn apply(&mut self, scope: Scope, local: &Local, peers: &[Peer]) -> Result<()> {
-        let (tunnel, maps) = (TunnelTables::of(local, peers), MapTables::of(local, peers));
-        let ruleset = Ruleset::of(local, peers);
+        let maps = MapTables::of(local, peers);
         let mut changes = Changes::default();
         let netlink = self.netlink.clone();
-        let (tunnel_index, routed) =
-            match self.applied.as_ref().filter(|_| scope != Scope::Everything) {
-                Some(held) => {
-                    changes.note(
-                        "eBPF maps",
-                        self.fast_path.apply_peers(local, Some(&held.maps), &maps)?,
-                    );
-                    let index = held.tunnel_index;
-                    let routed = tunnel::apply_tables(&netlink, index, &held.tunnel, &tunnel).await;
-                    changes.note("nftables rules", self.firewall.apply(ruleset)?);
-                    (index, routed)
-                }
-                None => {
-                    let index = self.apply_host(local, ruleset, &mut changes).await?;
-                    let held = tunnel::read_tables(&netlink, index).await?;
-                    let routed = tunnel::apply_tables(&netlink, index, &held, &tunnel).await;
-                    changes.note("eBPF maps", self.fast_path.apply_peers(local, None, &maps)?);
-                    (index, routed)
-                }
-            };
+        let (tunnels, tunnel, routed);
+        if let Some(held) = self.applied.as_ref().filter(|_| scope != Scope::Everything) {
+            // The maps first, since they carry the pods' packets.
+            changes.note(
+                "eBPF maps",
+                self.fast_path.apply_peers(local, Some(&held.maps), &maps)?,
+            );
+            (tunnels, tunnel) = (held.tunnels.clone(), TunnelTables::of(local, peers));
+            routed = tunnel::apply_tables(&netlink, &tunnels, &held.tunnel, &tunnel).await;
+            changes.note(
+                "nftables rules",
+                self.firewall.apply(Ruleset::of(local, peers))?,
+            );
+        } else {
+            tunnels = self
+                .apply_host(local, Ruleset::of(local, peers), &mut changes)
+                .await?;
+            let held = tunnel::read_tables(&netlink, &tunnels).await?;
+            tunnel = TunnelTables::of(local, peers);
+            routed = tunnel::apply_tables(&netlink, &tunnels, &held, &tunnel).await;
+            changes.note("eBPF maps", self.fast_path.apply_peers(local, None, &maps)?);
+        }
         if scope >= Scope::Pods {
-            self.apply_pods(local, tunnel_index, &maps, &mut changes)
+            self.apply_pods(local, &tunnels, &maps, &mut changes)
                 .await?;
         }
         // A route that the kernel refuses holds up nothing else.
@@ -195,7 +202,7 @@ impl Reconciler {
         self.conclude(
             Applied {
                 local: local.clone(),
-                tunnel_index,
+                tunnels,
                 tunnel,
                 maps,
             },
@@ -204,13 +211,13 @@ impl Reconciler {
         Ok(())
     }
 
-    /// The kernel path, which the fast path hands packets to. Returns the tunnel device's index.
+    /// The kernel path, which the fast path hands packets to.
     async fn apply_host(
         &mut self,
         local: &Local,
         ruleset: Ruleset,
         changes: &mut Changes,
-    ) -> Result<u32> {
+    ) -> Result<Indexes> {
         let paths = &self.config.paths;
         if local.predecessor != self.host.footprint.predecessor {
             Footprint::record(&paths.state, |footprint| {
@@ -218,29 +225,28 @@ impl Reconciler {
             })?;
             tracing::info!(
                 "taking over {} from the network that ran before",
-                local.tunnel.device
+                local.tunnel().device
             );
         }
         self.firewall.is_intact();
         changes.note("nftables rules", self.firewall.apply(ruleset)?);
-        changes.note("sysctls", sysctl::apply(paths)?);
-        let (added, problems) =
-            forward_rules::apply(&local.tunnel.device, self.config.forward_rules)?;
+        changes.note("sysctls", sysctl::apply(paths, local)?);
+        let (added, problems) = forward_rules::apply(Some(local), self.config.forward_rules)?;
         self.forward_problems = problems;
         changes.note("FORWARD rules", added);
-        let (device, adjusted) = tunnel::ensure_device(&self.netlink, local, &self.host).await?;
+        let (tunnels, adjusted) = tunnel::ensure_devices(&self.netlink, local, &self.host).await?;
         changes.note("the tunnel device", adjusted);
         changes.note(
             "routes and neighbours",
             tunnel::reject_unused_addresses(&self.netlink, local).await?,
         );
-        Ok(device.index)
+        Ok(tunnels)
     }
 
     async fn apply_pods(
         &mut self,
         local: &Local,
-        tunnel_index: u32,
+        tunnels: &Indexes,
         maps: &MapTables,
         changes: &mut Changes,
     ) -> Result<()> {
@@ -252,7 +258,7 @@ impl Reconciler {
             &Wanted {
                 local,
                 maps,
-                tunnel_index,
+                tunnels,
                 pods: &pods,
             },
             changes,
@@ -260,7 +266,7 @@ impl Reconciler {
         if local.subnet_source == SubnetSource::Calico {
             self.ipam_directories()?;
         }
-        if self.in_use.is_none() || !paths.plugin().exists() {
+        if self.in_use.is_none() || !files::has_content(&paths.plugin()) {
             changes.note("CNI files", cni_files::install_plugins(paths)?);
         }
         changes.note(
@@ -276,7 +282,11 @@ impl Reconciler {
         // A NIC that is made again has a new index, and is the same NIC.
         let essence = |local: &Local| {
             let mut local = local.clone();
-            (local.nic.index, local.uplinks) = Default::default();
+            local.uplinks.clear();
+            local
+                .tunnels
+                .iter_mut()
+                .for_each(|tunnel| tunnel.nic.index = 0);
             local
         };
         let is_same_plan = |last: &Applied| {
@@ -301,10 +311,11 @@ impl Reconciler {
     pub fn scope_of(&self, change: HostChange) -> Option<Scope> {
         let Applied {
             local,
-            tunnel_index,
+            tunnels,
             tunnel,
             ..
         } = self.applied.as_ref()?;
+        let exit = |index| tunnel::exit_by(tunnels, index);
         let is_as_planned = match change {
             HostChange::PodDevice | HostChange::Filter => return Some(Scope::Pods),
             HostChange::Route {
@@ -318,17 +329,23 @@ impl Reconciler {
                 subnet,
                 target: Target::Peer(index, route),
                 exists,
-            } => index == *tunnel_index && (tunnel.routes.get(&subnet) == Some(&route)) == exists,
+            } => (tunnel.routes.get(&subnet) == Some(&(exit(index), route))) == exists,
             HostChange::Neighbour {
                 index,
                 address,
                 mac,
-            } => index != *tunnel_index || tunnel.neighbours.get(&address) == mac.as_ref(),
+            } => match exit(index) {
+                Exit::Tunnel(family) => tunnel.neighbours.get(&(family, address)) == mac.as_ref(),
+                Exit::Nic(_) => true,
+            },
             HostChange::Forwarding {
                 index,
                 mac,
                 endpoint,
-            } => index != *tunnel_index || tunnel.forwarding.get(&mac) == endpoint.as_ref(),
+            } => match exit(index) {
+                Exit::Tunnel(family) => tunnel.forwarding.get(&(family, mac)) == endpoint.as_ref(),
+                Exit::Nic(_) => true,
+            },
             _ => false,
         };
         (!is_as_planned).then_some(Scope::Everything)
@@ -336,30 +353,28 @@ impl Reconciler {
 
     /// Looks at what netlink does not announce.
     pub fn look_for_drift(&mut self) -> Option<Scope> {
-        let tunnel = &self
+        let local = &self
             .applied
             .as_ref()
             .filter(|_| self.applied_is_exact)?
-            .local
-            .tunnel
-            .device;
+            .local;
         let paths = &self.config.paths;
         let generation = nft::generation().unwrap_or_default();
         let rules_moved =
             std::mem::replace(&mut self.nft_generation, generation) != self.nft_generation;
         let forwarding_drifted = || {
-            forward_rules::drift(tunnel, self.config.forward_rules).is_ok_and(
+            forward_rules::drift(Some(local), self.config.forward_rules).is_ok_and(
                 |(changes, problems)| !changes.is_empty() || problems != self.forward_problems,
             )
         };
-        if !sysctl::drift(&paths.sysctl_dir).is_empty()
-            || (rules_moved || Backend::legacy_is_in_use()) && forwarding_drifted()
+        if !sysctl::drift(&paths.sysctl_dir, local).is_empty()
+            || (rules_moved || Backend::legacy_in_use().next().is_some()) && forwarding_drifted()
             || rules_moved && !self.firewall.is_intact()
         {
             return Some(Scope::Everything);
         }
-        let files = [paths.cni_conf(), paths.plugin(), paths.state.pod_setup()];
-        (!self.fast_path.is_intact() || !files.iter().all(|path| path.exists()))
+        let needed = [paths.cni_conf(), paths.plugin(), paths.state.pod_setup()];
+        (!self.fast_path.is_intact() || !needed.iter().all(|path| files::has_content(path)))
             .then_some(Scope::Pods)
     }
 

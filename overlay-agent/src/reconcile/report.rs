@@ -6,6 +6,7 @@ use tokio::sync::watch;
 
 use crate::files::Stored;
 use crate::model::config::Config;
+use crate::model::plan::Tunnel;
 use crate::model::problem::{Problem, Severity};
 use crate::model::status::Status;
 use crate::model::subnet::listed;
@@ -56,19 +57,20 @@ fn log_problems(previous: &Status, current: &Status) {
 fn log_readiness(previous: &Status, current: &Status) {
     let describe = |status: &Status| {
         let (local, datapath) = status.local.as_ref().zip(status.datapath)?;
-        let (nic, networks) = (&local.nic, &local.networks);
+        let networks = &local.networks;
+        let nics = local.tunnels.iter().map(|Tunnel { nic, .. }| {
+            format!("{} on {}, which {}", nic.address, nic.name, nic.reason)
+        });
         let ranges = match networks.pods.is_empty() {
             true => "not declared".to_owned(),
             false => listed(&networks.pods),
         };
         let network = format!("the pod network is {ranges}, from {}", networks.origin);
         let ready = format!(
-            "ready: pods get {} with MTU {}; the {datapath} datapath uses {} on {}, which {}",
+            "ready: pods get {} with MTU {}; the {datapath} datapath uses {}",
             listed(&local.subnets),
             local.mtu,
-            nic.address,
-            nic.name,
-            nic.reason,
+            nics.collect::<Vec<_>>().join(", and "),
         );
         status.is_ready().then_some([network, ready])
     };

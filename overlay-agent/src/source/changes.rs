@@ -9,11 +9,12 @@ use rtnetlink::packet_core::NetlinkPayload;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
 use rtnetlink::packet_route::link::LinkAttribute;
 use rtnetlink::packet_route::neighbour::NeighbourMessage;
-use rtnetlink::packet_route::route::{RouteHeader, RouteMessage};
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage};
 use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
 use crate::kernel::routes::{self, Target};
 use crate::kernel::{links, neighbours};
+use crate::model::family::is_link_local;
 use crate::model::lease::POD_DEVICE_PREFIX;
 use crate::model::mac::Mac;
 use crate::model::subnet::Subnet;
@@ -45,12 +46,15 @@ pub enum HostChange {
     },
 }
 
-pub const ADDRESSES: [MulticastGroup; 1] = [MulticastGroup::Ipv4Ifaddr];
-pub const EVERYTHING: [MulticastGroup; 6] = [
+pub const ADDRESSES: [MulticastGroup; 2] = [MulticastGroup::Ipv4Ifaddr, MulticastGroup::Ipv6Ifaddr];
+pub const EVERYTHING: [MulticastGroup; 9] = [
     MulticastGroup::Link,
     MulticastGroup::Ipv4Ifaddr,
+    MulticastGroup::Ipv6Ifaddr,
     MulticastGroup::Ipv4Route,
+    MulticastGroup::Ipv6Route,
     MulticastGroup::Ipv4Rule,
+    MulticastGroup::Ipv6Rule,
     MulticastGroup::Neigh,
     MulticastGroup::Tc,
 ];
@@ -73,8 +77,10 @@ pub fn subscribe(
 fn change(message: Message) -> Option<HostChange> {
     let is_pod = |name: &str| name.starts_with(POD_DEVICE_PREFIX);
     let is_on_pod = |address: &AddressMessage| {
-        (address.attributes.iter())
-            .any(|a| matches!(a, AddressAttribute::Label(name) if is_pod(name)))
+        // IPv6 addresses have no label. The only link-local one that matters is a pod's gateway.
+        links::address(address).is_some_and(|address| is_link_local(address.ip()))
+            || (address.attributes.iter())
+                .any(|a| matches!(a, AddressAttribute::Label(name) if is_pod(name)))
     };
     Some(match message {
         Message::NewLink(link) | Message::DelLink(link) => {
@@ -100,7 +106,10 @@ fn change(message: Message) -> Option<HostChange> {
 fn route(message: &RouteMessage, exists: bool) -> Option<HostChange> {
     // The local table only echoes the addresses.
     const LOCAL_TABLE: u8 = RouteHeader::RT_TABLE_MAIN + 1;
-    (message.header.table != LOCAL_TABLE).then(|| match routes::route(message) {
+    let is_link_local = message.attributes.iter().any(|attribute| {
+        matches!(attribute, RouteAttribute::Destination(RouteAddress::Inet6(to)) if to.is_unicast_link_local())
+    });
+    (message.header.table != LOCAL_TABLE && !is_link_local).then(|| match routes::route(message) {
         Some((subnet, target)) => HostChange::Route {
             subnet,
             target,

@@ -61,7 +61,9 @@ async fn discover(client: &Client) -> kube::Result<Declared> {
     Ok(Declared {
         pod_networks,
         origin,
-        direct_routing: [flannel, older_flannel].iter().any(|json| NetConf::parse(json).is_ok_and(|conf| conf.direct_routing)),
+        direct_routing: [flannel, older_flannel]
+            .iter()
+            .any(|json| NetConf::parse(json).is_ok_and(|conf| conf.direct_routing)),
         service_networks: [services, ranges(&kubeadm["networking"]["serviceSubnet"])].concat(),
     })
 }

@@ -109,7 +109,9 @@ impl From<Object> for NodeObject {
         let pod_cidrs = pod_cidrs.into_iter().map(|Text(cidr)| cidr);
         let addresses = |kind| {
             let all = status.addresses.iter().flatten();
-            let texts = all.filter(|entry| is(&entry.r#type, kind)).filter_map(|entry| entry.address.as_ref());
+            let texts = all
+                .filter(|entry| is(&entry.r#type, kind))
+                .filter_map(|entry| entry.address.as_ref());
             texts.map(|Text(address)| address.clone()).collect()
         };
         let annotations = metadata.annotations.into_iter().flatten();

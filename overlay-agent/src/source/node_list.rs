@@ -56,6 +56,14 @@ fn documents(text: &str) -> Result<Vec<Document>> {
         let options = serde_saphyr::options! { budget: None, with_snippet: false };
         serde_saphyr::from_str_multiple_with_options::<_, Vec<Document>>(text, options)
     };
+    if text.trim_start().starts_with('[') {
+        let items = serde_json::from_str(text)
+            .map_err(|error| anyhow!("it is not a JSON list of Nodes: {error}"))?;
+        return Ok(vec![Document {
+            items: Some(items),
+            ..Document::default()
+        }]);
+    }
     if !text.trim_start().starts_with('{') {
         return yaml().map_err(|error| anyhow!("it is not a YAML list of Nodes: {error}"));
     }
@@ -65,8 +73,10 @@ fn documents(text: &str) -> Result<Vec<Document>> {
 }
 
 /// A List, or a single Node.
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 struct Document {
+    #[serde(rename = "apiVersion")]
+    api_version: Option<String>,
     kind: Option<String>,
     items: Option<Vec<Item>>,
     metadata: Option<Value>,
@@ -84,6 +94,10 @@ impl Document {
             ..
         } = self;
         match (self.items, kind.as_deref()) {
+            // kubectl prints the keys in alphabetical order, and half a YAML list is a shorter one.
+            (Some(_), None) if self.api_version.is_some() => {
+                bail!("it seems cut short: `kind: List` is missing after its items")
+            }
             (Some(items), _) => Ok(items),
             (None, Some("List" | "NodeList")) => Ok(Vec::new()),
             (None, None) if metadata.is_none() => bail!("it has neither `items` nor `kind: Node`"),

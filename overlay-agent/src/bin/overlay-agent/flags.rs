@@ -1,6 +1,6 @@
 //! The agent's flags. Each is also an `OVERLAY_*` variable.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -50,6 +50,18 @@ pub struct Flags {
     #[arg(long, value_name = "ADDRESS")]
     public_ip: Option<IpAddr>,
 
+    /// The same over IPv6
+    #[arg(long, value_name = "ADDRESS")]
+    public_ipv6: Option<Ipv6Addr>,
+
+    /// Have other nodes send to the Node's ExternalIP, as behind 1:1 NAT
+    #[arg(long)]
+    advertise_external_ip: bool,
+
+    /// Reach nodes on the same link with no tunnel
+    #[arg(long)]
+    direct_routing: bool,
+
     /// What carries pod-to-pod packets
     #[arg(long, value_enum, default_value_t = DatapathFlag::Auto)]
     datapath: DatapathFlag,
@@ -64,7 +76,7 @@ pub struct Flags {
     #[arg(long, value_parser = value_parser!(u16).range(1..))]
     port: Option<u16>,
 
-    /// The underlay's MTU; pods get 50 less [default: the NIC's]
+    /// The underlay's MTU; pods get 50 less, or 70 over IPv6 [default: the NIC's]
     #[arg(long, value_parser = value_parser!(u32).range(626..=65_535))]
     mtu: Option<u32>,
 
@@ -146,7 +158,14 @@ impl Flags {
                 patterns: self.iface_regex,
                 can_reach: self.iface_can_reach,
             },
-            public_ip: self.public_ip,
+            public_ips: self
+                .public_ipv6
+                .map(IpAddr::V6)
+                .into_iter()
+                .chain(self.public_ip)
+                .collect(),
+            advertise_external_ip: self.advertise_external_ip,
+            direct_routing: self.direct_routing || net_conf.direct_routing,
             datapath: match self.datapath {
                 DatapathFlag::Auto => None,
                 DatapathFlag::Tc => Some(Datapath::Tc),

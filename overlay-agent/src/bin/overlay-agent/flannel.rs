@@ -135,6 +135,20 @@ pub fn parse_with_its_spellings<Flags: Parser>() -> Result<Flags> {
     let arguments: Vec<_> = env::args_os()
         .map(|argument| with_two_dashes(argument, &command))
         .collect();
+    for argument in &arguments {
+        let text = argument.to_string_lossy();
+        let name = text
+            .trim_start_matches('-')
+            .split('=')
+            .next()
+            .unwrap_or_default();
+        let is_unsupported = name.starts_with("etcd-")
+            || ["subnet-file", "subnet-lease-renew-margin"].contains(&name);
+        ensure!(
+            !(is_unsupported && text.starts_with('-')),
+            "overlay does not support flannel's --{name}; remove it"
+        );
+    }
     Ok(Flags::from_arg_matches(
         &command.get_matches_from(arguments),
     )?)

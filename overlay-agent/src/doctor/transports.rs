@@ -1,0 +1,89 @@
+//! Tries TCP and UDP through the tunnel. A NIC that writes wrong checksums lets pings pass, since
+//! it leaves theirs alone.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::io::Interest;
+use tokio::net::{TcpStream, UdpSocket};
+use tokio::time::timeout;
+
+use super::Finding;
+use crate::model::family::Family;
+use crate::model::health::{Health, Reach};
+use crate::model::plan::{Local, Peer};
+use crate::model::problem::Problem;
+use crate::model::status::Status;
+
+/// The fault would be in this node's NIC, so a few peers tell as much as all.
+const PEERS_TRIED: usize = 3;
+/// "Discard", on which nothing listens. A refusal shows that the packet arrived whole.
+const CLOSED_PORT: u16 = 9;
+const ATTEMPTS: usize = 3;
+const PATIENCE: Duration = Duration::from_secs(1);
+
+pub async fn test(status: &Status, local: &Local, health: &Health) -> Vec<Finding> {
+    let answering = status
+        .peers
+        .iter()
+        .filter(|peer| health.of(&peer.name).reach == Reach::Up);
+    let tests = answering
+        .take(PEERS_TRIED)
+        .map(|peer| test_peer(local, peer));
+    join_all(tests).await.into_iter().flatten().collect()
+}
+
+async fn test_peer(local: &Local, peer: &Peer) -> Option<Finding> {
+    let target = SocketAddr::new(*peer.tunnel_addresses.first()?, CLOSED_PORT);
+    let tcp = is_answered(async || TcpStream::connect(target).await.map(drop));
+    let silent = match tokio::join!(tcp, is_answered(async || udp_exchange(target).await)) {
+        (true, true) => return None,
+        (false, true) => "TCP",
+        (true, false) => "UDP",
+        (false, false) => "TCP or UDP",
+    };
+    let (name, device) = (&peer.name, &local.tunnel().device);
+    let problem = Problem::warning(
+        "OnlyPingsPass",
+        format!("node {name} answers pings through the tunnel, but not {silent}"),
+        format!(
+            "unless a firewall on {name} drops them, a NIC may write wrong checksums: try \
+             `ethtool -K {device} tx off` and `ethtool -K {} tx-udp_tnl-segmentation off`",
+            local.tunnel().nic.name
+        ),
+    );
+    Some(problem.of_peer(name).shown_by(format!(
+        "{target} neither accepted nor refused {ATTEMPTS} attempts"
+    )))
+}
+
+async fn udp_exchange(target: SocketAddr) -> io::Result<()> {
+    let socket = UdpSocket::bind((Family::of(target.ip()).unspecified(), 0)).await?;
+    socket.connect(target).await?;
+    socket.send(b"overlay doctor").await?;
+    socket
+        .ready(Interest::READABLE | Interest::ERROR)
+        .await
+        .map(drop)
+}
+
+async fn is_answered(attempt: impl AsyncFn() -> io::Result<()>) -> bool {
+    for _ in 0..ATTEMPTS {
+        match timeout(PATIENCE, attempt()).await {
+            Ok(Ok(())) => return true,
+            // A firewall's rejection is an answer too.
+            Ok(Err(error))
+                if matches!(
+                    error.kind(),
+                    ErrorKind::ConnectionRefused | ErrorKind::HostUnreachable
+                ) =>
+            {
+                return true;
+            }
+            _ => {}
+        }
+    }
+    false
+}
