@@ -6,7 +6,6 @@ use std::net::IpAddr;
 
 use anyhow::{Context, Result, bail};
 use ipnetwork::IpNetwork;
-use rtnetlink::packet_route::link::InfoVxlan;
 use rtnetlink::{LinkMessageBuilder, LinkUnspec, LinkVxlan};
 
 use crate::compile::diff::Diff;
@@ -89,7 +88,7 @@ async fn create(netlink: &Netlink, local: &Local, tunnel: &Tunnel) -> Result<Dev
         .address(tunnel.mac.0.into())
         .mtu(local.mtu);
     if tunnel.underlay() == Family::V6 {
-        link = link.append_info_data(InfoVxlan::UDPZeroCsumRX(true));
+        link = link.udp_zero_csum6_rx(true);
     }
     netlink.add_link(link.build()).await.with_context(|| {
         format!(

@@ -106,7 +106,7 @@ impl<'a> Owners<'a> {
         }
         let range = subnet.first()..=subnet.last();
         let own = node.ends.iter().map(|end| (&end.address, name.as_str()));
-        let mut inside = (own.filter(|(address, _)| range.contains(address)))
+        let mut inside = (own.filter(|(address, _)| range.contains(*address)))
             .chain(
                 self.endpoints
                     .range(range.clone())
