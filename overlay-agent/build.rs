@@ -1,14 +1,17 @@
 //! Builds the eBPF object that the agent embeds.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{env, fs, process};
 
 #[path = "../overlay-ebpf/recipe.rs"]
 mod recipe;
 
 fn main() {
-    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let out_dir = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
+    let directory = |name| PathBuf::from(env::var_os(name).expect("cargo sets it"));
+    let (workspace, out_dir) = (
+        directory("CARGO_MANIFEST_DIR").join(".."),
+        directory("OUT_DIR"),
+    );
     for input in ["overlay-ebpf", "overlay-common"] {
         println!("cargo::rerun-if-changed=../{input}");
     }
