@@ -36,6 +36,8 @@ pub fn cargo(verb: &str, workspace: &Path, target_dir: &Path) -> Command {
         &format!("--cfg=bpf_target_arch=\"{arch}\""),
         "-Cdebuginfo=2",
         "-Clink-arg=--btf",
+        // Otherwise short moves and fills become calls that loop over bytes.
+        "-Clink-arg=--disable-expand-memcpy-in-order",
         "-Ctarget-cpu=v3",
     ];
     let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));

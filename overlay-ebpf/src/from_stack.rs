@@ -57,7 +57,14 @@ fn is_between_pods<A: Family>(skb: &Skb) -> bool {
 
 #[inline(always)]
 fn record<A: Family>(skb: &Skb) -> Result<(), Outcome> {
-    let Some(flow) = flow_of::<A>(skb) else {
+    let Some((offset, protocol)) = find_transport::<A>(skb) else {
+        return Ok(());
+    };
+    let bytes = skb.headers(offset + Tcp::LEN);
+    let Some(ip) = bytes.at::<A::Header>(Ethernet::LEN) else {
+        return Ok(());
+    };
+    let Ok(flow) = Flow::<A>::read(bytes, offset, ip, protocol) else {
         return Ok(());
     };
     let now = kernel::now();
@@ -74,27 +81,15 @@ fn record<A: Family>(skb: &Skb) -> Result<(), Outcome> {
     stack_flows::record(&flow, now)
 }
 
-/// Unlike the fast path, this takes options and first fragments: the reply may have neither.
+/// The offset and protocol of the transport header. Unlike the fast path, this takes options and
+/// first fragments: the reply may have neither.
 #[inline(always)]
-fn flow_of<A: Family>(skb: &Skb) -> Option<Flow<A>> {
-    let plain = Ethernet::LEN + A::Header::LEN;
-    let bytes = skb.headers(plain + Tcp::LEN);
-    let ip: &A::Header = bytes.at(Ethernet::LEN)?;
-    if ip.has_transport_next() {
-        return Flow::read(bytes, plain, ip, ip.protocol()).ok();
+fn find_transport<A: Family>(skb: &Skb) -> Option<(usize, u8)> {
+    let bytes = skb.headers(Ethernet::LEN + A::Header::LEN);
+    match A::IS_V6 {
+        true => after_extension_headers(skb, bytes.at::<A::Header>(Ethernet::LEN)?.protocol()),
+        false => after_options(bytes.at(Ethernet::LEN)?),
     }
-    let (offset, protocol) = match A::IS_V6 {
-        true => after_extension_headers(skb, ip.protocol())?,
-        false => after_options(bytes.at(Ethernet::LEN)?)?,
-    };
-    let bytes = skb.headers(offset + Tcp::LEN);
-    Flow::read(
-        bytes,
-        offset,
-        bytes.at::<A::Header>(Ethernet::LEN)?,
-        protocol,
-    )
-    .ok()
 }
 
 #[inline(always)]

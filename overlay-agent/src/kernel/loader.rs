@@ -101,8 +101,9 @@ fn refused(role: Role, error: ProgramError) -> anyhow::Error {
         } => {
             let log = verifier_log.to_string();
             tracing::debug!("the verifier's log for {}:\n{log}", role.program());
-            let lines: Vec<&str> = log.lines().collect();
-            let last = &lines[lines.len().saturating_sub(5)..];
+            let is_cause = |line: &&str| !line.starts_with("verification time");
+            let lines: Vec<&str> = log.lines().take_while(is_cause).collect();
+            let last = &lines[lines.len().saturating_sub(3)..];
             format!("{io_error} {}", last.join("; "))
         }
         other => other.to_string(),
