@@ -1,16 +1,23 @@
 //! What probing the peers found.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use super::plan::Peer;
 use super::problem::Problem;
+use super::subnet::listed;
 use crate::files::Stored;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Health {
     pub peers: BTreeMap<String, PeerHealth>,
+}
+
+impl Health {
+    pub fn of(&self, peer: &str) -> PeerHealth {
+        self.peers.get(peer).copied().unwrap_or_default()
+    }
 }
 
 impl Stored for Health {
@@ -19,6 +26,8 @@ impl Stored for Health {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PeerHealth {
+    /// Of a peer with two tunnel ends, the one that fares worse.
+    pub endpoint: Option<IpAddr>,
     pub reach: Reach,
     pub round_trip_micros: Option<u32>,
     /// The largest tunnel packet that gets there, if that is less than this node would send.
@@ -64,9 +73,19 @@ impl Reach {
 }
 
 impl PeerHealth {
-    /// `own` is this node's name.
-    pub fn problem(&self, peer: &Peer, own: &str, port: u16) -> Option<Problem> {
-        let Peer { name, endpoint, .. } = peer;
+    /// Greater for worse news.
+    pub fn concern(&self) -> impl Ord + use<> {
+        (
+            self.reach > Reach::Up,
+            self.reach == Reach::Unknown,
+            self.reach,
+            self.path_mtu.is_some(),
+        )
+    }
+
+    /// `name` is the peer's, and `own` this node's.
+    pub fn problem(&self, name: &str, own: &str, port: u16) -> Option<Problem> {
+        let endpoint = listed(self.endpoint);
         let blocked = |direction: String| {
             Problem::error(
                 "TunnelBlocked",
@@ -101,7 +120,7 @@ impl PeerHealth {
             _ => return None,
         };
         Some(Problem {
-            peer: Some(name.clone()),
+            peer: Some(name.to_owned()),
             ..problem
         })
     }
