@@ -1,17 +1,22 @@
 //! What becomes of the frames that arrive on the NIC. Most tables hold for TC and XDP alike.
 
+use std::fs;
+
 use etherparse::EtherType;
 use etherparse::IpEcn::{CongestionExperienced as Ce, Ect0, Ect1, NotEct};
 use overlay_common::outcome::Outcome::*;
+use overlay_tests::Family;
 
-use crate::encap::{carried, not_carried};
+use crate::address;
 use crate::frames::{
-    Flow, INNER_IP, IP, Link, Packet, TRANSPORT, Tunnel, arp_request, ipv6_datagram,
-    with_bad_checksum,
+    Flow, INNER_IP, IP, Link, Packet, TRANSPORT, Tunnel, arp_request, ether_type, header_length,
+    offset, with_bad_checksum, with_bad_version,
 };
+use crate::kinds::{carried, not_carried};
 use crate::maps;
+use crate::peers::{Peer, Way};
 use crate::program::{Hook, Verdict};
-use crate::rig::{ALDER, BIRCH, CEDAR, GATEWAY, LocalPod, Rig, STRANGER, VACANT};
+use crate::rig::{Lane, LocalPod, Rig};
 use crate::table::{Row, row};
 
 const OTHER_MAC: [u8; 6] = [0x02, 0x0f, 0, 0, 0, 1];
@@ -21,44 +26,51 @@ pub fn signed_link(rig: &Rig) -> Link {
     let from = maps::settings().xdp_signature.octets;
     Link {
         from,
-        to: rig.nic_mac,
+        to: rig.nic.mac,
     }
 }
 
+/// Linux 6.3 let TC strip a header of another family than the packet inside.
+fn tc_can_change_family() -> bool {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").expect("the kernel's release");
+    let numbers = release.split(|c: char| !c.is_ascii_digit()).take(2);
+    numbers
+        .map(|number| number.parse::<u32>().expect("a version"))
+        .ge([6, 3])
+}
+
 /// `row`'s frame is stripped, and `packet` is left of it for `pod`.
-pub fn stripped(rig: &Rig, hook: Hook, row: Row, pod: &LocalPod, packet: &[u8]) -> Row {
+pub fn stripped(lane: &Lane, hook: Hook, row: Row, pod: LocalPod, packet: &[u8]) -> Row {
     let (verdict, link, counter) = match hook {
-        Hook::Xdp => (Verdict::Next, signed_link(rig), DecapXdp),
-        _ => (Verdict::Redirect, pod.downlink(), Decap),
+        Hook::Xdp => (Verdict::Next, signed_link(lane), DecapXdp),
+        _ if lane.pods == lane.underlay || tc_can_change_family() => {
+            (Verdict::Redirect, pod.downlink(), Decap)
+        }
+        _ => return row.gets_handed_on(CannotResize),
     };
     row.becomes(
         verdict,
-        link.frame_of(EtherType::IPV4, packet),
+        link.frame_of(ether_type(lane.pods), packet),
         Some(counter),
     )
 }
 
-fn from_birch(rig: &Rig) -> (Tunnel, Flow) {
+fn from_birch(lane: &Lane) -> (Tunnel, Flow) {
     (
-        rig.tunnel_from(BIRCH),
-        Flow::new(BIRCH.pod(2), rig.pa.address),
+        lane.tunnel_from(lane.birch),
+        Flow::new(lane.birch.pod(2), lane.pa.address),
     )
 }
 
-pub fn deliveries(rig: &Rig, hook: Hook) -> Vec<Row> {
-    let (tunnel, flow) = from_birch(rig);
+pub fn deliveries(lane: &Lane, hook: Hook) -> Vec<Row> {
+    let (tunnel, flow) = from_birch(lane);
     let arrives = |description: &str, frame, pod, packet: &Packet| {
-        stripped(
-            rig,
-            hook,
-            row(description, hook.gets(frame)),
-            pod,
-            &packet.routed().bytes(),
-        )
+        let row = row(description, hook.gets(frame));
+        stripped(lane, hook, row, pod, &packet.routed().bytes())
     };
     let kinds = carried(flow).into_iter().chain([("a SYN", flow.syn())]);
     let mut rows: Vec<_> = kinds
-        .map(|(kind, packet)| arrives(kind, tunnel.frame(&packet), &rig.pa, &packet))
+        .map(|(kind, packet)| arrives(kind, tunnel.frame(&packet), lane.pa, &packet))
         .collect();
 
     let udp = flow.udp();
@@ -76,27 +88,35 @@ pub fn deliveries(rig: &Rig, hook: Hook) -> Vec<Row> {
         rows.push(arrives(
             description,
             tunnel.link.frame(&outer),
-            &rig.pa,
+            lane.pa,
             &udp,
         ));
     }
-    let far = Flow::new(CEDAR.pod(9), rig.pb.address).tcp();
-    rows.push(arrives(
-        "another node and pod",
-        rig.tunnel_from(CEDAR).frame(&far),
-        &rig.pb,
-        &far,
-    ));
-    let damaged = hook.gets(with_bad_checksum(tunnel.frame(&udp), INNER_IP));
-    let still_damaged = with_bad_checksum(udp.routed().bytes(), 0);
-    let damaged = row("a bad inner checksum stays bad", damaged);
-    rows.push(stripped(rig, hook, damaged, &rig.pa, &still_damaged));
+    // Whichever way this node sends to a peer, it takes that peer's tunnel packets.
+    let flannel = (lane.pods == lane.underlay).then_some(Way::Flannel);
+    for way in [Way::Routed, Way::Direct].into_iter().chain(flannel) {
+        let peer = lane.peer(way);
+        let packet = Flow::new(peer.pod(9), lane.pb.address).tcp();
+        let frame = lane.tunnel_from(peer).frame(&packet);
+        rows.push(arrives(
+            &format!("from {way:?} to another pod"),
+            frame,
+            lane.pb,
+            &packet,
+        ));
+    }
+    if lane.pods == Family::V4 {
+        let damaged = with_bad_checksum(tunnel.frame(&udp), offset(lane.underlay, INNER_IP));
+        let still_damaged = with_bad_checksum(udp.routed().bytes(), 0);
+        let damaged = row("a bad inner checksum stays bad", hook.gets(damaged));
+        rows.push(stripped(lane, hook, damaged, lane.pa, &still_damaged));
+    }
     rows
 }
 
 /// Figure 4 of RFC 6040.
-pub fn congestion(rig: &Rig, hook: Hook) -> Vec<Row> {
-    let (tunnel, flow) = from_birch(rig);
+pub fn congestion(lane: &Lane, hook: Hook) -> Vec<Row> {
+    let (tunnel, flow) = from_birch(lane);
     let outers = [NotEct, Ect0, Ect1, Ce];
     let figure = [
         (NotEct, [Some(NotEct), Some(NotEct), Some(NotEct), None]),
@@ -112,7 +132,7 @@ pub fn congestion(rig: &Rig, hook: Hook) -> Vec<Row> {
                 .frame(&flow.tcp().with_ecn(inner));
             let row = row(format!("{inner:?} in {outer:?}"), hook.gets(frame));
             rows.push(match result.map(|ecn| flow.tcp().with_ecn(ecn).routed()) {
-                Some(packet) => stripped(rig, hook, row, &rig.pa, &packet.bytes()),
+                Some(packet) => stripped(lane, hook, row, lane.pa, &packet.bytes()),
                 None => row.gets_dropped(Congested),
             });
         }
@@ -120,173 +140,216 @@ pub fn congestion(rig: &Rig, hook: Hook) -> Vec<Row> {
     rows
 }
 
-pub fn senders(rig: &Rig, hook: Hook) -> Vec<Row> {
-    let (birch, flow) = from_birch(rig);
-    let stranger = birch.with(|tunnel| tunnel.outer.from.set_ip(STRANGER));
+pub fn senders(lane: &Lane, hook: Hook) -> Vec<Row> {
+    let &Lane {
+        pods,
+        underlay,
+        pa,
+        pb,
+        ..
+    } = lane;
+    let (birch, flow) = from_birch(lane);
+    let from = |address| birch.with(|tunnel| tunnel.outer.from.set_ip(address));
+    let (stranger, nobody) = (
+        from(address::stranger(underlay)),
+        from(underlay.unspecified()),
+    );
     let arrives =
         |description: &str, outer: Packet| row(description, hook.gets(birch.link.frame(&outer)));
-    let claiming = |source| Flow::new(source, rig.pa.address).udp();
-    let arp = arp_request(OTHER_MAC, BIRCH.pod(0), GATEWAY);
-    let mut rows = Vec::from(
-        [
-            (
-                "a stranger with a pod's source",
-                stranger.packet(&flow.udp()),
-            ),
-            (
-                "a stranger with its own source",
-                stranger.packet(&claiming(STRANGER)),
-            ),
-            (
-                "a stranger with a local source",
-                stranger.packet(&claiming(rig.pb.address)),
-            ),
-            (
-                "a stranger to the host",
-                stranger.packet(&Flow::new(BIRCH.pod(2), GATEWAY).udp()),
-            ),
-            (
-                "a stranger's first fragment",
-                stranger.packet(&flow.udp()).first_fragment(),
-            ),
-            ("a stranger's ARP", stranger.packet_of(EtherType::ARP, &arp)),
-            (
-                "a stranger's empty frame",
-                stranger.packet_of(EtherType::IPV4, &[]),
-            ),
-        ]
-        .map(|(description, outer)| arrives(description, outer).gets_dropped(UnknownNode)),
-    );
-    for (kind, packet, _) in not_carried(flow) {
-        let description = format!("a stranger, {kind}");
-        rows.push(arrives(&description, stranger.packet(&packet)).gets_dropped(UnknownNode));
+    let claiming = |source| Flow::new(source, pa.address).udp();
+    // Its address in this underlay's family is zero in the table.
+    let elsewhere = Peer {
+        underlay: underlay.pick(Family::V6, Family::V4),
+        ..lane.birch
+    };
+    let mut unknown = vec![
+        ("a pod's source", stranger.packet(&flow.udp())),
+        (
+            "its own source",
+            stranger.packet(&claiming(address::stranger(pods))),
+        ),
+        ("a local source", stranger.packet(&claiming(pb.address))),
+        (
+            "to the host",
+            stranger.packet(&Flow::new(flow.from.ip(), address::host(pods)).udp()),
+        ),
+        (
+            "ARP",
+            stranger.packet_of(EtherType::ARP, &arp_request(OTHER_MAC)),
+        ),
+        ("an empty frame", stranger.packet_of(ether_type(pods), &[])),
+        (
+            "no outer source",
+            nobody.packet(&claiming(elsewhere.pod(2))),
+        ),
+    ];
+    if underlay == Family::V4 {
+        unknown.push((
+            "an outer fragment",
+            stranger.packet(&flow.udp()).first_fragment(),
+        ));
     }
-    for source in [CEDAR.pod(2), rig.pb.address, VACANT] {
+    let kinds = not_carried(flow).into_iter();
+    unknown.extend(kinds.map(|(kind, packet, _)| (kind, stranger.packet(&packet))));
+    let mut rows: Vec<_> = (unknown.into_iter())
+        .map(|(kind, outer)| {
+            arrives(&format!("a stranger, {kind}"), outer).gets_dropped(UnknownNode)
+        })
+        .collect();
+    for source in [
+        lane.cedar.pod(2),
+        elsewhere.pod(2),
+        pb.address,
+        address::vacant(pods),
+    ] {
         let description = format!("birch claims {source}");
         rows.push(arrives(&description, birch.packet(&claiming(source))).gets_dropped(WrongNode));
     }
-    let outsider = birch.packet(&claiming(STRANGER));
-    rows.push(arrives("birch forwards for an outsider", outsider).gets_handed_on(NotFromPod));
+    for source in [address::stranger(pods), address::link_local(pods, 7)] {
+        let description = format!("birch forwards for {source}");
+        rows.push(
+            arrives(&description, birch.packet(&claiming(source))).gets_handed_on(NotFromPod),
+        );
+    }
     rows
 }
 
-pub fn hand_offs(rig: &Rig, hook: Hook) -> Vec<Row> {
-    let (tunnel, flow) = from_birch(rig);
-    let to = |address| tunnel.frame(&Flow::new(BIRCH.pod(2), address).udp());
-    let changed = |change: fn(&mut Tunnel)| tunnel.with(change).frame(&flow.udp());
+pub fn hand_offs(lane: &Lane, hook: Hook) -> Vec<Row> {
+    let &Lane { pods, underlay, .. } = lane;
+    let (tunnel, flow) = from_birch(lane);
+    let (udp, inner_ip) = (flow.udp(), offset(underlay, INNER_IP));
+    let to = |address| tunnel.frame(&Flow::new(flow.from.ip(), address).udp());
+    let changed = |change: fn(&mut Tunnel)| tunnel.with(change).frame(&udp);
     let framed = |outer: Packet| tunnel.link.frame(&outer);
-    let (outer, whole) = (tunnel.packet(&flow.udp()), tunnel.frame(&flow.udp()));
+    let (outer, whole) = (tunnel.packet(&udp), tunnel.frame(&udp));
     let mut udp_too_short = whole.clone();
-    udp_too_short[TRANSPORT + 5] -= 1;
-    let arp = arp_request(OTHER_MAC, BIRCH.pod(0), GATEWAY);
-    let inner_kinds = not_carried(flow).into_iter();
-    let inner_kinds =
-        inner_kinds.map(|(kind, packet, reason)| (kind, tunnel.frame(&packet), reason));
-    let others = [
-        ("to the host", to(GATEWAY), NotToPod),
-        ("to no pod", to(VACANT), NotToPod),
-        ("to a third node's pod", to(CEDAR.pod(2)), NotToPod),
-        ("to a limited pod", to(rig.limited.address), KernelPathPod),
-        (
-            "an outer fragment",
-            framed(outer.first_fragment()),
-            OuterFragment,
-        ),
-        (
-            "ARP inside",
-            framed(tunnel.packet_of(EtherType::ARP, &arp)),
-            OtherProtocol,
-        ),
-        (
-            "IPv6 inside",
-            framed(tunnel.packet_of(EtherType::IPV6, &ipv6_datagram())),
-            OtherProtocol,
-        ),
+    udp_too_short[offset(underlay, TRANSPORT) + 5] -= 1;
+    let arp = tunnel.packet_of(EtherType::ARP, &arp_request(OTHER_MAC));
+    let mut frames = vec![
+        ("to the host", to(address::host(pods)), NotToPod),
+        ("to no pod", to(address::vacant(pods)), NotToPod),
+        ("to a third node's pod", to(lane.cedar.pod(2)), NotToPod),
+        ("to a limited pod", to(lane.limited.address), KernelPathPod),
+        ("ARP inside", framed(arp), OtherProtocol),
         (
             "another tunnel MAC",
             changed(|tunnel| tunnel.inner_link.to = OTHER_MAC),
             WrongVtepMac,
         ),
-        (
-            "no VNI flag",
-            changed(|tunnel| tunnel.vxlan[0] = 0),
-            Malformed,
-        ),
+    ];
+    let mut malformed = vec![
+        ("no VNI flag", changed(|tunnel| tunnel.vxlan[0] = 0)),
         (
             "a reserved VXLAN bit",
             changed(|tunnel| tunnel.vxlan[7] = 1),
-            Malformed,
-        ),
-        (
-            "a bad outer checksum",
-            with_bad_checksum(whole.clone(), IP),
-            Malformed,
         ),
         (
             "an outer length too long",
-            framed(outer.with(|ip| ip.total_len += 1)),
-            Malformed,
+            framed(outer.with_length_off_by(1)),
         ),
-        ("a UDP length too short", udp_too_short, Malformed),
-        ("a trailing byte", [&whole[..], &[0]].concat(), Malformed),
+        ("a UDP length too short", udp_too_short),
+        (
+            "an inner length too short",
+            tunnel.frame(&udp.with_length_off_by(-1)),
+        ),
+        (
+            "another inner version",
+            with_bad_version(whole.clone(), inner_ip),
+        ),
+        ("a trailing byte", [&whole[..], &[0]].concat()),
         (
             "a cut inner header",
-            whole[..INNER_IP + 19].to_vec(),
-            Malformed,
+            whole[..inner_ip + header_length(pods) - 1].to_vec(),
         ),
     ];
-    (inner_kinds.chain(others))
+    if underlay == Family::V4 {
+        frames.push((
+            "an outer fragment",
+            framed(outer.first_fragment()),
+            OuterFragment,
+        ));
+        malformed.push(("a bad outer checksum", with_bad_checksum(whole, IP)));
+    }
+    frames.extend(
+        malformed
+            .into_iter()
+            .map(|(kind, frame)| (kind, frame, Malformed)),
+    );
+    let kinds = not_carried(flow).into_iter();
+    frames.extend(kinds.map(|(kind, packet, reason)| (kind, tunnel.frame(&packet), reason)));
+    (frames.into_iter())
         .map(|(kind, frame, reason)| row(kind, hook.gets(frame)).gets_handed_on(reason))
         .collect()
 }
 
-pub fn foreign(rig: &Rig, hook: Hook) -> Vec<Row> {
-    let (tunnel, flow) = from_birch(rig);
-    let (link, host) = (tunnel.link, Flow::new(STRANGER, ALDER));
-    let changed = |change: fn(&mut Tunnel)| tunnel.with(change).frame(&flow.udp());
+pub fn foreign(lane: &Lane, hook: Hook) -> Vec<Row> {
+    let (tunnel, flow) = from_birch(lane);
+    let underlay = lane.underlay;
+    let (link, host) = (
+        tunnel.link,
+        Flow::new(address::stranger(underlay), address::alder(underlay)),
+    );
+    let changed = |change: &dyn Fn(&mut Tunnel)| tunnel.with(change).frame(&flow.udp());
     let outer = tunnel.packet(&flow.udp());
-    let tagged = [&[0, 42, 0x08, 0][..], &outer.bytes()].concat();
-    let mut frames = vec![
-        ("TCP to the host", link.frame(&host.syn())),
-        ("UDP to the host", link.frame(&host.udp())),
-        ("a ping of the host", link.frame(&host.echo_request())),
+    let tag = [[0, 42], ether_type(underlay).0.to_be_bytes()];
+    let tagged = [tag.as_flattened(), &outer.bytes()].concat();
+    let mut packets = vec![
+        ("TCP to the host", host.syn()),
+        ("UDP to the host", host.udp()),
+        ("a ping of the host", host.echo_request()),
         (
             "TCP to the tunnel's port",
-            link.frame(&tunnel.outer.tcp_with(&outer.body)),
+            tunnel.outer.tcp_with(&outer.body),
         ),
         (
-            "ARP",
-            link.frame_of(EtherType::ARP, &arp_request(OTHER_MAC, STRANGER, ALDER)),
+            "a datagram too short for VXLAN",
+            tunnel.outer.udp_with(&[0x08; 7]),
         ),
-        ("IPv6", link.frame_of(EtherType::IPV6, &ipv6_datagram())),
+        // The host's firewall judges these, once the kernel has found their UDP header.
+        ("outer options", outer.with_options()),
+        (
+            "a later fragment that looks like a tunnel",
+            outer.last_fragment(),
+        ),
+    ];
+    if underlay == Family::V6 {
+        packets.push(("a first fragment", outer.first_fragment()));
+        packets.push(("neighbour discovery", host.neighbour_solicitation()));
+    }
+    let mut frames = vec![
+        (
+            "ARP",
+            link.frame_of(EtherType::ARP, &arp_request(OTHER_MAC)),
+        ),
         (
             "a VLAN's tunnel",
             link.frame_of(EtherType::VLAN_TAGGED_FRAME, &tagged),
         ),
         (
-            "another port",
-            changed(|tunnel| tunnel.outer.to.set_port(4789)),
+            "another IP version",
+            with_bad_version(link.frame(&outer), IP),
         ),
-        ("another VNI", changed(|tunnel| tunnel.vxlan[6] = 2)),
+        (
+            "another port",
+            changed(&|tunnel| tunnel.outer.to.set_port(4789)),
+        ),
+        ("another VNI", changed(&|tunnel| tunnel.vxlan[6] = 2)),
         (
             "another VNI's high byte",
-            changed(|tunnel| tunnel.vxlan[4] = 1),
+            changed(&|tunnel| tunnel.vxlan[4] = 1),
         ),
         (
             "another address",
-            changed(|tunnel| tunnel.outer.to.set_ip(STRANGER)),
-        ),
-        (
-            "a later fragment that looks like a tunnel",
-            link.frame(&outer.last_fragment()),
-        ),
-        (
-            "a datagram too short for VXLAN",
-            link.frame(&tunnel.outer.udp_with(&[0x08; 7])),
+            changed(&|tunnel| tunnel.outer.to.set_ip(address::stranger(underlay))),
         ),
     ];
+    frames.extend(
+        packets
+            .iter()
+            .map(|(kind, packet)| (*kind, link.frame(packet))),
+    );
     if hook == Hook::Wire {
-        frames.push(("another MAC", changed(|tunnel| tunnel.link.to = OTHER_MAC)));
+        frames.push(("another MAC", changed(&|tunnel| tunnel.link.to = OTHER_MAC)));
     }
     let rows = frames
         .into_iter()
@@ -297,9 +360,9 @@ pub fn foreign(rig: &Rig, hook: Hook) -> Vec<Row> {
         .collect()
 }
 
-pub fn signatures(rig: &Rig) -> Vec<Row> {
-    let (tunnel, flow) = from_birch(rig);
-    let (signed, packet) = (signed_link(rig), flow.udp());
+pub fn signatures(lane: &Lane) -> Vec<Row> {
+    let (tunnel, flow) = from_birch(lane);
+    let (signed, packet) = (signed_link(lane), flow.udp());
     let in_tunnel = tunnel.with(|tunnel| tunnel.link = signed).frame(&packet);
     let mut rows = vec![
         // XDP has counted it and aged it.
@@ -307,11 +370,11 @@ pub fn signatures(rig: &Rig) -> Vec<Row> {
             "a signed frame at TC",
             Hook::Wire.gets(signed.frame(&packet)),
         )
-        .becomes(Verdict::Redirect, rig.pa.downlink().frame(&packet), None),
+        .becomes(Verdict::Redirect, lane.pa.downlink().frame(&packet), None),
         row("a forged signature", Hook::Xdp.gets(signed.frame(&packet))).gets_dropped(UnknownNode),
         row("one on a tunnel packet", Hook::Xdp.gets(in_tunnel)).gets_dropped(UnknownNode),
     ];
-    let outsider = Flow::new(STRANGER, rig.pa.address).udp();
+    let outsider = Flow::new(address::stranger(lane.pods), lane.pa.address).udp();
     for octet in 0..6 {
         let mut link = signed;
         link.from[octet] ^= 0x10;
@@ -324,11 +387,11 @@ pub fn signatures(rig: &Rig) -> Vec<Row> {
 }
 
 /// Without XDP the signature is zero, and must open no door.
-pub fn without_xdp(rig: &Rig) -> Vec<Row> {
+pub fn without_xdp(lane: &Lane) -> Vec<Row> {
     let link = Link {
         from: [0; 6],
-        to: rig.nic_mac,
+        to: lane.nic.mac,
     };
-    let frame = link.frame(&Flow::new(STRANGER, rig.pa.address).udp());
+    let frame = link.frame(&Flow::new(address::stranger(lane.pods), lane.pa.address).udp());
     vec![row("a source MAC of zero", Hook::Wire.gets(frame))]
 }

@@ -1,47 +1,56 @@
 //! What the programs remember of flows that netfilter may have translated.
 
-use etherparse::EtherType;
+use etherparse::{EtherType, IpNumber};
 use overlay_common::abi::{MARK_REMAP_PORT, MARK_UNTRANSLATED};
 use overlay_common::outcome::Outcome::*;
+use overlay_tests::Family;
 
+use crate::address;
 use crate::decap::stripped;
 use crate::encap::{delivered, tunnelled};
-use crate::frames::{Flow, Packet, ipv6_datagram};
+use crate::frames::{Flow, Packet, arp_request};
 use crate::maps;
 use crate::program::{Hook, Input};
-use crate::rig::{BIRCH, GATEWAY, LocalPod, Rig, SERVICE, STRANGER};
+use crate::rig::{Lane, LocalPod};
 use crate::table::{Row, row};
 
 /// kube-proxy's mark, which we must leave alone.
 const FOREIGN_MARK: u32 = 0x4000;
 
-pub fn stack_to_tunnel(rig: &Rig, packet: &Packet) -> Input {
+pub fn stack_to_tunnel(lane: &Lane, packet: &Packet) -> Input {
     let hook = Hook::Stack {
-        ifindex: rig.tunnel_ifindex,
+        ifindex: lane.tunnel_device(lane.underlay).ifindex,
     };
-    hook.gets(rig.tunnel_to(BIRCH).inner_link.frame(packet))
+    hook.gets(lane.tunnel_to(lane.birch).inner_link.frame(packet))
 }
 
-fn stack_to_pod(pod: &LocalPod, packet: &Packet) -> Input {
+fn stack_to_pod(pod: LocalPod, packet: &Packet) -> Input {
     Hook::Stack {
         ifindex: pod.ifindex,
     }
     .gets(pod.downlink().frame(packet))
 }
 
-fn from_birch(rig: &Rig, hook: Hook, packet: &Packet) -> Input {
-    hook.gets(rig.tunnel_from(BIRCH).frame(packet))
+fn from_birch(lane: &Lane, hook: Hook, packet: &Packet) -> Input {
+    hook.gets(lane.tunnel_from(lane.birch).frame(packet))
 }
 
 /// A packet from birch takes the fast path to `pod`.
-fn arrives_fast(rig: &Rig, description: &str, pod: &LocalPod, packet: Packet) -> Row {
-    let row = row(description, from_birch(rig, Hook::Wire, &packet));
-    stripped(rig, Hook::Wire, row, pod, &packet.routed().bytes())
+fn arrives_fast(lane: &Lane, description: &str, pod: LocalPod, packet: Packet) -> Row {
+    let row = row(description, from_birch(lane, Hook::Wire, &packet));
+    stripped(lane, Hook::Wire, row, pod, &packet.routed().bytes())
 }
 
-pub fn recorded(rig: &Rig) -> Vec<Row> {
-    let Rig { pa, pb, .. } = rig;
-    let out = pa.to(BIRCH.pod(2));
+/// In the order of RFC 8200, section 4.1.
+fn behind_every_extension(packet: &Packet) -> Packet {
+    let inside_routing = packet.with_options().first_fragment();
+    let routed = inside_routing.with_extension(IpNumber::IPV6_ROUTE_HEADER, 40);
+    (routed.with_options()).with_extension(IpNumber::IPV6_HEADER_HOP_BY_HOP, 256)
+}
+
+pub fn recorded(lane: &Lane) -> Vec<Row> {
+    let &Lane { pa, pb, .. } = lane;
+    let out = pa.to(lane.birch.pod(2));
     let back = out.reversed();
     let mut rows = Vec::new();
     // Each case comes before the next protocol's record, and so shows that they do not share one.
@@ -53,37 +62,45 @@ pub fn recorded(rig: &Rig) -> Vec<Row> {
         let step = |what, input| row(format!("{kind}: {what}"), input);
         rows.extend([
             arrives_fast(
-                rig,
+                lane,
                 &format!("{kind}: before any record"),
                 pa,
                 reply.clone(),
             ),
             step(
                 "the request leaves the stack",
-                stack_to_tunnel(rig, &request),
+                stack_to_tunnel(lane, &request),
             ),
-            step("the reply at XDP", from_birch(rig, Hook::Xdp, &reply)),
-            step("the reply at TC", from_birch(rig, Hook::Wire, &reply))
+            step("the reply at XDP", from_birch(lane, Hook::Xdp, &reply)),
+            step("the reply at TC", from_birch(lane, Hook::Wire, &reply))
                 .gets_handed_on(Translated)
                 .leaves_mark(0),
             step("the pod uses the same ports", pa.sends(&request)).gets_handed_on(Translated),
         ]);
     }
-    let [options, fragment, other] = [1, 2, 3].map(|port| out.with_client_port(port));
-    let reply_to = |flow: Flow| from_birch(rig, Hook::Wire, &flow.reversed().udp());
-    let (local, inbound) = (pa.to(pb.address), Flow::new(BIRCH.pod(7), pb.address));
+    type Bend = fn(&Packet) -> Packet;
+    let mut shapes: Vec<(_, Bend)> = vec![
+        ("with options", Packet::with_options),
+        ("in fragments", Packet::first_fragment),
+    ];
+    if lane.pods == Family::V6 {
+        shapes.push(("behind every extension header", behind_every_extension));
+    }
+    for ((shape, bend), port) in shapes.into_iter().zip(2..) {
+        let flow = out.with_client_port(port);
+        let reply = from_birch(lane, Hook::Wire, &flow.reversed().udp());
+        rows.extend([
+            row(
+                format!("a request {shape}"),
+                stack_to_tunnel(lane, &bend(&flow.udp())),
+            ),
+            row(format!("the plain reply to one {shape}"), reply).gets_handed_on(Translated),
+        ]);
+    }
+    let other = out.with_client_port(1);
+    let (local, inbound) = (pa.to(pb.address), Flow::new(lane.birch.pod(7), pb.address));
     rows.extend([
-        arrives_fast(rig, "another port's flow", pa, other.reversed().udp()),
-        row(
-            "a request with options",
-            stack_to_tunnel(rig, &options.udp().with_options()),
-        ),
-        row("its plain reply", reply_to(options)).gets_handed_on(Translated),
-        row(
-            "a request in fragments",
-            stack_to_tunnel(rig, &fragment.udp().first_fragment()),
-        ),
-        row("its whole reply", reply_to(fragment)).gets_handed_on(Translated),
+        arrives_fast(lane, "another port's flow", pa, other.reversed().udp()),
         row(
             "a request to a backend on this node",
             stack_to_pod(pb, &local.udp()),
@@ -98,9 +115,9 @@ pub fn recorded(rig: &Rig) -> Vec<Row> {
     rows
 }
 
-pub fn not_recorded(rig: &Rig) -> Vec<Row> {
-    let pa = &rig.pa;
-    let out = pa.to(BIRCH.pod(2));
+pub fn not_recorded(lane: &Lane) -> Vec<Row> {
+    let pa = lane.pa;
+    let out = pa.to(lane.birch.pod(2));
     let (fragment, marked) = (out.udp().first_fragment(), FOREIGN_MARK | MARK_UNTRANSLATED);
     let exit = Hook::Stack {
         ifindex: pa.ifindex,
@@ -115,33 +132,34 @@ pub fn not_recorded(rig: &Rig) -> Vec<Row> {
         .leaves_mark(marked),
         row(
             "and loses our marks as it leaves the stack",
-            stack_to_tunnel(rig, &fragment),
+            stack_to_tunnel(lane, &fragment),
         )
         .with_mark(marked | MARK_REMAP_PORT)
         .leaves_mark(FOREIGN_MARK),
         row(
             "a later fragment has no ports",
-            stack_to_tunnel(rig, &out.udp().last_fragment()),
+            stack_to_tunnel(lane, &out.udp().last_fragment()),
         ),
         row(
             "an ICMP error",
-            stack_to_tunnel(rig, &out.port_unreachable()),
+            stack_to_tunnel(lane, &out.port_unreachable()),
         ),
         row(
-            "IPv6",
-            exit.gets(pa.downlink().frame_of(EtherType::IPV6, &ipv6_datagram())),
+            "ARP",
+            exit.gets(
+                pa.downlink()
+                    .frame_of(EtherType::ARP, &arp_request(pa.uplink.to)),
+            ),
         ),
-        tunnelled(rig, "the flow stays fast", out.udp(), BIRCH),
-        arrives_fast(rig, "so does its reply", pa, out.reversed().udp()),
-        arrives_fast(rig, "and so does echo", pa, out.reversed().echo_reply()),
+        tunnelled(lane, "the flow stays fast", out.udp(), lane.birch),
+        arrives_fast(lane, "so does its reply", pa, out.reversed().udp()),
+        arrives_fast(lane, "and so does echo", pa, out.reversed().echo_reply()),
     ]
 }
 
-pub fn dials(rig: &Rig) -> Vec<Row> {
-    let Rig {
-        pa, pb, connection, ..
-    } = rig;
-    let to_service = |port| pa.to(SERVICE).with_client_port(port);
+pub fn dials(lane: &Lane) -> Vec<Row> {
+    let (pa, pb, connection) = (lane.pa, lane.pb, lane.connection());
+    let to_service = |port| pa.to(address::service(lane.pods)).with_client_port(port);
     let service_from = |description, packet: Packet, mark| {
         row(description, pa.sends(&packet))
             .gets_handed_on(NotToPod)
@@ -152,11 +170,11 @@ pub fn dials(rig: &Rig) -> Vec<Row> {
     vec![
         row(
             "a SYN that no socket sent",
-            pa.sends(&pa.to(BIRCH.pod(2)).syn()),
+            pa.sends(&pa.to(lane.birch.pod(2)).syn()),
         )
         .gets_handed_on(UntrackedDial)
         .leaves_mark(0),
-        delivered(rig, "a socket's SYN", connection.syn()),
+        delivered(lane, "a socket's SYN", connection.syn()),
         service_from(
             "its port dials a Service",
             to_service(connection.from.port()).syn(),
@@ -168,9 +186,9 @@ pub fn dials(rig: &Rig) -> Vec<Row> {
             stack_to_pod(pb, &connection.syn()),
         )
         .gets_dropped(PortClash),
-        delivered(rig, "the connection goes on", connection.tcp()),
+        delivered(lane, "the connection goes on", connection.tcp()),
         delivered(
-            rig,
+            lane,
             "direct UDP",
             pa.to(pb.address).with_client_port(used).udp(),
         ),
@@ -183,21 +201,28 @@ pub fn dials(rig: &Rig) -> Vec<Row> {
     ]
 }
 
-pub fn overflow(rig: &Rig) -> Vec<Row> {
-    let Rig { pa, pb, .. } = rig;
-    let (out, bystander) = (pa.to(BIRCH.pod(2)), pb.to(BIRCH.pod(2)).reversed());
+pub fn overflow(lane: &Lane) -> Vec<Row> {
+    let &Lane { pa, pb, .. } = lane;
+    let (out, bystander) = (
+        pa.to(lane.birch.pod(2)),
+        pb.to(lane.birch.pod(2)).reversed(),
+    );
     let reply = out.reversed().udp();
     let from = |source| stack_to_pod(pb, &Flow::new(source, pb.address).udp());
     vec![
-        row("the host's flows need no room", from(GATEWAY)).after(|_| maps::fill_flows()),
-        row("nor do an outsider's", from(STRANGER)),
-        row("a pod's finds none", stack_to_tunnel(rig, &out.udp())).gets_handed_on(FlowMapFull),
-        row("its reply at XDP", from_birch(rig, Hook::Xdp, &reply)),
-        row("its reply at TC", from_birch(rig, Hook::Wire, &reply)).gets_handed_on(FlowsUnknown),
+        row(
+            "the host's flows need no room",
+            from(address::host(lane.pods)),
+        )
+        .after(|lane| maps::fill_flows(lane.pods)),
+        row("nor do an outsider's", from(address::stranger(lane.pods))),
+        row("a pod's finds none", stack_to_tunnel(lane, &out.udp())).gets_handed_on(FlowMapFull),
+        row("its reply at XDP", from_birch(lane, Hook::Xdp, &reply)),
+        row("its reply at TC", from_birch(lane, Hook::Wire, &reply)).gets_handed_on(FlowsUnknown),
         row("all that the pod sends", pa.sends(&out.tcp())).gets_handed_on(FlowsUnknown),
         row("all that is sent to it", pb.sends(&pb.to(pa.address).udp()))
             .gets_handed_on(FlowsUnknown),
-        arrives_fast(rig, "another pod stays fast", pb, bystander.udp()),
-        tunnelled(rig, "after a sweep", out.tcp(), BIRCH).after(Rig::forget_flows),
+        arrives_fast(lane, "another pod stays fast", pb, bystander.udp()),
+        tunnelled(lane, "after a sweep", out.tcp(), lane.birch).after(|lane| lane.forget_flows()),
     ]
 }

@@ -8,21 +8,24 @@ use overlay_common::outcome::Outcome;
 use crate::flows::stack_to_tunnel;
 use crate::maps::{flows_directory, tables_directory};
 use crate::program::Hook;
-use crate::rig::{BIRCH, Rig, SERVICE};
-use crate::{decap, encap, table};
+use crate::rig::{ALIKE, Rig};
+use crate::{address, decap, direct, encap, table};
 
 const TC_PROGRAMS: [&str; 3] = ["overlay_pod", "overlay_wire", "overlay_stack"];
 
-/// Some fields of each map that holds structures. The others hold plain numbers.
+/// Some fields of each map that holds structures, in both families. The others hold plain numbers.
 const FIELDS: &[(&str, &[&str])] = &[
-    ("settings", &["endpoint", "vni", "port", "vtep_mac"]),
-    ("peers_v4", &["endpoint", "vtep_mac", "mtu"]),
-    ("nodes_v4", &["octets"]),
-    ("pods_v4", &["ifindex", "mac", "host_mac"]),
-    ("routes_v4", &["remote_pod", "next_hop_mac"]),
+    (
+        "settings",
+        &["endpoint", "vni", "port", "vtep_mac", "endpoint_v6"],
+    ),
+    ("peers", &["endpoint", "vtep_mac", "mtu"]),
+    ("nodes", &["octets"]),
+    ("pods", &["ifindex", "mac", "host_mac"]),
+    ("routes", &["remote_pod", "next_hop_mac"]),
     ("counters", &["packets", "bytes"]),
-    ("stack_flows_v4", &["one_port", "other_port", "protocol"]),
-    ("dials_v4", &["pod_port", "remote_port"]),
+    ("stack_flows", &["one_port", "other_port", "protocol"]),
+    ("dials", &["pod_port", "remote_port"]),
 ];
 
 /// Perf event arrays, which bpftool cannot dump.
@@ -31,14 +34,20 @@ const EVENT_MAPS: [&str; 2] = ["trace_events", "capture_events"];
 #[test]
 fn bpftool_shows_the_fields_of_every_pinned_map() {
     Rig::shared(|rig| {
-        rig.run(&stack_to_tunnel(rig, &rig.pa.to(BIRCH.pod(2)).udp()));
+        for lane in rig.lanes(ALIKE) {
+            rig.run(&stack_to_tunnel(
+                &lane,
+                &lane.pa.to(lane.birch.pod(2)).udp(),
+            ));
+        }
         let mut unseen: Vec<_> = FIELDS.iter().map(|(name, _)| *name).collect();
         for directory in [tables_directory(), flows_directory()] {
             let pins = rig.node.list(&directory).expect("the pins");
             let maps = pins.iter().filter(|name| !name.starts_with("overlay_"));
             for name in maps.filter(|name| !EVENT_MAPS.contains(&name.as_str())) {
                 let dump = start_of_dump(rig, &directory.join(name));
-                let fields = FIELDS.iter().filter(|(map, _)| map == name);
+                let stem = name.trim_end_matches("_v4").trim_end_matches("_v6");
+                let fields = FIELDS.iter().filter(|(map, _)| *map == stem);
                 // Without BTF, bpftool prints `key:` and bytes, and no quoted name.
                 for field in fields
                     .flat_map(|(_, fields)| *fields)
@@ -49,7 +58,7 @@ fn bpftool_shows_the_fields_of_every_pinned_map() {
                         "no {field} in {name}: {dump}"
                     );
                 }
-                unseen.retain(|map| map != name);
+                unseen.retain(|map| *map != stem);
             }
         }
         assert!(unseen.is_empty(), "not pinned: {unseen:?}");
@@ -58,7 +67,7 @@ fn bpftool_shows_the_fields_of_every_pinned_map() {
 
 fn start_of_dump(rig: &Rig, map: &Path) -> String {
     rig.node.sh(&format!(
-        "bpftool map dump pinned {} | head -n 150",
+        "bpftool map dump pinned {} | head -n 300",
         map.display()
     ))
 }
@@ -79,20 +88,26 @@ fn calls_a_ring_buffer(rig: &Rig, program: &str) -> bool {
 #[test]
 fn logging_is_compiled_out_at_the_default_level() {
     Rig::shared(|rig| {
-        for program in TC_PROGRAMS.into_iter().chain(["overlay_xdp"]) {
+        for program in TC_PROGRAMS
+            .into_iter()
+            .chain(["overlay_direct", "overlay_xdp"])
+        {
             assert!(!calls_a_ring_buffer(rig, program), "{program} can log");
         }
     });
 }
 
-/// One agent serves both purposes, since each start is slow on an emulated kernel.
+/// One agent serves all three purposes, since each start is slow on an emulated kernel.
 #[test]
-fn at_debug_level_and_without_xdp_the_programs_log_and_forward_the_same() {
+fn at_debug_level_and_without_xdp_or_direct_routing_the_programs_log_and_forward_the_same() {
     let (rig, mut agent) = Rig::start(&["--datapath", "tc", "--log-level", "debug"]);
     for program in TC_PROGRAMS {
         assert!(calls_a_ring_buffer(&rig, program), "{program} cannot log");
     }
-    let input = rig.pa.sends(&rig.pa.to(SERVICE).udp_of(1234));
+    let lane = rig.lane(ALIKE[0]);
+    let input = lane
+        .pa
+        .sends(&lane.pa.to(address::service(lane.pods)).udp_of(1234));
     rig.node.run(|| rig.run(&input));
     let line = format!(
         "outcome {} for {} bytes",
@@ -103,10 +118,11 @@ fn at_debug_level_and_without_xdp_the_programs_log_and_forward_the_same() {
 
     agent.kill();
     rig.node.run(|| {
-        table::check(&rig, encap::to_other_nodes);
-        table::check(&rig, decap::without_xdp);
+        table::check(&rig, ALIKE, encap::to_other_nodes);
+        table::check(&rig, ALIKE, decap::without_xdp);
+        table::check(&rig, ALIKE, direct::unavailable);
         for rows in [decap::deliveries, decap::senders, decap::foreign] {
-            table::check(&rig, |rig| rows(rig, Hook::Wire));
+            table::check(&rig, ALIKE, |lane| rows(lane, Hook::Wire));
         }
     });
 }

@@ -2,14 +2,19 @@
 //!
 //! They need no cluster and start two agents in all, so they also suit an emulated kernel.
 
+mod address;
 mod decap;
+mod direct;
 mod encap;
 mod flows;
 mod frames;
 mod inspection;
+mod kinds;
 mod maps;
 mod mutation;
+mod oracle;
 mod outer;
+mod peers;
 mod program;
 mod rig;
 mod table;
@@ -17,45 +22,52 @@ mod table;
 use overlay_common::outcome::Outcome;
 
 use crate::program::Hook;
-use crate::rig::Rig;
+use crate::rig::{ALIKE, ALL, Families, Lane, MIXED, Rig};
 use crate::table::Row;
+
+type Table = fn(&Lane) -> Vec<Row>;
 
 /// Makes a test of each table, and lists the tables for the test of their coverage.
 macro_rules! tables {
-    ($($test:ident: $rows:expr,)+) => {
-        const TABLES: &[fn(&Rig) -> Vec<Row>] = &[$($rows,)+];
+    ($($test:ident: $families:ident, $rows:expr,)+) => {
+        const TABLES: &[(&[Families], Table)] = &[$(($families, $rows),)+];
         $(
             #[test]
             fn $test() {
-                Rig::shared(|rig| table::check(rig, $rows));
+                Rig::shared(|rig| table::check(rig, $families, $rows));
             }
         )+
     };
 }
 
 tables! {
-    packets_for_other_nodes_are_encapsulated: encap::to_other_nodes,
-    the_longest_prefix_picks_the_node: encap::longest_prefix,
-    packets_for_this_node_are_routed_to_their_pod: encap::to_this_node,
-    sizes_are_judged_by_the_segment_and_the_path: encap::sizes,
-    a_route_mtu_holds_without_a_lock: encap::unlocked_route_mtu,
-    a_pod_sends_only_from_its_own_address: encap::senders,
-    what_a_pod_sends_to_the_kernel_is_untouched: encap::hand_offs,
-    tc_delivers_tunnel_packets: |rig| decap::deliveries(rig, Hook::Wire),
-    tc_follows_rfc_6040: |rig| decap::congestion(rig, Hook::Wire),
-    tc_checks_the_sender: |rig| decap::senders(rig, Hook::Wire),
-    tc_hands_tunnel_packets_on_untouched: |rig| decap::hand_offs(rig, Hook::Wire),
-    tc_passes_foreign_traffic_uncounted: |rig| decap::foreign(rig, Hook::Wire),
-    xdp_strips_tunnel_packets: |rig| decap::deliveries(rig, Hook::Xdp),
-    xdp_follows_rfc_6040: |rig| decap::congestion(rig, Hook::Xdp),
-    xdp_checks_the_sender: |rig| decap::senders(rig, Hook::Xdp),
-    xdp_hands_tunnel_packets_on_untouched: |rig| decap::hand_offs(rig, Hook::Xdp),
-    xdp_passes_foreign_traffic_uncounted: |rig| decap::foreign(rig, Hook::Xdp),
-    tc_delivers_only_what_xdp_signed: decap::signatures,
-    a_flow_that_left_the_stack_comes_back_through_it: flows::recorded,
-    other_traffic_from_the_stack_keeps_the_fast_path: flows::not_recorded,
-    a_direct_connection_is_protected_from_services: flows::dials,
-    a_full_flow_map_costs_only_speed: flows::overflow,
+    packets_for_other_nodes_are_encapsulated: ALL, encap::to_other_nodes,
+    flannel_over_ipv6_is_left_to_the_kernel: ALIKE, encap::to_flannel,
+    the_longest_prefix_picks_the_node: ALL, encap::longest_prefix,
+    packets_for_this_node_are_routed_to_their_pod: ALIKE, encap::to_this_node,
+    sizes_are_judged_by_the_segment_and_the_path: ALL, encap::sizes,
+    a_pod_sends_only_from_its_own_address: ALIKE, encap::senders,
+    what_a_pod_sends_to_the_kernel_is_untouched: ALL, encap::hand_offs,
+    tc_delivers_tunnel_packets: ALL, |lane| decap::deliveries(lane, Hook::Wire),
+    tc_follows_rfc_6040: ALL, |lane| decap::congestion(lane, Hook::Wire),
+    tc_checks_the_sender: ALL, |lane| decap::senders(lane, Hook::Wire),
+    tc_hands_tunnel_packets_on_untouched: ALL, |lane| decap::hand_offs(lane, Hook::Wire),
+    tc_passes_foreign_traffic_uncounted: ALIKE, |lane| decap::foreign(lane, Hook::Wire),
+    xdp_strips_tunnel_packets: ALL, |lane| decap::deliveries(lane, Hook::Xdp),
+    xdp_follows_rfc_6040: ALL, |lane| decap::congestion(lane, Hook::Xdp),
+    xdp_checks_the_sender: ALL, |lane| decap::senders(lane, Hook::Xdp),
+    xdp_hands_tunnel_packets_on_untouched: ALL, |lane| decap::hand_offs(lane, Hook::Xdp),
+    xdp_passes_foreign_traffic_uncounted: ALIKE, |lane| decap::foreign(lane, Hook::Xdp),
+    tc_delivers_only_what_xdp_signed: ALIKE, decap::signatures,
+    packets_for_a_direct_peer_leave_with_no_tunnel: ALIKE, direct::departures,
+    packets_from_a_direct_peer_go_straight_to_their_pod: ALIKE, direct::arrivals,
+    a_bare_packet_is_taken_only_from_a_direct_peers_link: ALIKE, direct::senders,
+    a_flow_that_left_by_the_nic_comes_back_through_the_stack: ALIKE, direct::translated_flows,
+    a_peer_with_no_address_of_the_pods_family_is_not_direct: MIXED, direct::unavailable,
+    a_flow_that_left_the_stack_comes_back_through_it: ALL, flows::recorded,
+    other_traffic_from_the_stack_keeps_the_fast_path: ALIKE, flows::not_recorded,
+    a_direct_connection_is_protected_from_services: ALIKE, flows::dials,
+    a_full_flow_map_costs_only_speed: ALIKE, flows::overflow,
 }
 
 /// Outcomes that no test run can bring about, and why.
@@ -66,7 +78,12 @@ const OUT_OF_REACH: &[(Outcome, &str)] = &[(
 
 #[test]
 fn every_outcome_has_a_row_or_a_reason_why_not() {
-    let rows: Vec<_> = Rig::shared(|rig| TABLES.iter().flat_map(|table| table(rig)).collect());
+    let rows: Vec<_> = Rig::shared(|rig| {
+        let rows_of = |&(families, table): &(_, Table)| {
+            rig.lanes(families).flat_map(move |lane| table(&lane))
+        };
+        TABLES.iter().flat_map(rows_of).collect()
+    });
     for &outcome in Outcome::ALL {
         let has_row = rows.iter().any(|row| row.counter == Some(outcome));
         match OUT_OF_REACH.iter().find(|(listed, _)| *listed == outcome) {

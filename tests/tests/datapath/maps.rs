@@ -1,17 +1,21 @@
 //! The pinned maps: what the tests read from them, and the states that they put them in.
 
 use std::io;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 
+use aya::Pod;
 use aya::maps::lpm_trie::Key;
 use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, MapError, PerCpuArray};
 use aya_obj::generated::{bpf_attr, bpf_cmd};
+use ipnetwork::IpNetwork;
 use overlay_common::abi::{FLOWS_VERSION, MAX_STACK_FLOWS, TABLES_VERSION};
+use overlay_common::address::{Address, Ipv4, Ipv6};
 use overlay_common::flows::{FlowKey, spill_slot};
 use overlay_common::outcome::Outcome;
 use overlay_common::tables::{Count, Peer, Settings};
+use overlay_tests::Family;
 
 pub fn tables_directory() -> PathBuf {
     format!("/sys/fs/bpf/overlay/tables-v{TABLES_VERSION}").into()
@@ -70,47 +74,82 @@ pub fn settings() -> Settings {
 }
 
 /// Gives a subnet to the node that owns the address `like`. No agent would, if it overlaps another.
-pub fn give_subnet(subnet: Ipv4Addr, prefix: u32, like: Ipv4Addr) {
-    let mut peers: LpmTrie<_, [u8; 4], Peer> = open(&tables_directory(), "peers_v4");
-    let peer = peers.get(&Key::new(32, like.octets()), 0).expect("a peer");
-    let inserted = peers.insert(&Key::new(prefix, subnet.octets()), peer, 0);
-    inserted.expect("room for a subnet");
+pub fn give_subnet(subnet: IpNetwork, like: IpAddr) {
+    fn insert<const N: usize>(map: &str, subnet: [u8; N], prefix: u8, like: [u8; N]) {
+        let mut peers: LpmTrie<_, [u8; N], Peer> = open(&tables_directory(), map);
+        let peer = peers.get(&Key::new(N as u32 * 8, like), 0).expect("a peer");
+        let inserted = peers.insert(&Key::new(prefix.into(), subnet), peer, 0);
+        inserted.expect("room for a subnet");
+    }
+    let prefix = subnet.prefix();
+    match (subnet.ip(), like) {
+        (IpAddr::V4(start), IpAddr::V4(like)) => {
+            insert("peers_v4", start.octets(), prefix, like.octets())
+        }
+        (IpAddr::V6(start), IpAddr::V6(like)) => {
+            insert("peers_v6", start.octets(), prefix, like.octets())
+        }
+        _ => panic!("{subnet} and {like} are of two families"),
+    }
 }
 
 /// What a sweep does where conntrack is empty: forgets all flows, and lets `pods` go fast again.
-pub fn forget_flows(pods: &[Ipv4Addr]) {
-    let mut flows: HashMap<_, FlowKey, u64> = open(&flows_directory(), "stack_flows_v4");
+pub fn forget_flows(pods: impl Iterator<Item = IpAddr>) {
+    empty_flow_map::<Ipv4>();
+    empty_flow_map::<Ipv6>();
+    let mut spills: Array<_, u64> = open(&flows_directory(), "spills");
+    for pod in pods {
+        let slot = match pod {
+            IpAddr::V4(pod) => spill_slot(Ipv4::from(pod)),
+            IpAddr::V6(pod) => spill_slot(Ipv6::from(pod)),
+        };
+        spills.set(slot, 0, 0).expect("a slot");
+    }
+}
+
+fn flow_map<A: Address>() -> &'static str {
+    if A::IS_V6 {
+        "stack_flows_v6"
+    } else {
+        "stack_flows_v4"
+    }
+}
+
+fn empty_flow_map<A: Address>()
+where
+    FlowKey<A>: Pod,
+{
+    let mut flows: HashMap<_, FlowKey<A>, u64> = open(&flows_directory(), flow_map::<A>());
     if flows.get(&filler(0), 0).is_ok() {
-        for_all_fillers(bpf_cmd::BPF_MAP_DELETE_BATCH);
+        for_all_fillers::<A>(bpf_cmd::BPF_MAP_DELETE_BATCH);
     }
     for key in flows.keys().flatten().collect::<Vec<_>>() {
         flows.remove(&key).expect("a listed flow");
     }
-    let mut spills: Array<_, u64> = open(&flows_directory(), "spills");
-    for &pod in pods {
-        spills.set(spill_slot(pod.into()), 0, 0).expect("a slot");
+}
+
+/// Fills an empty map of translated flows to the brim.
+pub fn fill_flows(family: Family) {
+    match family {
+        Family::V4 => for_all_fillers::<Ipv4>(bpf_cmd::BPF_MAP_UPDATE_BATCH),
+        Family::V6 => for_all_fillers::<Ipv6>(bpf_cmd::BPF_MAP_UPDATE_BATCH),
     }
 }
 
-/// Fills the empty map of translated flows to the brim.
-pub fn fill_flows() {
-    for_all_fillers(bpf_cmd::BPF_MAP_UPDATE_BATCH);
-}
-
-fn filler(index: usize) -> FlowKey {
+fn filler<A: Address>(index: usize) -> FlowKey<A> {
     FlowKey {
-        one: Ipv4Addr::from_bits(index as u32).into(),
-        other: Ipv4Addr::UNSPECIFIED.into(),
-        one_port: 1,
-        other_port: 1,
+        one: A::default(),
+        other: A::default(),
+        one_port: index as u16,
+        other_port: (index >> 16) as u16,
         protocol: 0,
     }
 }
 
 /// aya has no batch calls, and an emulated kernel is too slow for a call per entry.
-fn for_all_fillers(command: bpf_cmd) {
-    let map = MapData::from_pin(flows_directory().join("stack_flows_v4")).expect("the flow map");
-    let keys: Vec<_> = (0..MAX_STACK_FLOWS).map(filler).collect();
+fn for_all_fillers<A: Address>(command: bpf_cmd) {
+    let map = MapData::from_pin(flows_directory().join(flow_map::<A>())).expect("the flow map");
+    let keys: Vec<_> = (0..MAX_STACK_FLOWS).map(filler::<A>).collect();
     let values = vec![0_u64; keys.len()];
     // SAFETY: the union is made of integers. Both arrays outlive the call, and hold `count` entries
     // of the sizes that opening the map as a `HashMap` has checked.

@@ -3,27 +3,25 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
 
-use etherparse::{EtherType, IpEcn, IpNumber, Ipv4Header, Ipv4HeaderSlice, UdpHeader};
+use etherparse::{IpEcn, Ipv4Header, Ipv6Header, TcpHeader};
+use overlay_common::outcome::Outcome::*;
 use overlay_common::outcome::{Action, Outcome};
+use overlay_tests::Family;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::{Config, RngSeed, TestCaseResult, TestRunner};
 
-use crate::decap::signed_link;
-use crate::frames::{
-    Flow, INNER_ETHERNET, INNER_IP, IP, Link, Packet, TRANSPORT, VXLAN, VXLAN_HEADER, VXLAN_PORT,
-};
-use crate::program::{Hook, Output, Verdict};
-use crate::rig::{ALDER, BIRCH, CEDAR, PEERS, Rig, SERVICE, STRANGER};
+use crate::address;
+use crate::frames::{Flow, INNER_IP, IP, Packet, TRANSPORT, family_of, offset};
+use crate::oracle::{self, Run};
+use crate::peers::Way;
+use crate::program::{Hook, Verdict};
+use crate::rig::{ALIKE, ALL, Rig};
 
 /// For each program. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` ask for another run.
-const CASES: u32 = 3000;
-/// Newer kernels refuse to test-run an IPv4 frame without a whole IP header.
-const SHORTEST_FRAME: usize = TRANSPORT;
-const LONGEST_HEADERS: usize = INNER_IP + 40;
+const CASES: u32 = 4000;
 
 #[derive(Clone, Debug)]
 enum Damage {
@@ -35,7 +33,10 @@ enum Damage {
 
 impl Damage {
     fn any() -> impl Strategy<Value = Self> {
-        let byte = prop_oneof![any::<u8>(), select(&[0, 1, 2, 6, 17, 0x45, 0x46, 0xff][..])];
+        let byte = prop_oneof![
+            any::<u8>(),
+            select(&[0, 1, 2, 6, 17, 44, 58, 0x45, 0x46, 0xff][..])
+        ];
         prop_oneof![
             4 => (any::<Index>(), 0..8_u8).prop_map(|(at, bit)| Self::FlipBit(at, bit)),
             4 => (any::<Index>(), byte).prop_map(|(at, byte)| Self::SetByte(at, byte)),
@@ -44,22 +45,28 @@ impl Damage {
         ]
     }
 
-    fn apply(&self, frame: &mut Vec<u8>) {
-        let headers = frame.len().min(LONGEST_HEADERS);
+    fn apply(&self, frame: &mut Vec<u8>, family: Family) {
+        let headers = offset(family, INNER_IP) + Ipv6Header::LEN + TcpHeader::MIN_LEN;
+        let headers = frame.len().min(headers);
+        // Newer kernels refuse to test-run an IP frame without a whole IP header.
+        let shortest = offset(family, TRANSPORT);
         match self {
             Self::FlipBit(at, bit) => frame[at.index(headers)] ^= 1 << bit,
             Self::SetByte(at, byte) => frame[at.index(headers)] = *byte,
-            Self::Truncate(at) => frame.truncate(at.index(frame.len()).max(SHORTEST_FRAME)),
+            Self::Truncate(at) => frame.truncate(at.index(frame.len()).max(shortest)),
             Self::Append(bytes) => frame.extend(bytes),
         }
     }
 }
 
-/// Half of the frames get their first IP checksum mended, so that the damage reaches later checks.
+/// Half of the frames get their first IPv4 checksum mended, so that the damage reaches later checks.
 fn damaged(frames: Vec<Vec<u8>>) -> impl Strategy<Value = Vec<u8>> {
     let parts = (select(frames), vec(Damage::any(), 1..4), any::<bool>());
     parts.prop_map(|(mut frame, damages, mend)| {
-        damages.iter().for_each(|damage| damage.apply(&mut frame));
+        let family = family_of(&frame).expect("an IP frame");
+        damages
+            .iter()
+            .for_each(|damage| damage.apply(&mut frame, family));
         if let (true, Ok((ip, _))) = (mend, Ipv4Header::from_slice(&frame[IP..])) {
             frame[IP + 10..IP + 12].copy_from_slice(&ip.calc_header_checksum().to_be_bytes());
         }
@@ -85,7 +92,7 @@ fn feed(
     hook: Hook,
     frames: Vec<Vec<u8>>,
     must_see: &[Outcome],
-    judge: impl Fn(&[u8], &Output, Option<Action>) -> TestCaseResult,
+    judge: impl Fn(&Run) -> TestCaseResult,
 ) {
     let mut config = Config {
         failure_persistence: None,
@@ -118,7 +125,12 @@ fn feed(
         if action != Some(Action::Fast) {
             prop_assert_eq!(&output.frame, &frame, "changed, for {:?}", outcome);
         }
-        judge(&frame, &output, action)
+        judge(&Run {
+            hook,
+            frame: &frame,
+            left: &output.frame,
+            action,
+        })
     });
     result.unwrap_or_else(|error| panic!("{error}"));
     let seen = seen.into_inner();
@@ -131,60 +143,23 @@ fn feed(
     }
 }
 
-fn is_ipv4(frame: &[u8]) -> bool {
-    frame[IP - 2..IP] == EtherType::IPV4.0.to_be_bytes()
-}
-
-/// The header of a packet that may skip the kernel: plain, whole, and with a hop left.
-fn forwardable(packet: &[u8]) -> Result<Ipv4Header, TestCaseError> {
-    let (ip, body) = Ipv4Header::from_slice(packet).map_err(TestCaseError::from)?;
-    prop_assert!(ip.options.is_empty() && !ip.is_fragmenting_payload() && ip.time_to_live > 1);
-    prop_assert_eq!(usize::from(ip.total_len), packet.len());
-    match ip.protocol {
-        IpNumber::TCP => prop_assert!(body.len() >= 20),
-        IpNumber::UDP => prop_assert!(body.len() >= 8),
-        IpNumber::ICMP => prop_assert!(body.len() >= 8 && matches!(body[0], 0 | 8)),
-        other => prop_assert!(false, "{:?} took the fast path", other),
-    }
-    Ok(ip)
-}
-
-/// Zero if the checksum of a plain IP header is right.
-fn checksum_error(packet: &[u8]) -> u32 {
-    let words = packet[..Ipv4Header::MIN_LEN].as_chunks().0.iter();
-    words
-        .map(|&word| u32::from(u16::from_be_bytes(word)))
-        .sum::<u32>()
-        % 0xffff
-}
-
-/// `packet` one hop on, with `ecn`. It takes its checksum from `sent`, which must be as right or
-/// as wrong as it was: the receiver then judges it as the kernel's router would have.
-fn routed(packet: &[u8], ecn: IpEcn, sent: &[u8]) -> Result<Vec<u8>, TestCaseError> {
-    prop_assert_eq!(
-        checksum_error(sent),
-        checksum_error(packet),
-        "the checksum's error changed"
-    );
-    let mut routed = packet.to_vec();
-    routed[1] = routed[1] & !0b11 | ecn.value();
-    routed[8] -= 1;
-    routed[10..12].copy_from_slice(&sent[10..12]);
-    Ok(routed)
-}
-
 #[test]
 fn damaged_frames_from_a_pod_are_forwarded_right_dropped_or_untouched() {
-    use Outcome::*;
     Rig::shared(|rig| {
-        let pa = &rig.pa;
-        let flows = [BIRCH.pod(2), CEDAR.pod(2), rig.pb.address, SERVICE].map(|to| pa.to(to));
-        let frames = flows
-            .into_iter()
-            .flat_map(packets_of)
-            .map(|packet| pa.uplink.frame(&packet));
+        let mut frames = Vec::new();
+        for lane in rig.lanes(ALL) {
+            let remote = [Way::OnLink, Way::Routed, Way::Direct].map(|way| lane.peer(way).pod(2));
+            for to in remote
+                .into_iter()
+                .chain([lane.pb.address, address::service(lane.pods)])
+            {
+                frames
+                    .extend(packets_of(lane.pa.to(to)).map(|packet| lane.pa.uplink.frame(&packet)));
+            }
+        }
         let must_see = [
             Encap,
+            DirectOut,
             Local,
             NotToPod,
             Malformed,
@@ -192,60 +167,18 @@ fn damaged_frames_from_a_pod_are_forwarded_right_dropped_or_untouched() {
             SpoofedSource,
             NotIp,
         ];
-        feed(
-            rig,
-            pa.hook(),
-            frames.collect(),
-            &must_see,
-            |frame, output, action| {
-                prop_assert!(action.is_some(), "all that a pod sends is counted");
-                if action != Some(Action::Drop) && is_ipv4(frame) {
-                    prop_assert_eq!(
-                        &frame[IP + 12..IP + 16],
-                        pa.address.octets(),
-                        "a forged source"
-                    );
-                }
-                if action == Some(Action::Fast) {
-                    prop_assert!(is_ipv4(frame));
-                    prop_assert_eq!(&output.frame, &forwarded(rig, &frame[IP..], &output.frame)?);
-                }
-                Ok(())
-            },
-        );
+        let hook = rig.lane(ALL[0]).pa.hook();
+        feed(rig, hook, frames, &must_see, |run| {
+            oracle::from_pa(rig, run)
+        });
     });
-}
-
-/// The frame that must carry a pod's `packet`, given the free choices in the one that was `sent`.
-fn forwarded(rig: &Rig, packet: &[u8], sent: &[u8]) -> Result<Vec<u8>, TestCaseError> {
-    let ip = forwardable(packet)?;
-    let destination = Ipv4Addr::from(ip.destination);
-    if let Some(pod) = [&rig.pa, &rig.pb]
-        .into_iter()
-        .find(|pod| pod.address == destination)
-    {
-        return Ok(pod
-            .downlink()
-            .frame_of(EtherType::IPV4, &routed(packet, ip.ecn, &sent[IP..])?));
-    }
-    let owner = PEERS.into_iter().find(|peer| peer.owns(destination));
-    let owner = owner.ok_or_else(|| TestCaseError::fail(format!("{destination} is nobody's")))?;
-    let mut tunnel = rig.tunnel_to(owner).as_chosen_in(sent);
-    tunnel.ecn = match ip.ecn {
-        IpEcn::CongestionExperienced => IpEcn::Ect0,
-        other => other,
-    };
-    let inner = routed(packet, ip.ecn, &sent[INNER_IP..])?;
-    Ok(tunnel
-        .link
-        .frame(&tunnel.packet_of(EtherType::IPV4, &inner)))
 }
 
 #[test]
 fn damaged_frames_at_tc_are_delivered_right_dropped_or_untouched() {
-    use Outcome::*;
     let must_see = [
         Decap,
+        DirectIn,
         NotToPod,
         Malformed,
         WrongVtepMac,
@@ -257,125 +190,53 @@ fn damaged_frames_at_tc_are_delivered_right_dropped_or_untouched() {
 
 #[test]
 fn damaged_frames_at_xdp_are_stripped_right_dropped_or_untouched() {
-    use Outcome::*;
     Rig::shared(|rig| feed_the_nic(rig, Hook::Xdp, &[DecapXdp, UnknownNode, WrongNode]));
 }
 
 fn feed_the_nic(rig: &Rig, hook: Hook, must_see: &[Outcome]) {
-    let (birch, cedar) = (rig.tunnel_from(BIRCH), rig.tunnel_from(CEDAR));
-    let tunnels = [
-        (birch, BIRCH),
-        (
-            cedar.with(|tunnel| tunnel.ecn = IpEcn::CongestionExperienced),
-            CEDAR,
-        ),
-        (
-            birch.with(|tunnel| tunnel.outer.from.set_ip(STRANGER)),
-            BIRCH,
-        ),
-    ];
-    let frames = tunnels.into_iter().flat_map(|(tunnel, peer)| {
-        packets_of(Flow::new(peer.pod(2), rig.pa.address)).map(|packet| tunnel.frame(&packet))
+    let mut frames = Vec::new();
+    for lane in rig.lanes(ALL) {
+        let (birch, cedar) = (rig.tunnel_from(lane.birch), rig.tunnel_from(lane.cedar));
+        let congested = cedar.with(|tunnel| tunnel.ecn = IpEcn::CongestionExperienced);
+        let stranger =
+            birch.with(|tunnel| tunnel.outer.from.set_ip(address::stranger(lane.underlay)));
+        let from = |way| packets_of(Flow::new(lane.peer(way).pod(2), lane.pa.address));
+        for (tunnel, way) in [
+            (birch, Way::OnLink),
+            (congested, Way::Routed),
+            (stranger, Way::OnLink),
+        ] {
+            frames.extend(from(way).map(|packet| tunnel.frame(&packet)));
+        }
+        frames.extend(from(Way::Direct).map(|packet| birch.link.frame(&packet)));
+    }
+    feed(rig, hook, frames, must_see, |run| {
+        oracle::from_the_wire(rig, run)
     });
-    let signed = signed_link(rig);
-    feed(
-        rig,
-        hook,
-        frames.collect(),
-        must_see,
-        |frame, output, action| {
-            // XDP does not know the NIC's MAC. It keeps the frame's, for TC to judge.
-            let to: [u8; 6] = frame[..6].try_into().expect("six bytes");
-            let Some(outer) = our_tunnel(frame).filter(|_| hook == Hook::Xdp || to == rig.nic_mac)
-            else {
-                prop_assert_eq!(action, None, "foreign traffic was counted");
-                return Ok(());
-            };
-            let sender = PEERS
-                .into_iter()
-                .find(|peer| peer.address == outer.source_addr());
-            if sender.is_none() && outer.source_addr() != ALDER {
-                prop_assert_eq!(action, Some(Action::Drop), "a stranger got in");
-            }
-            prop_assert!(
-                action.is_some() || hook == Hook::Xdp,
-                "a tunnel packet went uncounted"
-            );
-            if action != Some(Action::Fast) {
-                return Ok(());
-            }
-            check_framing(rig, frame, &outer)?;
-            let ip = forwardable(&frame[INNER_IP..])?;
-            prop_assert!(
-                sender.is_some_and(|peer| peer.owns(ip.source.into())),
-                "a forged source"
-            );
-            let pod = [&rig.pa, &rig.pb]
-                .into_iter()
-                .find(|pod| pod.address.octets() == ip.destination);
-            let pod = pod.ok_or_else(|| TestCaseError::fail("delivered, but to no pod"))?;
-            let ecn = match (outer.ecn(), ip.ecn) {
-                (IpEcn::CongestionExperienced, IpEcn::NotEct) => {
-                    return Err(TestCaseError::fail("congestion was lost"));
-                }
-                (outer @ IpEcn::CongestionExperienced, _) | (outer @ IpEcn::Ect1, IpEcn::Ect0) => {
-                    outer
-                }
-                (_, inner) => inner,
-            };
-            let link = if hook == Hook::Xdp {
-                Link { to, ..signed }
-            } else {
-                pod.downlink()
-            };
-            let packet = routed(&frame[INNER_IP..], ecn, &output.frame[IP..])?;
-            prop_assert_eq!(&output.frame, &link.frame_of(EtherType::IPV4, &packet));
-            Ok(())
-        },
-    );
-}
-
-/// The outer header of a frame that is VXLAN for this node's address, port and VNI.
-fn our_tunnel(frame: &[u8]) -> Option<Ipv4HeaderSlice<'_>> {
-    let outer = Ipv4HeaderSlice::from_slice(&frame[IP..]).ok()?;
-    let (udp, rest) = UdpHeader::from_slice(&frame[TRANSPORT..]).ok()?;
-    let is_ours = is_ipv4(frame)
-        && outer.options().is_empty()
-        && outer.fragments_offset().value() == 0
-        && (outer.protocol(), outer.destination_addr()) == (IpNumber::UDP, ALDER)
-        && udp.destination_port == VXLAN_PORT
-        && rest.get(..VXLAN_HEADER.len())?[4..7] == VXLAN_HEADER[4..7];
-    is_ours.then_some(outer)
-}
-
-/// What the kernel's IP, UDP and VXLAN layers would have insisted on.
-fn check_framing(rig: &Rig, frame: &[u8], outer: &Ipv4HeaderSlice) -> TestCaseResult {
-    let (udp, _) = UdpHeader::from_slice(&frame[TRANSPORT..]).map_err(TestCaseError::from)?;
-    prop_assert_eq!(checksum_error(outer.slice()), 0);
-    prop_assert!(!outer.is_fragmenting_payload());
-    prop_assert_eq!(usize::from(outer.total_len()), frame.len() - IP);
-    prop_assert_eq!(usize::from(udp.length), frame.len() - TRANSPORT);
-    prop_assert_eq!(&frame[VXLAN..INNER_ETHERNET], VXLAN_HEADER);
-    prop_assert_eq!(&frame[INNER_ETHERNET..][..6], rig.vtep_mac);
-    prop_assert!(is_ipv4(&frame[INNER_ETHERNET..]));
-    Ok(())
 }
 
 #[test]
 fn damaged_frames_from_the_stack_are_untouched() {
     Rig::shared(|rig| {
-        let flows =
-            [rig.pa.address, BIRCH.pod(2), STRANGER].map(|from| Flow::new(from, rig.pb.address));
-        let frames = flows
-            .into_iter()
-            .flat_map(packets_of)
-            .map(|packet| rig.pb.downlink().frame(&packet));
-        let hook = Hook::Stack {
-            ifindex: rig.pb.ifindex,
-        };
-        feed(rig, hook, frames.collect(), &[], |_, output, _| {
-            prop_assert_eq!(output.verdict, Verdict::Next);
-            Ok(())
-        });
+        let mut frames = Vec::new();
+        for lane in rig.lanes(ALIKE) {
+            for from in [
+                lane.pa.address,
+                lane.birch.pod(2),
+                address::stranger(lane.pods),
+            ] {
+                for to in [lane.pb.address, lane.peer(Way::Direct).pod(2)] {
+                    let packets = packets_of(Flow::new(from, to));
+                    frames.extend(packets.map(|packet| lane.pb.downlink().frame(&packet)));
+                }
+            }
+        }
+        let ifindex = rig.lane(ALL[0]).pb.ifindex;
+        for hook in [Hook::Stack { ifindex }, Hook::NicExit] {
+            feed(rig, hook, frames.clone(), &[], |run| {
+                prop_assert_eq!(run.action, None);
+                Ok(())
+            });
+        }
     });
 }

@@ -12,7 +12,9 @@ use crate::maps::tables_directory;
 pub enum Hook {
     Pod { ifindex: u32 },
     Stack { ifindex: u32 },
+    NicExit,
     Wire,
+    SecondWire,
     Xdp,
 }
 

@@ -5,11 +5,11 @@ use overlay_common::tables::Count;
 
 use crate::frames::{Packet, Tunnel};
 use crate::program::{Hook, Input, Output, Verdict};
-use crate::rig::Rig;
+use crate::rig::{Families, Lane, Rig};
 
 pub struct Row {
     description: String,
-    prepare: Option<fn(&Rig)>,
+    prepare: Option<fn(&Lane)>,
     input: Input,
     verdict: Verdict,
     frame: Frame,
@@ -39,7 +39,7 @@ pub fn row(description: impl Into<String>, input: Input) -> Row {
 }
 
 impl Row {
-    pub fn after(mut self, prepare: fn(&Rig)) -> Self {
+    pub fn after(mut self, prepare: fn(&Lane)) -> Self {
         self.prepare = Some(prepare);
         self
     }
@@ -113,17 +113,21 @@ impl Row {
     }
 }
 
-/// Runs every row, and then fails with all that went wrong.
-pub fn check(rig: &Rig, table: impl FnOnce(&Rig) -> Vec<Row>) {
-    let rows = table(rig);
-    assert!(!rows.is_empty());
+/// Runs every row in each pair of families, and then fails with all that went wrong.
+pub fn check(rig: &Rig, families: &'static [Families], table: impl Fn(&Lane) -> Vec<Row>) {
     let mut report = String::new();
-    for row in rows {
-        if let Some(prepare) = row.prepare {
-            prepare(rig);
-        }
-        for fault in row.faults(&rig.run(&row.input)) {
-            report += &format!("\n{}:\n   {fault}", row.description);
+    for lane in rig.lanes(families) {
+        rig.forget_flows();
+        let rows = table(&lane);
+        assert!(!rows.is_empty());
+        for row in rows {
+            if let Some(prepare) = row.prepare {
+                prepare(&lane);
+            }
+            for fault in row.faults(&rig.run(&row.input)) {
+                let (pods, underlay, description) = (lane.pods, lane.underlay, &row.description);
+                report += &format!("\n{pods:?} over {underlay:?}, {description}:\n   {fault}");
+            }
         }
     }
     assert!(report.is_empty(), "{report}");
@@ -132,7 +136,7 @@ pub fn check(rig: &Rig, table: impl FnOnce(&Rig) -> Vec<Row>) {
 fn hex(frame: &[u8]) -> String {
     let shown: String = frame
         .iter()
-        .take(128)
+        .take(160)
         .map(|byte| format!("{byte:02x}"))
         .collect();
     format!("{shown} ({} bytes)", frame.len())

@@ -70,9 +70,7 @@ impl Site {
 fn fragments(packet: &Packet, cut: usize) -> [Packet; 2] {
     let mut last = packet.cut_to(packet.body.len() - cut);
     last.body = packet.body[cut..].to_vec();
-    last.ip.fragment_offset = u16::try_from(cut / 8).unwrap().try_into().unwrap();
-    last.ip.dont_fragment = false;
-    [packet.cut_to(cut).first_fragment(), last]
+    [packet.cut_to(cut).first_fragment(), last.fragment_at(cut)]
 }
 
 /// The frames for each way to send one packet: whole, with outer options, and in fragments in

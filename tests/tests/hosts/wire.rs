@@ -1,7 +1,7 @@
 //! Puts built frames on the lab's wires, and reads what arrives.
 
 use std::io::Read;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV4, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
@@ -18,10 +18,6 @@ pub fn v4(host: &Host) -> Ipv4Addr {
         IpAddr::V4(address) => address,
         IpAddr::V6(address) => panic!("{address} is no IPv4 address"),
     }
-}
-
-fn socket_v4(address: SocketAddr) -> SocketAddrV4 {
-    address.to_string().parse().expect("an IPv4 address")
 }
 
 pub fn mac(machine: &Namespace, device: &str) -> Mac {
@@ -123,10 +119,10 @@ pub fn listen(host: &Host) -> UdpSocket {
 
 /// A datagram for `listener`.
 pub fn datagram(source: Ipv4Addr, listener: &UdpSocket, payload: &[u8]) -> Packet {
-    let to = socket_v4(listener.local_addr().unwrap());
+    let to = listener.local_addr().unwrap();
     Flow {
         to,
-        ..Flow::new(source, *to.ip())
+        ..Flow::new(source, to.ip())
     }
     .udp_with(payload)
 }
