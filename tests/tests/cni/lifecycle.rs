@@ -7,13 +7,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use overlay_tests::{
-    Datapath, EchoServer, Host, Network, Protocol, Verb, assert_reaches, ping, seen_as,
+    Datapath, EchoServer, Family, Host, Network, Protocol, Verb, assert_reaches, ping, seen_as,
 };
 use serde_json::{Value, json};
 
 use crate::site::{GATEWAY, PATIENCE, Site, Traces};
 
-const VERSIONS: [&str; 4] = ["0.3.1", "0.4.0", "1.0.0", "1.1.0"];
+pub const VERSIONS: [&str; 4] = ["0.3.1", "0.4.0", "1.0.0", "1.1.0"];
 
 #[test]
 fn add_describes_the_pod_in_each_version_of_the_specification() {
@@ -32,7 +32,7 @@ fn add_describes_the_pod_in_each_version_of_the_specification() {
         assert_eq!(result["cniVersion"], version);
 
         let mut ip =
-            json!({ "address": format!("10.71.1.{host}/32"), "gateway": GATEWAY, "interface": 1 });
+            json!({ "address": format!("10.71.1.{host}/24"), "gateway": GATEWAY, "interface": 1 });
         if version.starts_with("0.") {
             ip["version"] = json!("4");
         }
@@ -124,8 +124,7 @@ fn a_hundred_adds_at_once_give_distinct_working_addresses() {
         (&traces.leases, &traces.map_entries),
         (&addresses, &addresses)
     );
-    let (namespace, address) = (first.sandbox.namespace.clone(), first.address);
-    let server = EchoServer::start(&Host { namespace, address }, 0);
+    let server = EchoServer::start(&first.using(Family::V4), 0);
     for pod in &pods {
         let seen = seen_as(Protocol::Udp, &pod.sandbox.namespace, server.address);
         assert_eq!(seen.expect("an echo"), pod.address);
@@ -141,7 +140,7 @@ fn a_hundred_adds_at_once_give_distinct_working_addresses() {
     assert_eq!(site.traces(), before);
 }
 
-fn all_at_once<I: Send, O: Send>(
+pub fn all_at_once<I: Send, O: Send>(
     inputs: Vec<I>,
     work: impl Fn(I) -> O + Sync,
 ) -> (Vec<O>, Duration) {

@@ -4,6 +4,7 @@ mod chaining;
 mod check;
 mod crashes;
 mod errors;
+mod families;
 mod lifecycle;
 mod removal;
 mod site;

@@ -4,14 +4,15 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
+use aya::Pod;
 use aya::maps::{HashMap, Map, MapData};
 use ipnetwork::IpNetwork;
 use overlay_common::abi::TABLES_VERSION;
-use overlay_common::address::Ipv4;
+use overlay_common::address::{Address, Ipv4, Ipv6};
 use overlay_common::tables;
 use overlay_tests::{
-    Agent, CniError, Datapath, Fabric, NIC, Node, NodeSpec, PluginCall, PodSpec, Sandbox, Verb,
-    wait_until,
+    Agent, CniError, Datapath, Fabric, Family, Host, NIC, Node, NodeSpec, PluginCall, PodSpec,
+    Sandbox, Verb, wait_until,
 };
 use serde_json::{Value, json};
 
@@ -60,7 +61,25 @@ pub struct Added {
     pub address: IpAddr,
 }
 
+fn addresses_in(result: &Value) -> Vec<IpAddr> {
+    let address = |ip: &Value| serde_json::from_value::<IpNetwork>(ip["address"].clone());
+    let ips = result["ips"].as_array().into_iter().flatten();
+    ips.map(|ip| address(ip).expect("a CIDR").ip()).collect()
+}
+
 impl Added {
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        addresses_in(&self.result)
+    }
+
+    pub fn using(&self, family: Family) -> Host {
+        let address = self.addresses().into_iter().find(|&ip| family.has(ip));
+        Host {
+            namespace: self.sandbox.namespace.clone(),
+            address: address.expect("an address of that family"),
+        }
+    }
+
     pub fn host_device(&self) -> &str {
         let name = self.result["interfaces"][0]["name"].as_str();
         name.expect("the host's end comes first")
@@ -74,12 +93,19 @@ impl Site {
 
     /// The agent has set the node up and gone, so it can hide no fault of the plugin.
     pub fn new() -> Self {
-        Self::with_running_agent().without_agent()
+        Self::on(NodeSpec::alder())
     }
 
     /// As [`Self::new`], with a /28.
     pub fn small() -> Self {
-        Self::start(NodeSpec::new("alder", "192.0.2.11", "10.71.1.0/28")).without_agent()
+        Self::on(NodeSpec::new("alder", "192.0.2.11", "10.71.1.0/28"))
+    }
+
+    /// As [`Self::new`], on any node.
+    pub fn on(spec: NodeSpec) -> Self {
+        let mut site = Self::start(spec);
+        site.agent.kill();
+        site
     }
 
     fn start(spec: NodeSpec) -> Self {
@@ -96,11 +122,6 @@ impl Site {
         }
     }
 
-    fn without_agent(mut self) -> Self {
-        self.agent.kill();
-        self
-    }
-
     pub fn call(&self, verb: Verb) -> PluginCall {
         PluginCall::new(&self.node, verb, self.config.clone())
     }
@@ -111,8 +132,7 @@ impl Site {
 
     pub fn try_add(&self, sandbox: Sandbox) -> Result<Added, CniError> {
         let result = self.call(Verb::Add).on(&sandbox).run()?;
-        let address = serde_json::from_value::<IpNetwork>(result["ips"][0]["address"].clone());
-        let address = address.expect("ADD gives an address").ip();
+        let address = *addresses_in(&result).first().expect("ADD gives an address");
         Ok(Added {
             sandbox,
             result,
@@ -160,19 +180,24 @@ pub struct Traces {
 impl Traces {
     pub fn on(node: &Node) -> Self {
         let leases = node.list(LEASES).unwrap_or_default();
-        let pods =
-            node.run(|| MapData::from_pin(tables_pin("pods_v4")).and_then(Map::from_map_data));
-        let pods: HashMap<_, Ipv4, tables::Pod> =
-            pods.and_then(HashMap::try_from).expect("the map of pods");
-        let address = |key: Result<Ipv4, _>| IpAddr::from(key.expect("a key").octets);
+        let (v4, v6) = (
+            mapped::<Ipv4>(node, "pods_v4"),
+            mapped::<Ipv6>(node, "pods_v6"),
+        );
         Self {
             leases: leases.iter().filter_map(|name| name.parse().ok()).collect(),
             veths: veths(node),
-            routes: node.sh("ip -4 route show table all"),
-            map_entries: pods.keys().map(address).collect(),
+            routes: node.sh("ip -4 route show table all; ip -6 route show root fd71::/48"),
+            map_entries: &v4 | &v6,
             pins: node.list(LINK_PINS).expect("the pinned links"),
         }
     }
+}
+
+fn mapped<A: Address + Pod>(node: &Node, map: &str) -> BTreeSet<IpAddr> {
+    let pods = node.run(|| MapData::from_pin(tables_pin(map)).and_then(Map::from_map_data));
+    let pods: HashMap<_, A, tables::Pod> = pods.and_then(HashMap::try_from).expect(map);
+    pods.keys().map(|key| key.expect("a key").into()).collect()
 }
 
 fn veths(node: &Node) -> Vec<String> {
