@@ -1,7 +1,7 @@
 //! `--subnet-source allocate`: growth, more pools, full pools, and the end of a claim.
 
 use ipnetwork::IpNetwork;
-use overlay_tests::{NodeSpec, POD_NETWORK, PodSpec};
+use overlay_tests::{Family, NodeSpec, POD_NETWORK, PodSpec, Stack};
 use serde_json::json;
 
 use crate::cluster::{Cluster, poll_until};
@@ -203,4 +203,31 @@ fn a_node_that_switches_to_allocate_claims_the_block_of_its_running_pods() {
     let _agent = cluster.start_agents([&birch], &[ALLOCATE, "--pod-network", POD_NETWORK, NO_EBPF]);
     assert_eq!(report(&birch).subnets, birch.spec.pod_cidrs);
     wait_for_contact(&[&running, &birch.add_pod("new")]);
+}
+
+#[test]
+fn each_node_claims_a_block_of_each_family_whatever_its_underlay() {
+    let cluster = Cluster::borrow();
+    let specs = NodeSpec::standard([Stack::DUAL, Stack::IPV4]);
+    let nodes = cluster.register(specs.map(without_pod_cidr));
+    let pools = "--pod-network=fd73::/48,10.73.0.0/16";
+    let _agents = cluster.start_agents(nodes.each_ref(), &[ALLOCATE, pools]);
+    let pods = nodes.each_ref().map(|node| node.add_pod("pod"));
+    let claims = cluster.claims();
+    assert_eq!(claims.len(), 4, "{claims:?}");
+    for (family, pool, prefix) in [
+        (Family::V4, "10.73.0.0/16", 24),
+        (Family::V6, "fd73::/48", 64),
+    ] {
+        let [pa, pb] = pods.each_ref().map(|pod| pod.using(family));
+        for (node, pod) in nodes.iter().zip([&pa, &pb]) {
+            let claim = claims
+                .iter()
+                .find(|claim| claim.subnet.contains(pod.address))
+                .unwrap();
+            assert_eq!((&*claim.node, claim.subnet.prefix()), (node.name(), prefix));
+            assert!(range(pool).contains(pod.address));
+        }
+        assert_fast(&nodes[0], || wait_for_mesh(&[&pa, &pb]));
+    }
 }

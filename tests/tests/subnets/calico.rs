@@ -1,14 +1,16 @@
 //! Calico's blocks. Its CRDs have open schemas here, and a script stands in for calico-ipam.
 
 use anyhow::Context;
-use overlay_tests::{Node, NodeSpec, PodSpec, ping};
+use overlay_tests::checks::{Way, exchange};
+use overlay_tests::{Datapath, Node, NodeSpec, PodSpec, ping, wait_until};
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, poll};
 use crate::kernel_peer::{KernelPeer, PORT, VNI};
-use crate::node_list::{NO_EBPF, list};
+use crate::node_list::{NO_EBPF, list, standard_specs};
 use crate::observe::{
-    assert_fast, assert_mentions, report, wait_for_contact, wait_for_mesh, wait_for_problem,
+    PATIENCE, assert_fast, assert_mentions, report, wait_for_contact, wait_for_mesh,
+    wait_for_problem,
 };
 use crate::workstation::Workstation;
 
@@ -235,6 +237,35 @@ fn a_calico_vxlan_peer_is_reached_and_taken_over_and_an_ipip_peer_is_named() {
     let newcomer = node1.add_pod("newcomer");
     assert_eq!(newcomer.address.to_string(), "10.2.57.11");
     wait_for_contact(&[&pa, &peer.pod, &newcomer]);
+}
+
+#[test]
+fn a_cross_subnet_pool_routes_directly_on_the_link_and_tunnels_across_the_router() {
+    let cluster = Cluster::borrow();
+    let nodes = cluster.register(standard_specs());
+    let mut objects = vec![pool("10.2.0.0/16", "vxlanMode")];
+    objects[0]["spec"]["vxlanMode"] = json!("CrossSubnet");
+    for (node, number) in nodes.iter().zip(56..) {
+        objects.push(block(&format!("10.2.{number}.0/26"), node.name()));
+        install_ipam(
+            node,
+            &[&format!("10.2.{number}.1"), &format!("10.2.{number}.2")],
+        );
+    }
+    cluster.plane.create(&list(objects));
+    let _agents = cluster.start_agents(nodes.each_ref(), &[]);
+    let [pa, pb, pc] = nodes.each_ref().map(|node| node.add_pod("pod"));
+    // Each sends with no tunnel only once the other has published that it takes such packets.
+    for node in &nodes[..2] {
+        wait_until("a direct peer", PATIENCE, || {
+            node.peers()[0]["direct"] == true
+        });
+    }
+    wait_for_contact(&[&pa, &pb, &pc]);
+    for (pod, way) in [(&pb, Way::Direct), (&pc, Way::Tunnel)] {
+        let [counts] = exchange(&pa, pod, [&nodes[0]]);
+        counts.assert_only(way, Datapath::Tc, pod.sandbox.node.name());
+    }
 }
 
 #[test]

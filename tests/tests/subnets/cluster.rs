@@ -39,24 +39,11 @@ static CLUSTERS: [Mutex<LazyLock<Cluster>>; 2] = [const { Mutex::new(LazyLock::n
 fn start() -> Cluster {
     let fabric = Fabric::new();
     let plane = ControlPlane::start(&fabric);
-    plane.kubectl_with_input(
-        &["create", "--validate=false", "-f-"],
-        &namespace_and_crds(),
-    );
+    plane.install_crds();
     plane.create(&list(CALICO_KINDS.map(open_calico_crd)));
     plane.kubectl(&["wait", "--for=condition=Established", "crd", "--all"]);
     plane.kubectl(&["create", "serviceaccount", "default"]);
     Cluster { plane, fabric }
-}
-
-/// All of the manifest that an agent needs when it runs as a plain process.
-fn namespace_and_crds() -> String {
-    let is_needed = |line| ["kind: Namespace", "kind: CustomResourceDefinition"].contains(&line);
-    let documents = include_str!("../../../deploy/overlay.yaml").split("\n---\n");
-    let needed: Vec<_> = documents
-        .filter(|text| text.lines().any(is_needed))
-        .collect();
-    needed.join("\n---\n")
 }
 
 fn open_calico_crd((kind, plural): (&str, &str)) -> Value {

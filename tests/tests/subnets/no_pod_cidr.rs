@@ -175,15 +175,20 @@ fn a1_agents_wait_for_their_pod_cidrs_and_refuse_a_duplicate() {
     }
     assert!(![&alder, &birch, &cedar].into_iter().any(Agent::is_ready));
 
-    cluster.set_pod_cidr("alder", "10.71.1.0/24");
-    let patched = Instant::now();
-    alder.wait_ready();
-    println!("ready {:?} after the patch", patched.elapsed());
-    // It follows the watch, and does not wait for the audit that comes every 30 s.
-    assert!(patched.elapsed() < Duration::from_secs(15));
+    let patches = [
+        ("alder", &mut alder, "10.71.1.0/24"),
+        ("birch", &mut birch, "10.72.0.0/16"),
+    ];
+    let delays = patches.map(|(name, agent, cidr)| {
+        cluster.set_pod_cidr(name, cidr);
+        let patched = Instant::now();
+        agent.wait_ready();
+        patched.elapsed()
+    });
+    println!("ready {delays:?} after the patches");
+    // Load can hold up one start. An agent that waited for its next audit would miss both.
+    assert!(delays.iter().any(|&delay| delay < Duration::from_secs(2)));
 
-    cluster.set_pod_cidr("birch", "10.72.0.0/16");
-    birch.wait_ready();
     cluster.set_pod_cidr("cedar", "10.72.0.0/16");
     let words = ["birch", "cedar", "10.72.0.0/16"];
     assert_eq!(cluster.wait_for_event("SubnetOverlap", &words), "cedar");

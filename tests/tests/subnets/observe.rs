@@ -1,15 +1,12 @@
 //! What a node says of itself, and whether its pods talk.
 
-use std::time::Duration;
-
 use anyhow::{Context, ensure};
 use ipnetwork::IpNetwork;
+pub use overlay_tests::checks::{PATIENCE, assert_mentions};
 use overlay_tests::{
     EchoServer, Host, Node, Protocol, VXLAN_DEVICE, assert_mesh, ping, seen_as, wait_for,
 };
 use serde::Deserialize;
-
-pub const PATIENCE: Duration = Duration::from_secs(40);
 
 /// The part of `overlayctl status` that is about addresses and the tunnel.
 #[derive(Debug, Deserialize)]
@@ -49,13 +46,6 @@ pub fn wait_for_problem(node: &Node, code: &str, peer: Option<&str>, words: &[&s
             .find(|text| words.iter().all(|word| text.contains(word)))
             .with_context(|| format!("it has {problems:#?}"))
     });
-}
-
-#[track_caller]
-pub fn assert_mentions(text: &str, words: &[&str]) {
-    for word in words {
-        assert!(text.contains(word), "no {word:?} in:\n{text}");
-    }
 }
 
 /// Gives routes time to spread. Then each pair must talk over TCP with its own addresses.
