@@ -30,6 +30,10 @@ impl Distribution {
         Self(sorted)
     }
 
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn quantile(&self, share: f64) -> f64 {
         let position = share * (self.0.len() - 1) as f64;
         let (below, above) = (self.0[position as usize], self.0[position.ceil() as usize]);

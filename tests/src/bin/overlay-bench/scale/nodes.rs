@@ -4,7 +4,9 @@ use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use overlay_tests::{Agent, ControlPlane, Daemon, Fabric, Node, NodeSpec, VXLAN_DEVICE};
+use overlay_tests::{
+    Agent, ControlPlane, Daemon, Fabric, Node, NodeSpec, VXLAN_DEVICE, wait_until,
+};
 use serde_json::json;
 
 use super::api::Api;
@@ -18,6 +20,8 @@ const WRITERS: u32 = 4;
 /// Long enough for an event to reach the agent, and for the agent's next tick.
 const SETTLE: Duration = Duration::from_millis(600);
 const PAUSE_BETWEEN_CHANGES: Duration = Duration::from_millis(50);
+/// Changes that meet their target all fit in this. Slower ones must not hold up the run.
+const TIME_FOR_CHANGES: Duration = Duration::from_secs(30);
 
 struct Cluster {
     api: Api,
@@ -62,7 +66,7 @@ pub fn measure(
         peers,
     };
     // The agent announces itself once, which also shows that the count sees its writes.
-    overlay_tests::wait_until("the agent's first write", PATIENCE, || {
+    wait_until("the agent's first write", PATIENCE, || {
         cluster.api.writes().is_ok_and(|now| now > writes_before)
     });
     sleep(SETTLE);
@@ -99,6 +103,7 @@ pub fn measure(
             report.target(Section::Nodes, what, value, Bound::AtMost(most));
         }
     }
+    table.line("changes timed", [Figure::Count(delays.count() as u64)]);
     report.tables.push(table);
     Ok(())
 }
@@ -156,7 +161,8 @@ impl Cluster {
         let map = self.node.run(pins::Peers::open)?;
         let before = self.activity()?;
         let (mut answers, mut delays) = (Vec::new(), Vec::new());
-        for turn in 0..count {
+        let deadline = Instant::now() + TIME_FOR_CHANGES;
+        for turn in (0..count).take_while(|_| Instant::now() < deadline) {
             let (index, address) = (turn % self.peers, made_up::address(self.peers + turn));
             let patch = json!({ "metadata": { "annotations": { made_up::PUBLIC_IP: address } } });
             let pod = made_up::in_subnet(index, 2);
@@ -170,11 +176,10 @@ impl Cluster {
             delays.push(start.elapsed().as_secs_f64() * 1e3);
             sleep(PAUSE_BETWEEN_CHANGES);
         }
-        let after = self.activity()?;
-        ensure!(
-            after[0] > before[0] && after[1] > before[1],
-            "real changes left no trace, so the heartbeats' zeros would prove nothing"
-        );
+        // Without such a trace, the heartbeats' zeros would prove nothing.
+        wait_until("the changes to show in the counts", PATIENCE, || {
+            (self.activity()).is_ok_and(|after| after[0] > before[0] && after[1] > before[1])
+        });
         Ok([answers, delays].map(Distribution::of))
     }
 }
