@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use overlay_tests::{
-    Agent, EchoServer, Fabric, Flannel, NIC, NODES_FILE, NodeSpec, Offloads, Vtep, ping, transfer,
+    Agent, EchoServer, Fabric, Flannel, NIC, NODES_FILE, NodeSpec, Offloads, VXLAN_DEVICE, Vtep,
+    ping, transfer,
 };
 
 use crate::report::Report;
@@ -77,6 +78,19 @@ fn a_peer_with_no_verdict_yet_does_not_pass_for_healthy() {
         report.codes() == ["TunnelBlocked"] || is_unchecked,
         "{report:#?}"
     );
+}
+
+#[test]
+fn a_tunnel_that_carries_only_pings_is_named() {
+    let network = routed_pair();
+    let [alder, cedar] = &network.members;
+    wait_for_health(&alder.node, "cedar", "up");
+    cedar.node.sh(&format!(
+        "iptables -A INPUT -i {VXLAN_DEVICE} ! -p icmp -j DROP"
+    ));
+    let report = Report::wait_for(&alder.node, &["OnlyPingsPass"]);
+    let cause = report.assert_cause("warning", &["cedar", "TCP or UDP"]);
+    assert_mentions(&cause.fix, &["ethtool -K", NIC]);
 }
 
 #[test]

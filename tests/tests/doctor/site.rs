@@ -6,6 +6,7 @@ use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, ensure};
+pub use overlay_tests::checks::assert_mentions;
 use overlay_tests::{
     Agent, Daemon, Fabric, Member, NODES_FILE, Network, Node, NodeSpec, POD_NETWORK,
     product_binary, wait_for,
@@ -103,11 +104,4 @@ pub fn metric(agent: &Agent, series: &str) -> f64 {
 pub fn checkout_file(path: &str) -> String {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path);
     fs::read_to_string(&path).unwrap_or_else(|error| panic!("{path:?}: {error}"))
-}
-
-#[track_caller]
-pub fn assert_mentions(text: &str, parts: &[&str]) {
-    for part in parts {
-        assert!(text.contains(part), "no {part:?} in\n{text}");
-    }
 }
