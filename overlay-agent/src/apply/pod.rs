@@ -135,7 +135,7 @@ async fn wait_until_local(netlink: &Netlink, address: IpAddr) -> Result<()> {
 }
 
 /// flannel's pods take their whole subnet to be on their bridge, and IPv6 has no blanket proxy.
-async fn answer_on_bridge(host: &Netlink, address: IpAddr, answers: bool) -> Result<()> {
+pub async fn answer_on_bridge(host: &Netlink, address: IpAddr, answers: bool) -> Result<()> {
     match if_nametoindex(FLANNEL_BRIDGE) {
         Ok(bridge) if address.is_ipv6() => host.set_proxy(bridge, address, answers).await,
         _ => Ok(()),

@@ -29,8 +29,6 @@ pub const BRIDGE_SETTINGS: [(&str, &str); 4] = [
     ("ipv6/neigh/cni0/proxy_delay", "0"),
 ];
 
-const IPV6_FORWARDING: &str = "ipv6/conf/all/forwarding";
-
 pub struct Drift {
     pub name: String,
     pub held: String,
@@ -76,7 +74,12 @@ pub fn drift(directory: &Path, local: &Local) -> Vec<Drift> {
             }),
         );
     }
-    if let Some(forwarding) = differing(directory, IPV6_FORWARDING, "1").filter(|_| has_ipv6) {
+    // For an IPv6 underlay alone, the programs' route lookups need it only on loopback.
+    let switch = format!(
+        "ipv6/conf/{}/forwarding",
+        if has_ipv6 { "all" } else { "lo" }
+    );
+    if let Some(forwarding) = differing(directory, &switch, "1").filter(|_| local.uses_ipv6()) {
         // A router drops the default route that advertisements gave it, unless this is 2.
         let accepting = devices(directory, "ipv6")
             .filter_map(|name| differing(directory, &format!("ipv6/conf/{name}/accept_ra"), "2"));

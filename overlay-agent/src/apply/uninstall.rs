@@ -3,16 +3,19 @@
 use std::fs;
 
 use anyhow::{Result, ensure};
-use rtnetlink::LinkUnspec;
+use rtnetlink::{LinkBridge, LinkUnspec};
 
 use super::{fast_path, firewall, forward_rules, pod, pods, sysctl};
 use crate::agent;
-use crate::files;
+use crate::files::{self, Stored};
+use crate::ipam::host_local::HostLocal;
 use crate::ipam::store::Store;
 use crate::kernel::hooks::Hook;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::system::boot_id;
 use crate::model::footprint::Footprint;
+use crate::model::host::FLANNEL_BRIDGE;
+use crate::model::lease::PodSetup;
 use crate::model::paths::Paths;
 use crate::model::subnet::counted;
 
@@ -32,6 +35,7 @@ pub async fn run(paths: &Paths) -> Result<Vec<String>> {
     let hands_back = footprint.predecessor.is_some();
     let mut notes = Vec::new();
 
+    let setup = PodSetup::load(&paths.state.pod_setup()).ok().flatten();
     // First, so that no new pod comes while the rest goes.
     files::remove(&paths.cni_conf())?;
     files::remove(&paths.state.pod_setup())?;
@@ -47,6 +51,9 @@ pub async fn run(paths: &Paths) -> Result<Vec<String>> {
     let running = pods::devices(&netlink).await?;
     let count = counted(running.len() as u128, "running pod");
     if hands_back {
+        if let Some(setup) = setup.filter(|setup| setup.delegate.is_none() && !running.is_empty()) {
+            hand_pods_to_flannel(&netlink, paths, &setup).await?;
+        }
         notes.push(format!(
             "The tunnel and {count} stay, for the earlier network: start it now."
         ));
@@ -95,6 +102,28 @@ pub async fn run(paths: &Paths) -> Result<Vec<String>> {
     }
     remove_files(paths, &footprint)?;
     Ok(notes)
+}
+
+/// Where flannel never ran a pod, it has neither leases nor a bridge. Its next pods would be given
+/// our pods' addresses, and look for our pods on that bridge.
+async fn hand_pods_to_flannel(netlink: &Netlink, paths: &Paths, setup: &PodSetup) -> Result<()> {
+    if netlink.device(FLANNEL_BRIDGE).await?.is_none() {
+        netlink
+            .add_link(LinkBridge::new(FLANNEL_BRIDGE).mtu(setup.mtu).build())
+            .await?;
+        for (name, value) in sysctl::BRIDGE_SETTINGS {
+            sysctl::set(&paths.sysctl_dir, name, value)?;
+        }
+    }
+    let flannel = HostLocal::create()?;
+    for (first, lease) in Store::new(&paths.state).leases()? {
+        let Some(lease) = lease else { continue };
+        flannel.mirror(first, &lease, &setup.subnets)?;
+        for address in lease.addresses(first) {
+            pod::answer_on_bridge(netlink, address, true).await?;
+        }
+    }
+    Ok(())
 }
 
 /// By name, since a flag may point at a directory that holds other things too.

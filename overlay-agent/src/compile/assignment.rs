@@ -7,6 +7,7 @@ use crate::model::cluster::{Cluster, Failure, Listing};
 use crate::model::config::SubnetSource;
 use crate::model::family::Family;
 use crate::model::node::Node;
+use crate::model::plan::Networks;
 use crate::model::problem::Problem;
 use crate::model::subnet::Subnet;
 
@@ -71,16 +72,34 @@ impl<'a> Assignment<'a> {
             return Err(Problem::error("BadPodCIDR", message, replace_subnet(name)));
         }
         if subnets.is_empty() && self.source == SubnetSource::Allocate {
-            return Err(Problem::error(
-                NO_CLAIM,
-                format!("node {name} has not claimed a subnet yet"),
-                format!("if this lasts, read the log and events of the agent on {name}"),
-            ));
+            return Err(no_claim(name, "a"));
         }
         subnets.sort_unstable();
         subnets.dedup_by(|later, earlier| earlier.covers(*later));
         Ok(subnets)
     }
+
+    /// A pod keeps for life the families that it started with, so a new node waits for all of its
+    /// first claims.
+    pub fn await_every_family(&self, node: &Node, networks: &Networks) -> Result<(), Problem> {
+        if self.source != SubnetSource::Allocate || node.runs_overlay {
+            return Ok(());
+        }
+        let held = self.of(node)?;
+        let mut families = networks.pods.iter().map(|range| range.family());
+        let missing = families.find(|&family| Subnet::only(family, &held).is_empty());
+        missing.map_or(Ok(()), |family| {
+            Err(no_claim(&node.name, &format!("an {family}")))
+        })
+    }
+}
+
+fn no_claim(name: &str, which: &str) -> Problem {
+    Problem::error(
+        NO_CLAIM,
+        format!("node {name} has not claimed {which} subnet yet"),
+        format!("if this lasts, read the log and events of the agent on {name}"),
+    )
 }
 
 fn require<T>(

@@ -61,7 +61,9 @@ pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
         let is_local = node.name == config.node_name;
         let member = match (is_local, &draft) {
             (false, _) => member::peer(node, &assignment, wire, cluster),
-            (true, Ok(draft)) => member::local(node, &assignment, &draft.public_addresses(), host),
+            (true, Ok(draft)) => assignment
+                .await_every_family(node, &networks)
+                .and_then(|()| member::local(node, &assignment, &draft.public_addresses(), host)),
             (true, Err(_)) => continue,
         };
         let mut report = |problem: Problem| {
@@ -70,7 +72,9 @@ pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
                 false => problem.of_peer(&node.name),
             });
         };
-        let member = match member.and_then(|member| owners.admit(member, &mut report)) {
+        let member = match member
+            .and_then(|member| owners.admit(member, node.has_announced(), &mut report))
+        {
             Ok(member) => member,
             Err(problem) => {
                 report(problem);
@@ -148,6 +152,6 @@ fn node_not_found(name: &str, cluster: &Cluster) -> Problem {
 /// may have pods, so it keeps its subnet even against an older Node that is given the same one.
 fn by_seniority(cluster: &Cluster) -> Vec<&Node> {
     let mut nodes: Vec<&Node> = cluster.nodes.values().collect();
-    nodes.sort_by_cached_key(|n| (!n.runs_overlay && !n.has_flannel_annotations(), &n.created));
+    nodes.sort_by_cached_key(|n| (!n.has_announced(), &n.created));
     nodes
 }

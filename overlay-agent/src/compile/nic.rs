@@ -104,10 +104,9 @@ pub fn choose(
             }
         }
         if nic.is_none() {
-            let reason = format!(
-                "holds the Node's InternalIP {}",
-                listed(internal_ips.clone()?)
-            );
+            let mut shown = internal_ips.clone()?;
+            shown.retain(|&address| family.has(address));
+            let reason = format!("holds the Node's InternalIP {}", listed(shown));
             nic = attempt(reason, &|_, address| own.contains(&address));
         }
     }

@@ -22,8 +22,11 @@ pub struct Owners<'a> {
     /// Disjoint, and keyed by first address. Borrowed addresses, which nest, are left out.
     subnets: BTreeMap<IpAddr, (Subnet, Rc<str>)>,
     endpoints: BTreeMap<IpAddr, Rc<str>>,
-    /// Those outside a declared pod network. No subnet may hold one, whichever node is older.
+    /// Those outside the pod network. No subnet may hold one, whichever node is older.
     internal_ips: BTreeMap<IpAddr, &'a str>,
+    /// Without a declared pod network, the address may be what is wrong. Then only a node that has
+    /// no pods yet gives way, which a nodes file cannot tell.
+    is_declared: bool,
     macs: BTreeMap<(Family, Mac), Rc<str>>,
 }
 
@@ -34,11 +37,15 @@ impl<'a> Owners<'a> {
             let addresses = internal_ips(node).into_iter().flatten();
             addresses.map(|address| (address, node.name.as_str()))
         });
-        let is_outside =
-            |address| !pods.is_empty() && !pods.iter().any(|range| range.contains(address));
+        let is_declared = !pods.is_empty();
+        let is_outside = |address| {
+            (is_declared || !cluster.is_offline)
+                && !pods.iter().any(|range| range.contains(address))
+        };
         Self {
             underlay: host.underlay(),
             services: &networks.services,
+            is_declared,
             internal_ips: addresses
                 .filter(|&(address, _)| is_outside(address))
                 .collect(),
@@ -49,9 +56,14 @@ impl<'a> Owners<'a> {
     }
 
     /// Admits the node whole, or not at all.
-    pub fn admit(&mut self, node: Peer, mut warn: impl FnMut(Problem)) -> Result<Peer, Problem> {
+    pub fn admit(
+        &mut self,
+        node: Peer,
+        may_have_pods: bool,
+        mut warn: impl FnMut(Problem),
+    ) -> Result<Peer, Problem> {
         for &subnet in &node.subnets {
-            self.check_subnet(&node, subnet)?;
+            self.check_subnet(&node, subnet, self.is_declared || !may_have_pods)?;
         }
         for end in &node.ends {
             self.check_tunnel_end(&node.name, end)?;
@@ -80,7 +92,12 @@ impl<'a> Owners<'a> {
         nearest.0.overlaps(wanted).then_some(nearest)
     }
 
-    fn check_subnet(&self, node: &Peer, subnet: Subnet) -> Result<(), Problem> {
+    fn check_subnet(
+        &self,
+        node: &Peer,
+        subnet: Subnet,
+        yields_to_addresses: bool,
+    ) -> Result<(), Problem> {
         let name = &node.name;
         let refuse = |code, clash: String| {
             let message = format!("node {name}'s subnet {subnet} {clash}");
@@ -115,6 +132,7 @@ impl<'a> Owners<'a> {
             .chain(
                 self.internal_ips
                     .range(range.clone())
+                    .filter(|_| yields_to_addresses)
                     .map(|(address, owner)| (address, *owner)),
             );
         match inside.next() {

@@ -21,10 +21,21 @@ pub struct HostLocal {
 }
 
 impl HostLocal {
-    /// `None` on a node that flannel never ran on.
-    pub fn find() -> Option<Self> {
+    fn at_its_place() -> Self {
         let directory = Path::new("/var/lib/cni/networks").join(NETWORK_NAME);
-        directory.is_dir().then_some(Self { directory })
+        Self { directory }
+    }
+
+    /// `None` on a node that flannel never ran a pod on.
+    pub fn find() -> Option<Self> {
+        Some(Self::at_its_place()).filter(|leases| leases.directory.is_dir())
+    }
+
+    pub fn create() -> Result<Self> {
+        let leases = Self::at_its_place();
+        fs::create_dir_all(&leases.directory)
+            .with_context(|| format!("cannot create {}", leases.directory.display()))?;
+        Ok(leases)
     }
 
     /// Each address with its container and interface. Old files name no interface.

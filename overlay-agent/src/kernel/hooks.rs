@@ -208,8 +208,8 @@ impl Program {
 
     fn replace(&mut self, link: FdLink) -> Result<()> {
         match self {
-            Self::Tc(program) => drop(program.attach_to_link(link.try_into()?)?),
-            Self::Xdp(program) => drop(program.attach_to_link(link.try_into()?)?),
+            Self::Tc(program) => _ = program.attach_to_link(link.try_into()?)?,
+            Self::Xdp(program) => _ = program.attach_to_link(link.try_into()?)?,
         }
         Ok(())
     }

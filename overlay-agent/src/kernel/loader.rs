@@ -144,8 +144,5 @@ pub fn shrink_flags() -> u32 {
     const DECAP_L4_UDP: u32 = 1 << 10;
     const NAME: &[u8] = b"\0BPF_F_ADJ_ROOM_DECAP_L4_UDP\0";
     let types = fs::read("/sys/kernel/btf/vmlinux").unwrap_or_default();
-    match types.windows(NAME.len()).any(|window| window == NAME) {
-        true => DECAP_L4_UDP,
-        false => 0,
-    }
+    memchr::memmem::find(&types, NAME).map_or(0, |_| DECAP_L4_UDP)
 }

@@ -52,6 +52,11 @@ impl Node {
         self.has_flannel_annotations() && !self.runs_overlay
     }
 
+    /// Whether a pod network has run on it, so that it may have pods.
+    pub fn has_announced(&self) -> bool {
+        self.runs_overlay || self.has_flannel_annotations()
+    }
+
     /// Whether it has published a tunnel end in flannel's way.
     pub fn has_flannel_annotations(&self) -> bool {
         self.annotation(flannel::MANAGED) == Some("true")

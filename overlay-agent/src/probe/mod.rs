@@ -27,6 +27,11 @@ const PROBES_PER_TICK: usize = 10;
 /// Round-trip times change with every probe, and are not worth a write each.
 const PUBLISH_PERIOD: Duration = Duration::from_secs(10);
 
+/// Publishing takes time for each peer, so in a large cluster news waits this long for each.
+const NEWS_DELAY: Duration = Duration::from_micros(400);
+/// More failing peers than this have one cause, and get one line.
+const LOGGED_PEERS: usize = 20;
+
 pub struct Outputs {
     pub health: watch::Sender<Health>,
     pub path_mtus: watch::Sender<PathMtus>,
@@ -57,7 +62,7 @@ pub async fn run(mut status: watch::Receiver<Status>, outputs: Outputs) {
     let mut ticks = interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut published_at = Instant::now();
-    let mut has_warned = false;
+    let (mut has_warned, mut has_news) = (false, false);
     loop {
         let heard = async {
             match &prober {
@@ -82,8 +87,10 @@ pub async fn run(mut status: watch::Receiver<Status>, outputs: Outputs) {
             }
             _ = ticks.tick() => {
                 let Some(prober) = &mut prober else { continue };
-                let is_due = published_at.elapsed() >= PUBLISH_PERIOD;
-                if prober.tick() || is_due {
+                has_news |= prober.tick();
+                let pause = if has_news { NEWS_DELAY * prober.targets.len() as u32 } else { PUBLISH_PERIOD };
+                if published_at.elapsed() >= pause.min(PUBLISH_PERIOD) {
+                    has_news = false;
                     prober.publish(&outputs);
                     published_at = Instant::now();
                 }
@@ -197,7 +204,21 @@ impl Prober {
             *worst = std::cmp::max_by_key(found, *worst, PeerHealth::concern);
         }
         let previous = outputs.health.send_replace(health.clone());
-        for (name, found) in &health.peers {
+        let [were_failing, failing] = [&previous, &health].map(|health| {
+            health
+                .peers
+                .values()
+                .filter(|peer| peer.reach > Reach::Up || peer.path_mtu.is_some())
+                .count()
+        });
+        if failing > LOGGED_PEERS && were_failing <= LOGGED_PEERS {
+            tracing::warn!(code = %"ManyPeersFail", "probes of {failing} or more nodes fail. Fix: `overlayctl doctor` names each");
+        }
+        for (name, found) in health
+            .peers
+            .iter()
+            .filter(|_| failing.max(were_failing) <= LOGGED_PEERS)
+        {
             let [before, now] =
                 [previous.of(name), *found].map(|h| h.problem(name, &self.node, self.port));
             match (&before, &now) {

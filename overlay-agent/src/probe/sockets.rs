@@ -41,7 +41,9 @@ fn bound(address: IpAddr, kind: Type, protocol: Protocol) -> io::Result<Socket> 
     let socket = Socket::new(Domain::for_address(address), kind, Some(protocol))?;
     socket.set_nonblocking(true)?;
     // A new IPv6 address takes a moment to come into use.
-    socket.set_freebind_v4(true)?;
+    if address.is_ipv6() {
+        socket.set_freebind_v6(true)?;
+    }
     socket.bind(&address.into())?;
     Ok(socket)
 }
