@@ -2,8 +2,9 @@
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{IpAddr, Shutdown, SocketAddr};
+use std::sync::LazyLock;
 use std::time::Duration;
-use std::{fmt, thread};
+use std::{fmt, iter, thread};
 
 use socket2::{Domain, Socket, Type};
 
@@ -141,16 +142,21 @@ pub fn transfer(from: &Namespace, to: SocketAddr, length: usize) -> io::Result<(
     connection.close()
 }
 
-/// Xorshift output: it never repeats within a transfer, so misplaced bytes show too.
+/// Xorshift output, which shows misplaced bytes too. Unoptimised, making it costs more than sending
+/// it, so one block is made once. Its length is odd, so that no segment size lines up with it.
 fn noise(length: usize) -> Vec<u8> {
-    let mut state = 0x2545_f491_4f6c_dd1d_u64;
-    let mut bytes = Vec::with_capacity(length + 8);
-    while bytes.len() < length {
-        state ^= state << 13;
-        state ^= state >> 7;
-        state ^= state << 17;
-        bytes.extend(state.to_le_bytes());
-    }
+    const BLOCK_LENGTH: usize = 262_147;
+    static BLOCK: LazyLock<Vec<u8>> = LazyLock::new(|| {
+        let mut state = 0x2545_f491_4f6c_dd1d_u64;
+        let next = || {
+            state ^= state << 13;
+            state ^= state >> 7;
+            state ^= state << 17;
+            state as u8
+        };
+        iter::repeat_with(next).take(BLOCK_LENGTH).collect()
+    });
+    let mut bytes = BLOCK[..length.min(BLOCK_LENGTH)].repeat(length.div_ceil(BLOCK_LENGTH));
     bytes.truncate(length);
     bytes
 }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use overlay_tests::Datapath::{Tc, Xdp};
 use overlay_tests::checks::{Cluster, PATIENCE, peer, wait_for_peer, wait_for_ping};
 use overlay_tests::{
-    Agent, ControlPlane, Family, NodeSpec, Vtep, assert_mesh, wait_for, wait_until,
+    Agent, ControlPlane, Family, NodeSpec, POD_NETWORK, Vtep, assert_mesh, wait_for, wait_until,
 };
 use serde_json::{Value, json};
 
@@ -96,7 +96,8 @@ fn a_node_without_a_pod_range_says_so_and_starts_when_it_arrives() {
     let ranges = object["spec"].take();
     plane.create(&object);
     let kubeconfig = plane.install_admin_kubeconfig(&node);
-    let mut agent = Agent::spawn(&node, &["--kubeconfig", kubeconfig]);
+    let flags = ["--kubeconfig", kubeconfig, "--pod-network", POD_NETWORK];
+    let mut agent = Agent::spawn(&node, &flags);
 
     agent.process.wait_for_log("no spec.podCIDR", PATIENCE);
     let events = || {

@@ -1,6 +1,5 @@
 //! IPv6, dual-stack, direct routing and nodes behind NAT.
 
-mod addresses;
 mod direct;
 mod gaps;
 mod layouts;

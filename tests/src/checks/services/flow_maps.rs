@@ -4,19 +4,48 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use aya::maps::{Array, HashMap, Map, MapData, MapError};
 use overlay_common::abi::{FLOWS_VERSION, MAX_STACK_FLOWS};
-use overlay_common::address::Ipv4;
+use overlay_common::address::{Address, Ipv4, Ipv6};
 use overlay_common::flows::{FlowKey, Socket, spill_slot};
 use overlay_common::wire::{PROTOCOL_TCP, PROTOCOL_UDP};
 
 use super::Site;
 use crate::checks::PATIENCE;
-use crate::{Connection, Node, Pod, Protocol, wait_until};
+use crate::{Connection, Family, Node, Pod, Protocol, wait_until};
 
 /// Later than any sweep, which therefore leaves alone what bears it.
 const FAR_FUTURE: u64 = u64::MAX / 2;
 
+/// A protocol, and the two ends.
+type Flow = (u8, [SocketAddr; 2]);
+
+/// The map of translated flows, whichever family its keys are of.
+trait StackFlows {
+    fn add(&mut self, flow: Flow) -> Result<(), MapError>;
+    fn forget(&mut self, flow: Flow);
+    fn has(&self, flow: Flow) -> bool;
+}
+
+impl<A: Address> StackFlows for HashMap<MapData, FlowKey<A>, u64>
+where
+    FlowKey<A>: aya::Pod,
+{
+    fn add(&mut self, flow: Flow) -> Result<(), MapError> {
+        self.insert(key(flow), FAR_FUTURE, 0)
+    }
+
+    fn forget(&mut self, flow: Flow) {
+        self.remove(&key(flow)).unwrap();
+    }
+
+    fn has(&self, flow: Flow) -> bool {
+        self.get(&key(flow), 0).is_ok()
+    }
+}
+
+/// Those of the family that the node goes by.
 pub struct FlowMaps {
-    stack_flows: HashMap<MapData, FlowKey, u64>,
+    family: Family,
+    stack_flows: Box<dyn StackFlows>,
     spills: Array<MapData, u64>,
     swept_at: Array<MapData, u64>,
     junk: u32,
@@ -30,8 +59,14 @@ impl FlowMaps {
             let path = format!("/sys/fs/bpf/overlay/flows-v{FLOWS_VERSION}/{name}");
             node.run(|| MapData::from_pin(path)).unwrap()
         };
+        let family = node.family();
+        let flows = Map::HashMap(pinned(family.pick("stack_flows_v4", "stack_flows_v6")));
         Self {
-            stack_flows: Map::HashMap(pinned("stack_flows_v4")).try_into().unwrap(),
+            family,
+            stack_flows: match family {
+                Family::V4 => Box::new(HashMap::<_, FlowKey<Ipv4>, u64>::try_from(flows).unwrap()),
+                Family::V6 => Box::new(HashMap::<_, FlowKey<Ipv6>, u64>::try_from(flows).unwrap()),
+            },
             spills: Map::Array(pinned("spills")).try_into().unwrap(),
             swept_at: Map::Array(pinned("swept_at")).try_into().unwrap(),
             junk: 0,
@@ -47,7 +82,7 @@ impl FlowMaps {
     /// Takes all the room that is left for translated flows.
     pub fn fill(&mut self) {
         loop {
-            match self.stack_flows.insert(junk_key(self.junk), FAR_FUTURE, 0) {
+            match self.stack_flows.add(self.junk_flow()) {
                 Ok(()) => self.junk += 1,
                 Err(MapError::SyscallError(error))
                     if error.io_error.raw_os_error() == Some(libc::E2BIG) =>
@@ -64,7 +99,7 @@ impl FlowMaps {
     pub fn make_room(&mut self) {
         for _ in 0..20_000 {
             self.junk -= 1;
-            self.stack_flows.remove(&junk_key(self.junk)).unwrap();
+            self.stack_flows.forget(self.junk_flow());
         }
     }
 
@@ -74,12 +109,7 @@ impl FlowMaps {
             Protocol::Tcp => PROTOCOL_TCP,
             Protocol::Udp => PROTOCOL_UDP,
         };
-        let [from, to] = [connection.local_address(), backend].map(|end| Socket {
-            address: ipv4(end.ip()),
-            port: end.port(),
-        });
-        let key = FlowKey::new(protocol, from, to);
-        self.stack_flows.get(&key, 0).is_ok()
+        (self.stack_flows).has((protocol, [connection.local_address(), backend]))
     }
 
     /// Keeps a pod on the kernel path, as a full map does, or lets it back.
@@ -89,7 +119,23 @@ impl FlowMaps {
     }
 
     fn set_spill_time(&mut self, pod: IpAddr, time: u64) {
-        self.spills.set(spill_slot(ipv4(pod)), time, 0).unwrap();
+        let slot = match pod {
+            IpAddr::V4(address) => spill_slot(Ipv4::from(address)),
+            IpAddr::V6(address) => spill_slot(Ipv6::from(address)),
+        };
+        self.spills.set(slot, time, 0).unwrap();
+    }
+
+    fn junk_flow(&self) -> Flow {
+        let ends = [self.junk, u32::MAX].map(|number| {
+            let address = Ipv4Addr::from(number);
+            SocketAddr::new(
+                self.family
+                    .pick(address.into(), address.to_ipv6_mapped().into()),
+                1,
+            )
+        });
+        (PROTOCOL_UDP, ends)
     }
 
     /// Returns once a sweep that began after this call has ended.
@@ -102,19 +148,12 @@ impl FlowMaps {
     }
 }
 
-fn junk_key(number: u32) -> FlowKey {
-    let socket = |address: u32| Socket {
-        address: Ipv4Addr::from(address).into(),
-        port: 1,
-    };
-    FlowKey::new(PROTOCOL_UDP, socket(number), socket(u32::MAX))
-}
-
-fn ipv4(address: IpAddr) -> Ipv4 {
-    match address {
-        IpAddr::V4(address) => address.into(),
-        IpAddr::V6(_) => panic!("{address} is not IPv4"),
-    }
+fn key<A: Address>((protocol, ends): Flow) -> FlowKey<A> {
+    let [from, to] = ends.map(|end| Socket {
+        address: A::from_ip(end.ip()).expect("the flow is of the map's family"),
+        port: end.port(),
+    });
+    FlowKey::new(protocol, from, to)
 }
 
 fn coarse_now() -> u64 {
