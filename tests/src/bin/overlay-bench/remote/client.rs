@@ -65,7 +65,7 @@ pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
     tabulate("Per CPU-second of both machines", &|own, _| {
         let ticks: u64 = own.iter().map(|sample| sample.busy_ticks).sum();
         let work: f64 = own.iter().map(|sample| sample.work).sum();
-        Figure::Number(work * TICKS_PER_SECOND / ticks as f64)
+        Figure::Number(work * TICKS_PER_SECOND / ticks.max(1) as f64)
     });
     if let Some(requests) = workloads.iter().position(|&w| w == Workload::Request) {
         let title = "A 64-byte TCP round trip";

@@ -2,11 +2,13 @@
 
 use std::io::{self, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use nix::sys::socket::{MsgFlags, recv};
 use socket2::SockRef;
 
 use super::{COUNTERS, ECHO, ECHO_ONCE, SINK, busy_ticks};
@@ -21,15 +23,12 @@ pub fn serve(address: SocketAddr, seconds: u64) -> Result<()> {
     SockRef::from(&listener).set_tcp_nodelay(true)?;
     SockRef::from(&listener).set_read_timeout(TIMEOUT)?;
     SockRef::from(&listener).set_write_timeout(TIMEOUT)?;
-    thread::spawn(move || {
-        while datagrams.recv(&mut [0; MESSAGE]).is_ok() {
-            DATAGRAMS.fetch_add(1, Ordering::Relaxed);
-        }
-    });
+    let receiver = datagrams.try_clone()?;
+    thread::spawn(move || count(&receiver, MsgFlags::empty()));
     thread::spawn(move || {
         // One at a time, as the client measures.
         for stream in listener.incoming().flatten() {
-            if let Err(error) = answer(stream) {
+            if let Err(error) = answer(stream, &datagrams) {
                 eprintln!("a connection failed: {error}");
             }
         }
@@ -39,7 +38,13 @@ pub fn serve(address: SocketAddr, seconds: u64) -> Result<()> {
     Ok(())
 }
 
-fn answer(mut stream: TcpStream) -> io::Result<()> {
+fn count(datagrams: &UdpSocket, flags: MsgFlags) {
+    while recv(datagrams.as_raw_fd(), &mut [0; MESSAGE], flags).is_ok() {
+        DATAGRAMS.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
+fn answer(mut stream: TcpStream, datagrams: &UdpSocket) -> io::Result<()> {
     let mut message = [0; MESSAGE];
     stream.read_exact(&mut message)?;
     match message[0] {
@@ -57,6 +62,8 @@ fn answer(mut stream: TcpStream) -> io::Result<()> {
             Ok(())
         }
         COUNTERS => {
+            // Those still queued belong to the sample that has just ended.
+            count(datagrams, MsgFlags::MSG_DONTWAIT);
             let counters = [DATAGRAMS.load(Ordering::Relaxed), busy_ticks()?];
             stream.write_all(counters.map(u64::to_be_bytes).as_flattened())
         }

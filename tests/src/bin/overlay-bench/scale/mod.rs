@@ -16,13 +16,22 @@ const PATIENCE: Duration = Duration::from_secs(300);
 const MEBIBYTE: f64 = 1_048_576.0;
 
 /// Starts an agent with its default settings. Returns it, and the seconds until it was ready with
-/// all `peers` made-up nodes in both the map and the routes.
-fn start_agent(node: &Node, source: &[&str], peers: u32) -> Result<(Agent, f64)> {
+/// all `peers` made-up nodes in both the map and the routes; `None` if that took over `limit`.
+fn start_agent(
+    node: &Node,
+    source: &[&str],
+    peers: u32,
+    limit: Duration,
+) -> Result<Option<(Agent, f64)>> {
     let start = Instant::now();
     let mut agent = Agent::spawn(node, &[source, &["--peer-probes=true"]].concat());
     while !agent.is_ready() {
-        let is_hopeful = agent.process.exit_status().is_none() && start.elapsed() < PATIENCE;
-        ensure!(is_hopeful, "the agent did not get ready:\n{}", agent.log());
+        let runs = agent.process.exit_status().is_none();
+        ensure!(runs, "the agent ended:\n{}", agent.log());
+        if start.elapsed() > limit {
+            eprint!("{}", agent.log());
+            return Ok(None);
+        }
         std::thread::sleep(Duration::from_millis(10));
     }
     let seconds = start.elapsed().as_secs_f64();
@@ -39,7 +48,7 @@ fn start_agent(node: &Node, source: &[&str], peers: u32) -> Result<(Agent, f64)>
         mapped.min(routed) == peers as usize,
         "the agent was ready with {mapped} of {peers} peers in its map and {routed} in its routes"
     );
-    Ok((agent, seconds))
+    Ok(Some((agent, seconds)))
 }
 
 fn peak_rss_mebibytes(agent: &Agent) -> Result<f64> {

@@ -49,7 +49,8 @@ pub fn measure(
     eprintln!("measuring an agent among them");
     let source = ["--kubeconfig", plane.install_admin_kubeconfig(&node)];
     let writes_before = api.writes()?;
-    let (agent, start_seconds) = start_agent(&node, &source, peers)?;
+    let (agent, start_seconds) =
+        start_agent(&node, &source, peers, PATIENCE)?.context("the agent did not get ready")?;
     let monitors = [
         format!("ip monitor link route neigh dev {VXLAN_DEVICE}"),
         "stdbuf -oL nft monitor".to_owned(),
