@@ -24,6 +24,9 @@ iface: []
 vni: ""
 port: ""
 
+# Reach nodes on the same link with no tunnel. Give every node the same value.
+directRouting: false
+
 # auto, tc, xdp or kernel.
 datapath: auto
 

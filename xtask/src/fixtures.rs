@@ -1,14 +1,15 @@
 //! `cargo xtask fixtures`: what the tests of installation start from. It is built here, as the user,
 //! since tests run as root.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::dist;
+use crate::dist::image::{self, Layer};
 use crate::dist::rootfs::RootFs;
-use crate::dist::{self, image};
 use crate::setup::{self, Need};
 use crate::{process, workspace};
 
@@ -17,10 +18,14 @@ use crate::{process, workspace};
 const NEXT_RELEASE: [(&str, &str, Edit); 6] = [
     ("abi.rs", "TABLES_VERSION: u32 = ", Edit::Raise(1)),
     ("abi.rs", "FLOWS_VERSION: u32 = ", Edit::Raise(1)),
-    ("tables.rs", "pub struct Route {", Edit::Insert(NEW_FIELD)),
-    ("tables.rs", "Route = ", Edit::Raise(16)),
-    ("flows.rs", "pub struct Dials {", Edit::Insert(NEW_FIELD)),
+    ("tables.rs", "struct Route<A> {", Edit::Insert(NEW_FIELD)),
+    (
+        "flows.rs",
+        "struct Dials<A = Ipv4> {",
+        Edit::Insert(NEW_FIELD),
+    ),
     ("flows.rs", "Dials = ", Edit::Raise(16)),
+    ("flows.rs", "Dials<Ipv6> = ", Edit::Raise(16)),
 ];
 const NEW_FIELD: &str = "pub added: [u64; 2],";
 
@@ -44,14 +49,22 @@ impl Edit {
 }
 
 pub fn run() -> Result<()> {
-    setup::ensure(&[Need::EbpfToolchain, Need::Kubelets])?;
+    setup::ensure(&[Need::EbpfToolchain, Need::Kubelets, Need::Packaging])?;
     prepare(&dist::binaries()?)
 }
 
 pub fn prepare(binaries: &Path) -> Result<()> {
-    dist::package(binaries)?;
     let directory = workspace::fixtures_dir();
+    // Each half keeps about one core busy.
+    thread::scope(|scope| {
+        let next = scope.spawn(|| write_next_image(&directory));
+        dist::package(binaries)?;
+        write_workload_image(&directory)?;
+        next.join().expect("no panic")
+    })
+}
 
+fn write_workload_image(directory: &Path) -> Result<()> {
     let workload = RootFs::new(&directory.join("workload"))?;
     workload.add_tool("busybox", "usr/bin")?;
     for applet in ["hostname", "httpd", "sh", "sleep", "wget"] {
@@ -60,12 +73,26 @@ pub fn prepare(binaries: &Path) -> Result<()> {
     workload.add_libraries_and_licences()?;
     // With this command it is the runtime's pause image too.
     let archive = directory.join("workload-image.tar");
-    image::write(&workload, "workload:test", &["sleep", "3600"], &archive)?;
+    image::write(
+        &workload,
+        "workload:test",
+        &["sleep", "3600"],
+        Layer::Plain,
+        &archive,
+    )
+}
 
-    let binaries = install_next_release(&directory)?;
+fn write_next_image(directory: &Path) -> Result<()> {
+    let binaries = install_next_release(directory)?;
     let next = dist::product_files(&binaries, &directory.join("next-rootfs"))?;
     let archive = directory.join("next-image.tar");
-    image::write(&next, "overlay:next", &["overlay-agent"], &archive)
+    image::write(
+        &next,
+        "overlay:next",
+        &["overlay-agent"],
+        Layer::Plain,
+        &archive,
+    )
 }
 
 /// Builds by `cargo install --git`, so that one build serves to test both that and upgrades.

@@ -12,12 +12,30 @@ use crate::process;
 
 const PATH: &str = "/usr/local/bin:/usr/sbin:/usr/bin";
 
-pub fn write(root: &RootFs, tag: &str, command: &[&str], archive: &Path) -> Result<()> {
+pub enum Layer {
+    Gzipped,
+    /// Quicker to write and to import.
+    Plain,
+}
+
+pub fn write(
+    root: &RootFs,
+    tag: &str,
+    command: &[&str],
+    form: Layer,
+    archive: &Path,
+) -> Result<()> {
     let parts = RootFs::new(&archive.with_extension("parts"))?;
     let layer = parts.path().join("layer.tar");
     process::run(tar(root.path(), &layer).arg("."))?;
     let digest = sha256(&layer)?;
-    process::run(Command::new("gzip").arg("--no-name").arg(&layer))?;
+    let layer_name = match form {
+        Layer::Plain => "layer.tar",
+        Layer::Gzipped => {
+            process::run(Command::new("gzip").arg("--no-name").arg(&layer))?;
+            "layer.tar.gz"
+        }
+    };
 
     let architecture = match env::consts::ARCH {
         "x86_64" => "amd64",
@@ -33,11 +51,11 @@ pub fn write(root: &RootFs, tag: &str, command: &[&str], archive: &Path) -> Resu
 }}"#
     );
     let manifest = format!(
-        r#"[{{"Config": "config.json", "RepoTags": ["{tag}"], "Layers": ["layer.tar.gz"]}}]"#
+        r#"[{{"Config": "config.json", "RepoTags": ["{tag}"], "Layers": ["{layer_name}"]}}]"#
     );
     fs::write(parts.path().join("config.json"), config)?;
     fs::write(parts.path().join("manifest.json"), manifest)?;
-    let members = ["manifest.json", "config.json", "layer.tar.gz"];
+    let members = ["manifest.json", "config.json", layer_name];
     process::run(tar(parts.path(), archive).args(members))?;
     Ok(fs::remove_dir_all(parts.path())?)
 }

@@ -9,6 +9,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
+use self::image::Layer;
 use self::rootfs::RootFs;
 use crate::build::{self, PRODUCT};
 use crate::setup::{self, Need};
@@ -22,9 +23,14 @@ const BIN_DIR: &str = "usr/local/bin";
 const CNI_PLUGINS: [&str; 3] = ["bandwidth", "loopback", "portmap"];
 
 pub fn run() -> Result<()> {
-    for file in package(&binaries()?)? {
-        println!("{}", file.display());
-    }
+    setup::ensure(&[Need::Packaging])?;
+    let [image, tarball] = package(&binaries()?)?;
+    let size = fs::metadata(&image)?.len();
+    ensure!(
+        size <= MAX_IMAGE_BYTES,
+        "the image has grown to {size} bytes, over its limit of {MAX_IMAGE_BYTES}"
+    );
+    println!("{}\n{}", image.display(), tarball.display());
     Ok(())
 }
 
@@ -40,7 +46,6 @@ pub fn binaries() -> Result<PathBuf> {
 
 /// Makes the image and the tarball of the binaries in `binaries`.
 pub fn package(binaries: &Path) -> Result<[PathBuf; 2]> {
-    setup::ensure(&[Need::Packaging])?;
     let directory = workspace::dist_dir();
     let root = product_files(binaries, &directory.join("rootfs"))?;
     for plugin in CNI_PLUGINS {
@@ -56,13 +61,9 @@ pub fn package(binaries: &Path) -> Result<[PathBuf; 2]> {
         &root,
         &format!("overlay:{VERSION}"),
         &["overlay-agent"],
+        Layer::Gzipped,
         &image,
     )?;
-    let size = fs::metadata(&image)?.len();
-    ensure!(
-        size <= MAX_IMAGE_BYTES,
-        "the image has grown to {size} bytes, over its limit of {MAX_IMAGE_BYTES}"
-    );
     Ok([image, write_tarball(&root, &directory)?])
 }
 
