@@ -4,9 +4,13 @@ use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr, UdpSocket};
 
 use etherparse::PacketBuilder;
+use socket2::{Domain, Socket, Type};
 
 use super::{Layout, PATIENCE};
-use crate::{Datapath, Family, Host, Network, Node, NodeSpec, Stack, Vtep, ping, wait_until};
+use crate::{
+    Agent, Datapath, Fabric, Family, Host, Member, Namespace, Network, Node, NodeSpec, Stack, Vtep,
+    wait_for,
+};
 
 /// A UDP socket that a test expects one datagram on.
 pub struct Listener {
@@ -33,9 +37,14 @@ impl Listener {
     }
 }
 
-pub fn send(from: &Host, source: IpAddr, to: SocketAddr, payload: &[u8]) {
-    let socket = from.run(|| UdpSocket::bind((source, 0))).unwrap();
-    socket.send_to(payload, to).unwrap();
+/// The `source` need not be one of the sender's addresses.
+pub fn send(from: &Namespace, source: IpAddr, to: SocketAddr, payload: &[u8]) {
+    let socket = from.run(|| Socket::new(Domain::for_address(to), Type::DGRAM, None));
+    let socket = socket.unwrap();
+    // On a UDP socket, this sets the flag that IPv6 reads too.
+    socket.set_ip_transparent_v4(true).unwrap();
+    socket.bind(&SocketAddr::new(source, 0).into()).unwrap();
+    socket.send_to(payload, &to.into()).unwrap();
 }
 
 /// The drops that the programs and the nftables table have counted under one name.
@@ -45,12 +54,14 @@ fn drops(node: &Node, reason: &str) -> u64 {
     by_kernel.unwrap() + node.status().packets(reason)
 }
 
+/// Sends one packet for each case, and the node drops exactly those for that reason.
 #[track_caller]
-pub fn assert_dropped(node: &Node, reason: &str, send: impl FnOnce()) {
-    let before = drops(node, reason);
-    send();
-    wait_until(&format!("a drop as {reason}"), PATIENCE, || {
-        drops(node, reason) == before + 1
+pub fn assert_dropped<T>(node: &Node, reason: &str, cases: &[T], send: impl FnMut(&T)) {
+    let expected = drops(node, reason) + cases.len() as u64;
+    cases.iter().for_each(send);
+    wait_for(&format!("{expected} drops as {reason}"), PATIENCE, || {
+        let counted = drops(node, reason);
+        (counted == expected).then_some(()).ok_or(counted)
     });
 }
 
@@ -61,39 +72,46 @@ pub fn unused_in(spec: NodeSpec, family: Family) -> IpAddr {
     address.expect("the range is large enough")
 }
 
-pub fn a_pod_cannot_send_from_another_address(layout: Layout, datapath: Datapath) {
-    let network = Network::start_with([layout.stack; 2], [datapath; 2], layout.flags());
-    let [alder, birch] = &network.members;
+pub fn a_pod_cannot_send_from_another_address(layout: Layout) {
+    let mut network = Network::start_with([layout.stack; 2], [Datapath::Tc; 2], layout.flags());
+    let [alder, birch] = &mut network.members;
     let [neighbour, victim] = ["neighbour", "victim"].map(|name| alder.node.add_pod(name));
     let visitor = network.fabric.add_dual_stack_visitor();
-    for &family in layout.stack.pods {
+    on_each_datapath(alder, &[Datapath::Kernel], layout.stack, |alder, family| {
         let [liar, remote, neighbour, victim] =
             [&alder.pod, &birch.pod, &neighbour, &victim].map(|pod| pod.using(family));
         let listeners = [&remote, &neighbour, &visitor.twin(family)].map(Listener::start);
-        // Resolves the gateway while the pod has only its own address.
-        ping(&liar, remote.address).unwrap();
-        for source in [
+        let sources = [
             unused_in(NodeSpec::alder(), family),
             unused_in(NodeSpec::birch(), family),
-            NodeSpec::cedar()
-                .with_stack(Stack::DUAL)
-                .address_in(family)
-                .unwrap(),
+            network.fabric.twin(family).address,
             victim.address,
-        ] {
-            liar.sh(&format!(
-                "ip address add {source} dev lo {}",
-                family.pick("", "nodad")
-            ));
-            for listener in &listeners {
-                assert_dropped(&alder.node, "spoofed_source", || {
-                    send(&liar, source, listener.address, b"forged");
-                });
-            }
-        }
+        ];
         for listener in &listeners {
+            assert_dropped(&alder.node, "spoofed_source", &sources, |&source| {
+                send(&liar, source, listener.address, b"forged");
+            });
             send(&liar, liar.address, listener.address, b"honest");
             listener.assert_got_only("honest");
+        }
+    });
+}
+
+/// Runs `check` in each family of the pods: on the member's present datapath, then on the `others`.
+pub fn on_each_datapath(
+    member: &mut Member,
+    others: &[Datapath],
+    stack: Stack,
+    check: impl Fn(&Member, Family),
+) {
+    for next in [None].into_iter().chain(others.iter().map(Some)) {
+        if let Some(&datapath) = next {
+            println!("switching to {datapath}");
+            member.agent.switch_to(datapath);
+        }
+        for &family in stack.pods {
+            println!("{family:?} in {stack:?}");
+            check(member, family);
         }
     }
 }
@@ -116,57 +134,38 @@ fn vxlan(node: &Node, from: IpAddr, to: SocketAddr, payload: &[u8]) -> Vec<u8> {
     packet
 }
 
-/// Strangers are refused, and so is a node that uses another's pod range.
-pub fn only_its_node_may_tunnel_for_a_pod(stack: Stack, datapath: Datapath) {
-    let network = Network::start_with([stack; 2], [datapath, Datapath::Kernel], &[]);
-    let [alder, birch] = &network.members;
-    let visitor = network.fabric.add_dual_stack_visitor();
-    for &family in stack.pods {
-        let underlay = match stack.underlay.contains(&family) {
-            true => family,
-            false => stack.underlay[0],
-        };
-        let [receiver, peer] = [alder, birch].map(|member| member.node.using(underlay));
-        let (stranger, peers_pod) = (visitor.twin(underlay), birch.pod.using(family).address);
-        let listener = Listener::start(&alder.pod.using(family));
-        let tunnel_from = |host: &Host, inner_source, payload: &[u8]| {
-            let packet = vxlan(&receiver, inner_source, listener.address, payload);
-            send(host, host.address, receiver.at(8472), &packet);
-        };
-        let (short, fragmented) = (&b"forged"[..], &[b'x'; 2000][..]);
-        for (sender, inner_source, payload, reason) in [
-            (&stranger, peers_pod, short, "unknown_node"),
-            (
-                &stranger,
-                visitor.twin(family).address,
-                short,
-                "unknown_node",
-            ),
-            (
-                &peer,
-                unused_in(NodeSpec::alder(), family),
-                short,
-                "wrong_node",
-            ),
-            // Every datapath leaves these to the kernel.
-            (&stranger, peers_pod, fragmented, "unknown_node"),
-            (
-                &peer,
-                unused_in(NodeSpec::alder(), family),
-                fragmented,
-                "wrong_node",
-            ),
-        ] {
-            println!(
-                "{} bytes from {inner_source} by {}",
-                payload.len(),
-                sender.address
-            );
-            assert_dropped(&receiver, reason, || {
-                tunnel_from(sender, inner_source, payload)
-            });
-        }
-        tunnel_from(&peer, peers_pod, b"honest");
-        listener.assert_got_only("honest");
-    }
+/// Strangers are refused, and so is a node that uses another's pod range. The stack has one underlay.
+pub fn only_its_node_may_tunnel_for_a_pod(stack: Stack) {
+    let (fabric, specs) = (Fabric::new(), NodeSpec::standard([stack; 2]));
+    let node = fabric.add_node(&specs[0]);
+    let agent = Agent::start_on_nodes_file(&node, &specs, Datapath::Tc);
+    let pod = node.add_pod("pa");
+    let birch = fabric.add_host("birch", specs[1].address);
+    let visitor = fabric.add_dual_stack_visitor();
+    let stranger = visitor.twin(birch.family());
+    let others = [Datapath::Xdp, Datapath::Kernel];
+    on_each_datapath(
+        &mut Member { pod, agent, node },
+        &others,
+        stack,
+        |alder, family| {
+            let listener = Listener::start(&alder.pod.using(family));
+            let tunnel = |&(sender, source, payload): &(&Host, IpAddr, &[u8])| {
+                let packet = vxlan(&alder.node, source, listener.address, payload);
+                send(sender, sender.address, alder.node.at(8472), &packet);
+            };
+            let [on_alder, on_birch] =
+                [NodeSpec::alder(), NodeSpec::birch()].map(|spec| unused_in(spec, family));
+            let outside = visitor.twin(family).address;
+            // Every datapath leaves the long ones, which are fragmented, to the kernel.
+            let (short, long) = (&b"forged"[..], &[b'x'; 2000][..]);
+            let by_stranger = [(on_birch, short), (outside, short), (on_birch, long)];
+            let by_stranger = by_stranger.map(|(source, payload)| (&stranger, source, payload));
+            assert_dropped(&alder.node, "unknown_node", &by_stranger, tunnel);
+            let by_birch = [(&birch, on_alder, short), (&birch, on_alder, long)];
+            assert_dropped(&alder.node, "wrong_node", &by_birch, tunnel);
+            tunnel(&(&birch, on_birch, b"honest"));
+            listener.assert_got_only("honest");
+        },
+    );
 }

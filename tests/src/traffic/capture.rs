@@ -19,6 +19,7 @@ pub struct Capture {
 pub struct CapturedPackets {
     namespace: Namespace,
     file: String,
+    is_empty: bool,
 }
 
 impl Capture {
@@ -33,7 +34,11 @@ impl Capture {
         let mut dumpcap = Daemon::spawn(&format!("dumpcap on {}", namespace.name()), command);
         dumpcap.wait_for_log("File: ", Duration::from_secs(20));
         let namespace = namespace.clone();
-        let packets = CapturedPackets { namespace, file };
+        let packets = CapturedPackets {
+            namespace,
+            file,
+            is_empty: true,
+        };
         Self { dumpcap, packets }
     }
 
@@ -41,6 +46,7 @@ impl Capture {
         thread::sleep(FLUSH);
         let status = self.dumpcap.terminate();
         assert!(status.success(), "dumpcap failed: {status}");
+        self.packets.is_empty = self.dumpcap.log().contains("Packets captured: 0");
         self.packets
     }
 }
@@ -70,7 +76,7 @@ impl CapturedPackets {
     /// [`crate::Offloads::Off`] and a capture on the sending side, ahead of GRO.
     #[track_caller]
     pub fn assert_valid_vxlan(&self) {
-        assert!(self.count("vxlan") > 0, "no VXLAN was captured");
+        assert!(!self.is_empty, "nothing was captured");
         let faulty = self.fields(
             "!vxlan || vxlan.flag_i == 0 || _ws.malformed || ip.bogus_ip_length \
              || udp.length.bad || ip.checksum.status == 0 || udp.checksum.status == 0 \

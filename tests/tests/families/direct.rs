@@ -1,11 +1,11 @@
 //! When two nodes do without the tunnel, and what they still check then.
 
 use overlay_tests::Datapath::{Kernel, Tc};
-use overlay_tests::checks::guards::{Listener, assert_dropped, send, unused_in};
+use overlay_tests::checks::guards::{Listener, assert_dropped, on_each_datapath, send, unused_in};
 use overlay_tests::checks::paths::assert_way;
 use overlay_tests::checks::{Cluster, Layout, PATIENCE, Way, wait_for_ping};
 use overlay_tests::{
-    Connection, EchoServer, Family, Host, Member, NIC, Namespace, Network, NodeSpec, Protocol,
+    Agent, Connection, EchoServer, Fabric, Family, Member, NIC, Namespace, NodeSpec, Protocol,
     Stack, ping, wait_until,
 };
 
@@ -58,50 +58,43 @@ fn the_tunnel_goes_only_while_both_nodes_allow_it() {
 
 #[test]
 fn a_pod_address_is_accepted_only_by_the_way_that_leads_to_it() {
-    for datapath in [Tc, Kernel] {
-        let layout = Layout::DIRECT;
-        let network = Network::start_with([layout.stack; 3], [datapath; 3], layout.flags());
-        let [alder, birch, _] = &network.members;
-        let on_link = network.fabric.add_dual_stack_visitor();
-        let elsewhere = Namespace::new("elsewhere");
-        alder.node.connect("side0", &elsewhere, "side0");
-        for family in Family::BOTH {
-            println!("{family:?} with {datapath}");
-            let pod = alder.pod.using(family);
-            let listener = Listener::start(&pod);
-            let nodad = family.pick("", "nodad");
-            let [near, far] = family.pick(
-                ["203.0.113.1/24", "203.0.113.2/24"],
-                ["2001:db8:99::1/64", "2001:db8:99::2/64"],
-            );
-            (alder.node).sh(&format!("ip address add {near} dev side0 {nodad}"));
-            elsewhere.sh(&format!("ip address add {far} dev side0 {nodad}"));
-            let side_door = Host {
-                namespace: elsewhere.clone(),
-                address: near.split('/').next().unwrap().parse().unwrap(),
-            };
-            let front_door = on_link.with_address(alder.node.using(family).address);
-            for door in [&front_door, &side_door] {
-                door.sh(&format!(
-                    "ip route add {} via {}",
-                    pod.address, door.address
-                ));
-                ping(door, door.address).unwrap();
-            }
-            for (door, owner, reason) in [
-                (&side_door, NodeSpec::birch(), "wrong_node"),
-                (&front_door, NodeSpec::cedar(), "spoofed_source"),
-                (&front_door, NodeSpec::alder(), "spoofed_source"),
-            ] {
-                let source = unused_in(owner, family);
-                door.sh(&format!("ip address add {source} dev lo {nodad}"));
-                assert_dropped(&alder.node, reason, || {
-                    send(door, source, listener.address, b"forged");
-                });
-            }
-            let honest = birch.pod.using(family);
-            send(&honest, honest.address, listener.address, b"honest");
-            listener.assert_got_only("honest");
-        }
+    let (fabric, specs) = (Fabric::new(), NodeSpec::standard([Stack::DUAL; 3]));
+    let node = fabric.add_node(&specs[0]);
+    let agent = Agent::start_on_nodes_file_with(&node, &specs, Tc, Layout::DIRECT.flags());
+    let pod = node.add_pod("pa");
+    let (on_link, elsewhere) = (fabric.add_dual_stack_visitor(), Namespace::new("elsewhere"));
+    node.connect("side0", &elsewhere, "side0");
+    for (machine, host) in [(&node.namespace, 1), (&elsewhere, 2)] {
+        machine.sh(&format!(
+            "ip address add 203.0.113.{host}/24 dev side0
+             ip address add 2001:db8:99::{host}/64 dev side0 nodad"
+        ));
     }
+    for family in Family::BOTH {
+        let (pod, front) = (pod.using(family).address, node.using(family).address);
+        let side = family.pick("203.0.113.1", "2001:db8:99::1");
+        on_link.sh(&format!("ip route add {pod} via {front}"));
+        elsewhere.sh(&format!("ip route add {pod} via {side}"));
+        ping(&elsewhere, side.parse().unwrap()).unwrap();
+    }
+
+    let mut alder = Member { pod, agent, node };
+    on_each_datapath(&mut alder, &[Kernel], Stack::DUAL, |alder, family| {
+        let listener = Listener::start(&alder.pod.using(family));
+        let [own, direct, tunnelled] = specs.clone().map(|spec| unused_in(spec, family));
+        assert_dropped(&alder.node, "wrong_node", &[direct], |&source| {
+            send(&elsewhere, source, listener.address, b"forged");
+        });
+        assert_dropped(
+            &alder.node,
+            "spoofed_source",
+            &[own, tunnelled],
+            |&source| {
+                send(&on_link, source, listener.address, b"forged");
+            },
+        );
+        // Nothing in a bare packet tells a direct peer from another machine on its link.
+        send(&on_link, direct, listener.address, b"plausible");
+        listener.assert_got_only("plausible");
+    });
 }

@@ -29,23 +29,14 @@ fn directly_routed_traffic_takes_the_right_paths_and_outlasts_the_agents() {
 
 #[test]
 fn a_pod_cannot_send_from_another_address_in_any_layout() {
-    for (layout, datapath) in [
-        (Layout::IPV6, Tc),
-        (Layout::DUAL, Kernel),
-        (Layout::DIRECT, Tc),
-        (Layout::DIRECT, Kernel),
-    ] {
-        println!("{layout:?} with {datapath}");
-        guards::a_pod_cannot_send_from_another_address(layout, datapath);
+    for layout in [Layout::IPV6, Layout::DIRECT] {
+        guards::a_pod_cannot_send_from_another_address(layout);
     }
 }
 
 #[test]
 fn a_tunnel_packet_from_the_wrong_sender_is_refused_in_all_four_combinations() {
     for underlay in [&[Family::V4], &[Family::V6]] {
-        for datapath in [Tc, Xdp, Kernel] {
-            println!("over {underlay:?} with {datapath}");
-            guards::only_its_node_may_tunnel_for_a_pod(Stack::DUAL.over(underlay), datapath);
-        }
+        guards::only_its_node_may_tunnel_for_a_pod(Stack::DUAL.over(underlay));
     }
 }

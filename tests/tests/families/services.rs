@@ -39,7 +39,7 @@ fn every_way_into_a_service_works_with_direct_routing() {
 fn the_expected_sources_are_those_of_a_flannel_node() {
     for layout in [Layout::DUAL, Layout::DIRECT] {
         let mut site = Site::on_flannel(layout, ProxyMode::Nftables);
-        Routes::of(&mut site).assert_work(&format!("flannel as {layout:?}"));
+        Routes::of(&mut site).assert_sources(&format!("flannel as {layout:?}"));
     }
 }
 

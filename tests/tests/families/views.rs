@@ -6,15 +6,27 @@ use std::time::Duration;
 use overlay_tests::Datapath::Tc;
 use overlay_tests::Family::V6;
 use overlay_tests::checks::guards::{send, unused_in};
-use overlay_tests::checks::{Layout, PATIENCE, assert_mentions, wait_for_peer};
+use overlay_tests::checks::{PATIENCE, assert_mentions, wait_for_peer};
 use overlay_tests::{
     Daemon, Family, NODES_FILE, Network, Node, NodeSpec, Stack, ping, product_binary, wait_for,
 };
 use serde_json::{Value, json};
 
-fn start(flags: &[&str]) -> Network<3> {
-    let flags = [Layout::DIRECT.flags(), flags].concat();
-    Network::start_with([Stack::DUAL; 3], [Tc; 3], &flags)
+/// One lab serves all views, since none disturbs another.
+#[test]
+fn every_view_shows_both_families() {
+    let pools = Family::BOTH.map(|family| format!("--pod-network={}", family.pod_network()));
+    let flags = [
+        "--direct-routing",
+        "--peer-probes=true",
+        &pools[0],
+        &pools[1],
+    ];
+    let network = Network::start_with([Stack::DUAL; 3], [Tc; 3], &flags);
+    check_tables(&network, &pools);
+    check_route(&network);
+    check_taps_and_drops(&network);
+    check_doctor(&network);
 }
 
 /// A view has these words, both as a table and as JSON.
@@ -25,10 +37,7 @@ fn assert_shows(node: &Node, view: &[&str], words: &[&str]) {
     }
 }
 
-#[test]
-fn the_tables_show_both_families() {
-    let pools = Family::BOTH.map(|family| format!("--pod-network={}", family.pod_network()));
-    let network = start(&["--peer-probes=true", &pools[0], &pools[1]]);
+fn check_tables(network: &Network<3>, pools: &[String; 2]) {
     let [alder, ..] = &network.members;
     let node = &alder.node;
     let own = [
@@ -76,9 +85,8 @@ fn the_tables_show_both_families() {
     );
 }
 
-#[test]
-fn the_doctor_names_a_peer_that_only_ipv6_does_not_reach() {
-    let network = start(&["--peer-probes=true"]);
+/// A peer that only IPv6 does not reach is named by that address.
+fn check_doctor(network: &Network<3>) {
     (network.fabric).sh("nft 'add table ip6 lab
         add chain ip6 lab entry { type filter hook prerouting priority 0; udp dport 8472 drop; }'");
     let node = &network.members[0].node;
@@ -94,9 +102,7 @@ fn the_doctor_names_a_peer_that_only_ipv6_does_not_reach() {
     assert_mentions(&report, &["cedar", "8472"]);
 }
 
-#[test]
-fn route_explains_ipv6_and_direct_paths() {
-    let network = start(&[]);
+fn check_route(network: &Network<3>) {
     let [alder, birch, cedar] = &network.members;
     let [pa, pb, pc] = [alder, birch, cedar].map(|at| at.pod.using(V6).address.to_string());
     for (ends, path, words) in [
@@ -134,9 +140,7 @@ fn tap(node: &Node, arguments: &[&str], traffic: impl FnOnce()) -> String {
     tap.log()
 }
 
-#[test]
-fn drops_trace_and_capture_show_ipv6_packets() {
-    let network = start(&[]);
+fn check_taps_and_drops(network: &Network<3>) {
     let [alder, birch, cedar] = &network.members;
     let [pa, pb, pc] = [alder, birch, cedar].map(|member| member.pod.using(V6));
     let node = &alder.node;
@@ -152,7 +156,6 @@ fn drops_trace_and_capture_show_ipv6_packets() {
     assert_eq!(seen, expected.concat());
 
     let forged = unused_in(NodeSpec::alder(), V6);
-    pa.sh(&format!("ip address add {forged} dev lo nodad"));
     let trace = [
         "trace",
         "--drops",

@@ -33,6 +33,6 @@ fn services_and_host_ports_work_on_every_datapath_with_nftables() {
 fn the_expected_sources_are_those_of_a_flannel_node() {
     for mode in [ProxyMode::Iptables, ProxyMode::Nftables] {
         let mut site = Site::on_flannel(Layout::IPV4, mode);
-        Routes::of(&mut site).assert_work(&format!("flannel and {mode:?}"));
+        Routes::of(&mut site).assert_sources(&format!("flannel and {mode:?}"));
     }
 }

@@ -1,11 +1,12 @@
 //! Every way into a Service or hostPort works, and shows the backend the source that flannel does.
 
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
 
 use super::{ECHO_PORT, Site};
-use crate::{Connection, Datapath, Host, Node, Offloads, Protocol};
+use crate::{Connection, Datapath, Host, NIC, Node, Offloads, Protocol};
 
 /// Whom a backend sees.
 enum Source {
@@ -37,12 +38,18 @@ impl Routes {
         Self(families.iter().flat_map(in_family).collect())
     }
 
+    /// Each leads to its backend, which sees the expected source.
     #[track_caller]
-    pub fn assert_work(&self, setting: &str) {
+    pub fn assert_sources(&self, setting: &str) {
+        self.assert_each(setting, |route, protocol| route.open(protocol).map(drop));
+    }
+
+    #[track_caller]
+    fn assert_each(&self, setting: &str, check: fn(&Route, Protocol) -> Result<()>) {
         let mut faults = Vec::new();
         for route in &self.0 {
             for protocol in Protocol::BOTH {
-                if let Err(error) = route.check(protocol) {
+                if let Err(error) = check(route, protocol) {
                     let (from, name, to) = (route.from.name(), route.name, route.to);
                     faults.push(format!("{protocol:?}, {from} to {name} at {to}: {error:#}"));
                 }
@@ -58,7 +65,8 @@ impl Routes {
             site.near.set_offloads(offloads);
             site.far.set_offloads(offloads);
             site.switch_to(datapaths);
-            self.assert_work(&format!("{datapaths:?} and offloads {offloads:?}"));
+            let setting = format!("{datapaths:?} and offloads {offloads:?}");
+            self.assert_each(&setting, Route::carry_traffic);
         }
     }
 }
@@ -135,22 +143,39 @@ impl Route {
         }
     }
 
-    fn check(&self, protocol: Protocol) -> Result<()> {
+    fn open(&self, protocol: Protocol) -> Result<Connection> {
         let connection = Connection::open(protocol, &self.from, self.to).context("connecting")?;
         let seen = connection.seen_as().context("the first request")?.ip();
         let allowed = self.allowed_sources();
         ensure!(allowed.contains(&seen), "seen as {seen}, not {allowed:?}");
+        Ok(connection)
+    }
+
+    /// No IPv6 router cuts fragments smaller, so a sender with a larger MTU than the pods' is told
+    /// to do that itself.
+    fn echo_fragments(&self, flow: &Connection) -> io::Result<()> {
+        let may_be_told = self.to.is_ipv6() && self.from.exists(format!("/sys/class/net/{NIC}"));
+        match flow.echo(9000) {
+            Err(error) if may_be_told && error.raw_os_error() == Some(libc::EMSGSIZE) => {
+                flow.echo(9000)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn carry_traffic(&self, protocol: Protocol) -> Result<()> {
+        let connection = self.open(protocol)?;
         match protocol {
             Protocol::Tcp => {
                 connection.echo(200_000).context("a transfer")?;
                 connection.close().context("closing")
             }
             Protocol::Udp => {
-                connection.echo(9000).context("a fragmented datagram")?;
+                self.echo_fragments(&connection)
+                    .context("a fragmented datagram")?;
                 connection.echo(100).context("a datagram after fragments")?;
                 let fresh = Connection::open(protocol, &self.from, self.to)?;
-                fresh
-                    .echo(9000)
+                self.echo_fragments(&fresh)
                     .context("a flow that starts with fragments")
             }
         }
