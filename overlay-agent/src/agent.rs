@@ -11,6 +11,7 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 
+use crate::apply::fast_path::FastPath;
 use crate::apply::flow_sweep;
 use crate::files::Stored;
 use crate::metrics::Metrics;
@@ -46,6 +47,8 @@ pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -
         env!("CARGO_PKG_VERSION"),
         config.node_name
     );
+    limit_retained_memory();
+    let fast_path = FastPath::new(config.paths.pins.clone());
 
     match source {
         NodeSource::File(path) => {
@@ -75,8 +78,13 @@ pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -
     // Applying blocks on locks, the verifier and nft. On its own thread it delays no probe.
     let (stopped_sender, stopped) = oneshot::channel();
     thread::spawn(move || {
-        let reconcile =
-            reconcile::run(config, Inputs { cluster, path_mtus }, status_sender, passes);
+        let reconcile = reconcile::run(
+            config,
+            fast_path,
+            Inputs { cluster, path_mtus },
+            status_sender,
+            passes,
+        );
         stopped_sender.send(block_on(reconcile).flatten())
     });
     tokio::select! {
@@ -86,6 +94,16 @@ pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -
     }
     tracing::info!("stopping; pod traffic goes on without the agent");
     Ok(())
+}
+
+/// By default glibc keeps what one thread frees from the others, and keeps large buffers for good.
+fn limit_retained_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: these only tune the allocator.
+    unsafe {
+        libc::mallopt(libc::M_ARENA_MAX, 1);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10);
+    }
 }
 
 /// Runs a future on the calling thread.

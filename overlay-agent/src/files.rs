@@ -1,7 +1,7 @@
 //! Files that other processes read while we write them.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -19,7 +19,7 @@ pub enum Durability {
 
 /// Replaces `path` in one step, unless it already holds `content`. True if it wrote.
 pub fn replace(path: &Path, content: &[u8], mode: u32, durability: Durability) -> Result<bool> {
-    if fs::read(path).is_ok_and(|held| held == content) {
+    if holds(path, content).unwrap_or(false) {
         return Ok(false);
     }
     // Hidden, and with an extension that no container runtime loads.
@@ -45,6 +45,22 @@ pub fn replace(path: &Path, content: &[u8], mode: u32, durability: Durability) -
         };
         anyhow::anyhow!("cannot write {}: {error}; {fix}", path.display())
     })?;
+    Ok(true)
+}
+
+fn holds(path: &Path, content: &[u8]) -> io::Result<bool> {
+    let mut file = File::open(path)?;
+    if file.metadata()?.len() != content.len() as u64 {
+        return Ok(false);
+    }
+    let mut buffer = [0; 1 << 15];
+    for chunk in content.chunks(buffer.len()) {
+        let held = &mut buffer[..chunk.len()];
+        file.read_exact(held)?;
+        if held != chunk {
+            return Ok(false);
+        }
+    }
     Ok(true)
 }
 
@@ -82,6 +98,14 @@ pub trait Stored: Serialize + DeserializeOwned {
     const DURABILITY: Durability = Durability::ThisBoot;
 
     fn save(&self, path: &Path) -> Result<bool> {
+        Self::save_encoded(&self.encode()?, path)
+    }
+
+    fn save_encoded(json: &[u8], path: &Path) -> Result<bool> {
+        replace(path, json, 0o644, Self::DURABILITY)
+    }
+
+    fn encode(&self) -> Result<Vec<u8>> {
         #[derive(Serialize)]
         struct Versioned<'a, T> {
             version: u32,
@@ -91,7 +115,7 @@ pub trait Stored: Serialize + DeserializeOwned {
         let (version, content) = (Self::VERSION, self);
         let mut json = serde_json::to_vec(&Versioned { version, content })?;
         json.push(b'\n');
-        replace(path, &json, 0o644, Self::DURABILITY)
+        Ok(json)
     }
 
     /// `None` if the file does not exist.

@@ -106,11 +106,11 @@ async fn remember(path: PathBuf, cluster: watch::Sender<Cluster>) {
     loop {
         let current = Some(changes.borrow_and_update())
             .filter(|cluster| cluster.is_complete() && cluster.nodes.is_current())
-            .map(|cluster| cluster.clone());
+            .map(|cluster| cluster.encode());
         if let Some(current) = current {
             let path = path.clone();
             let save = move || {
-                current.save(&path)?;
+                Cluster::save_encoded(&current?, &path)?;
                 anyhow::Ok(File::open(&path)?.set_modified(SystemTime::now())?)
             };
             let saved = tokio::task::spawn_blocking(save).await;

@@ -1,7 +1,6 @@
 //! The eBPF side: loads the programs, fills the maps, and only then attaches.
 
 use std::collections::BTreeMap;
-use std::sync::LazyLock;
 
 use anyhow::Result;
 use tracing::Level;
@@ -13,7 +12,7 @@ use super::{flow_sweep, map_rows, pod};
 use crate::compile::tables::{MapTables, settings};
 use crate::files;
 use crate::kernel::hooks::{Hook, Role, has_tcx};
-use crate::kernel::loader::{self, Loaded};
+use crate::kernel::loader::{KernelTypes, Loaded};
 use crate::kernel::maps::{self, Flows, SweptAt, Tables};
 use crate::kernel::program_log;
 use crate::kernel::system::boot_id;
@@ -22,8 +21,6 @@ use crate::model::mac::Mac;
 use crate::model::paths::PinDir;
 use crate::model::plan::Local;
 use crate::model::problem::Problem;
-
-static SHRINK_FLAGS: LazyLock<u32> = LazyLock::new(loader::shrink_flags);
 
 const NEWER_KERNEL: &str = "run the agent as root on Linux 5.13 or later, with eBPF allowed";
 
@@ -47,6 +44,7 @@ pub struct InUse {
 
 pub struct FastPath {
     pins: PinDir,
+    types: KernelTypes,
     state: State,
     /// As last attached.
     hooks: Hooks,
@@ -66,6 +64,7 @@ impl FastPath {
     pub fn new(pins: PinDir) -> Self {
         Self {
             pins,
+            types: KernelTypes::read(),
             state: State::NotLoaded,
             hooks: Hooks::new(),
         }
@@ -146,7 +145,7 @@ impl FastPath {
             Some(Datapath::Xdp) => Some(Mac::xdp_signature(&boot_id()?)),
             _ => None,
         };
-        let settings = settings(local, *SHRINK_FLAGS, signature);
+        let settings = settings(local, self.types.shrink_flags, signature);
         let read;
         let held = match held {
             Some(held) => held,
@@ -165,9 +164,9 @@ impl FastPath {
             || missing_pins(&self.pins).is_empty() && self.hooks.iter().all(is_live)
     }
 
-    fn load(&self, local: &Local) -> Result<State> {
+    fn load(&mut self, local: &Local) -> Result<State> {
         let debug_log = tracing::enabled!(target: "overlay_ebpf", Level::DEBUG);
-        let mut loaded = match Loaded::new(&self.pins, debug_log) {
+        let mut loaded = match Loaded::new(&mut self.types, &self.pins, debug_log) {
             Ok(loaded) => loaded,
             Err(error) if Hook::pinned(&self.pins).is_ok_and(|hooks| !hooks.is_empty()) => {
                 anyhow::bail!(Problem::error(

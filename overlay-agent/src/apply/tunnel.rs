@@ -212,7 +212,16 @@ pub async fn apply_tables(
         outcome = outcome.and(netlink.set_neighbour(indexes[&family], address, mac).await);
     }
     for &(subnet, route) in &routes.write {
-        outcome = outcome.and(netlink.add_route(subnet, target(route)).await);
+        let mut written = netlink.add_route(subnet, target(route)).await;
+        // A route replaces only one with the same metric.
+        if let Some(&old) = held
+            .routes
+            .get(&subnet)
+            .filter(|old| written.is_ok() && old.1.metric != route.1.metric)
+        {
+            written = netlink.delete_route(subnet, target(old)).await;
+        }
+        outcome = outcome.and(written);
     }
     for &(subnet, route) in &routes.remove {
         outcome = outcome.and(netlink.delete_route(subnet, target(route)).await);

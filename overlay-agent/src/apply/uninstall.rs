@@ -7,11 +7,13 @@ use rtnetlink::{LinkBridge, LinkUnspec};
 
 use super::{fast_path, firewall, forward_rules, pod, pods, sysctl};
 use crate::agent;
+use crate::compile::tables::PeerRoute;
 use crate::files::{self, Stored};
 use crate::ipam::host_local::HostLocal;
 use crate::ipam::store::Store;
 use crate::kernel::hooks::Hook;
 use crate::kernel::netlink::Netlink;
+use crate::kernel::routes::Target;
 use crate::kernel::system::boot_id;
 use crate::model::footprint::Footprint;
 use crate::model::host::FLANNEL_BRIDGE;
@@ -79,11 +81,23 @@ pub async fn run(paths: &Paths) -> Result<Vec<String>> {
             netlink.delete_link(tunnel).await?;
         }
     }
-    let mut routes = netlink.unreachable_routes().await?;
-    if !hands_back {
-        routes.extend(netlink.marked_routes().await?);
+    for (subnet, target) in netlink.unreachable_routes().await? {
+        netlink.delete_route(subnet, target).await?;
     }
-    for (subnet, target) in routes {
+    for (subnet, target) in netlink.marked_routes().await? {
+        if let (true, Target::Peer(index, route)) = (hands_back, target) {
+            // The earlier network replaces only routes that have no metric.
+            let plain = PeerRoute {
+                metric: None,
+                ..route
+            };
+            if plain == route {
+                continue;
+            }
+            netlink
+                .add_route(subnet, Target::Peer(index, plain))
+                .await?;
+        }
         netlink.delete_route(subnet, target).await?;
     }
     forward_rules::remove()?;

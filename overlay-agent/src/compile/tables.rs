@@ -10,7 +10,7 @@ use crate::model::config::SubnetSource;
 use crate::model::family::Family;
 use crate::model::mac::Mac;
 use crate::model::plan::{End, Local, Peer};
-use crate::model::subnet::Subnet;
+use crate::model::subnet::{Subnet, number};
 
 /// The kernel path, in flannel's shape: a subnet is routed via an address that resolves to the
 /// node's tunnel MAC, which is forwarded to the node's address. A family in a key names the tunnel
@@ -33,6 +33,16 @@ pub struct PeerRoute {
     pub via: IpAddr,
     /// Only where it is below the device's.
     pub mtu: Option<u32>,
+    /// `None` is the default, as on flannel.
+    pub metric: Option<u32>,
+}
+
+/// The kernel keeps IPv4 routes that differ only in their gateway on one list, which it walks to
+/// add another. Beyond this many peers, each route gets a metric that puts it on another list.
+const PEERS_WITH_ONE_METRIC: usize = 500;
+
+fn spread_metric(subnet: Subnet) -> u32 {
+    1 + u32::from((number(subnet.first()) >> subnet.host_bits()) as u16)
 }
 
 impl TunnelTables {
@@ -58,7 +68,9 @@ impl TunnelTables {
                         (Exit::Tunnel(end.underlay()), via)
                     }
                 };
-                routes.push((subnet, (exit, PeerRoute { via, mtu })));
+                let is_crowded = family == Family::V4 && peers.len() > PEERS_WITH_ONE_METRIC;
+                let metric = is_crowded.then(|| spread_metric(subnet));
+                routes.push((subnet, (exit, PeerRoute { via, mtu, metric })));
             }
         }
         // Building a map at once is several times faster than inserting.

@@ -18,6 +18,36 @@ use crate::model::paths::PinDir;
 
 static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/overlay.bpf.o"));
 
+/// What loading needs from the kernel's BTF. Reading that takes more memory than 5,000 Nodes do, so
+/// the agent does it before it lists them.
+pub struct KernelTypes {
+    loader: Option<EbpfLoader<'static>>,
+    /// `BPF_F_ADJ_ROOM_DECAP_L4_UDP`, if the kernel has it. Without it a stripped packet keeps its
+    /// tunnel GSO state, which matters only to a pod that forwards the packet.
+    pub shrink_flags: u32,
+}
+
+impl KernelTypes {
+    pub fn read() -> Self {
+        const DECAP_L4_UDP: u32 = 1 << 10;
+        const NAME: &[u8] = b"\0BPF_F_ADJ_ROOM_DECAP_L4_UDP\0";
+        let loader = Some(loader_without_relocations());
+        let types = fs::read("/sys/kernel/btf/vmlinux").unwrap_or_default();
+        let shrink_flags = memchr::memmem::find(&types, NAME).map_or(0, |_| DECAP_L4_UDP);
+        Self {
+            loader,
+            shrink_flags,
+        }
+    }
+}
+
+/// aya reads the kernel's BTF whether or not it is wanted.
+fn loader_without_relocations() -> EbpfLoader<'static> {
+    let mut loader = EbpfLoader::new();
+    loader.btf(None);
+    loader
+}
+
 /// Programs that the verifier has accepted, bound to the pinned maps.
 pub struct Loaded {
     pub object: Ebpf,
@@ -26,16 +56,17 @@ pub struct Loaded {
 impl Loaded {
     /// Loads the TC programs. Maps that are already pinned keep their contents. Running programs
     /// are not touched, so a failure leaves them forwarding.
-    pub fn new(pins: &PinDir, debug_log: bool) -> Result<Self> {
+    pub fn new(types: &mut KernelTypes, pins: &PinDir, debug_log: bool) -> Result<Self> {
         // Only kernels before 5.11 charge maps to this limit, and a host may refuse to raise it.
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
         ensure_bpffs(pins.root())?;
         ensure_programs_may_load()?;
         let level = if debug_log { u8::MAX } else { 0 };
-        let mut loader = EbpfLoader::new();
-        loader
-            .btf(None)
-            .override_global("AYA_LOG_LEVEL", &level, true);
+        let mut loader = types
+            .loader
+            .take()
+            .unwrap_or_else(loader_without_relocations);
+        loader.override_global("AYA_LOG_LEVEL", &level, true);
         for directory in [pins.tables(), pins.flows()] {
             fs::create_dir_all(&directory)
                 .with_context(|| format!("cannot create {}", directory.display()))?;
@@ -136,13 +167,4 @@ pub fn ensure_bpffs(pin_root: &Path) -> Result<()> {
         "{shown} is not on a BPF file system; mount one there, or change --pin-dir"
     );
     Ok(())
-}
-
-/// `BPF_F_ADJ_ROOM_DECAP_L4_UDP`, if the kernel has it. Without it a stripped packet keeps its
-/// tunnel GSO state, which matters only to a pod that forwards the packet.
-pub fn shrink_flags() -> u32 {
-    const DECAP_L4_UDP: u32 = 1 << 10;
-    const NAME: &[u8] = b"\0BPF_F_ADJ_ROOM_DECAP_L4_UDP\0";
-    let types = fs::read("/sys/kernel/btf/vmlinux").unwrap_or_default();
-    memchr::memmem::find(&types, NAME).map_or(0, |_| DECAP_L4_UDP)
 }

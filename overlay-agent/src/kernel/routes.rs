@@ -177,11 +177,12 @@ fn route_message(destination: Subnet, target: Target) -> Result<RouteMessage> {
     let route = match target {
         Target::Device(index) => route.output_interface(index).scope(RouteScope::Link),
         Target::Gateway(index, via) => route.output_interface(index).gateway(via)?.onlink(),
-        Target::Peer(index, PeerRoute { via, .. }) => {
+        Target::Peer(index, PeerRoute { via, metric, .. }) => {
             let route = route.output_interface(index).gateway(via)?.onlink();
-            match via == destination.first() {
-                true => route,
-                false => route.protocol(OUR_PROTOCOL),
+            match metric {
+                None if via == destination.first() => route,
+                None => route.protocol(OUR_PROTOCOL),
+                Some(metric) => route.protocol(OUR_PROTOCOL).priority(metric),
             }
         }
         Target::Unreachable => route.kind(RouteType::Unreachable).priority(LAST_RESORT),
@@ -216,20 +217,14 @@ pub fn route(message: &RouteMessage) -> Option<(Subnet, Target)> {
     if message.header.table != RouteHeader::RT_TABLE_MAIN {
         return None;
     }
-    let default_metric = family.pick(0, 1024);
+    let metric = Some(metric).filter(|&metric| metric != family.pick(0, 1024));
+    let is_marked = message.header.protocol == OUR_PROTOCOL;
     let target = match (message.header.kind, gateway) {
-        (RouteType::Unreachable, _) if metric == LAST_RESORT => Target::Unreachable,
-        _ if metric != default_metric => return None,
-        (RouteType::Unicast, Some(via))
-            if via == first || message.header.protocol == OUR_PROTOCOL =>
-        {
-            Target::Peer(
-                index?,
-                PeerRoute {
-                    via,
-                    mtu: route_mtu(message),
-                },
-            )
+        (RouteType::Unreachable, _) if metric == Some(LAST_RESORT) => Target::Unreachable,
+        _ if metric.is_some() && !is_marked => return None,
+        (RouteType::Unicast, Some(via)) if via == first || is_marked => {
+            let mtu = route_mtu(message);
+            Target::Peer(index?, PeerRoute { via, mtu, metric })
         }
         (RouteType::Unicast, Some(via)) => Target::Gateway(index?, via),
         (RouteType::Unicast, None) => Target::Device(index?),

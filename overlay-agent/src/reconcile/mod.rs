@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use self::pass::{Reconciler, Scope};
+use crate::apply::fast_path::FastPath;
 use crate::compile::underlay::PathMtus;
 use crate::metrics::PassMetrics;
 use crate::model::cluster::Cluster;
@@ -34,12 +35,13 @@ pub struct Inputs {
 
 pub async fn run(
     config: Config,
+    fast_path: FastPath,
     mut inputs: Inputs,
     published: watch::Sender<Status>,
     metrics: PassMetrics,
 ) -> Result<()> {
     let mut host_changes = changes::subscribe(&changes::EVERYTHING)?;
-    let mut reconciler = Reconciler::new(config)?;
+    let mut reconciler = Reconciler::new(config, fast_path)?;
     // What is due at once, and what can wait for the tick.
     let (mut now, mut soon) = (Some(Scope::Everything), None);
     let (mut next_tick, mut next_audit) = (Instant::now() + TICK, Instant::now());

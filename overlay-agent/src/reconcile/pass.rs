@@ -71,12 +71,12 @@ pub struct Reconciler {
 }
 
 impl Reconciler {
-    pub fn new(config: Config) -> Result<Self> {
+    pub fn new(config: Config, fast_path: FastPath) -> Result<Self> {
         Ok(Self {
             netlink: Netlink::open()?,
             store: Store::new(&config.paths.state),
             firewall: Firewall::default(),
-            fast_path: FastPath::new(config.paths.pins.clone()),
+            fast_path,
             host: Host::default(),
             ways: Ways::new(),
             applied: None,
