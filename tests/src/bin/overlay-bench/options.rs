@@ -27,7 +27,7 @@ pub struct Options {
     #[arg(long, default_value_t = 9, value_parser = value_parser!(u16).range(1..=100))]
     pub rounds: u16,
     /// The length of one sample
-    #[arg(long, default_value_t = 120, value_parser = value_parser!(u32).range(10..=5000))]
+    #[arg(long, default_value_t = 100, value_parser = value_parser!(u32).range(10..=5000))]
     pub millis: u32,
     /// The length of one run of iperf3 or sockperf
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u8).range(1..=60))]
