@@ -72,13 +72,17 @@ impl ControlPlane {
 
     /// Starts these controllers, such as `node-ipam-controller`, which gives each Node a /24.
     pub fn start_controllers(&mut self, controllers: &[&str]) {
+        let pod_networks = match self.service_networks {
+            SERVICE_NETWORK => POD_NETWORK.to_owned(),
+            _ => Family::BOTH.map(Family::pod_network).join(","),
+        };
         let mut command = self.host.command("kube-controller-manager");
         command
             .args(["--kubeconfig", ADMIN_KUBECONFIG])
             .args(["--controllers", &controllers.join(",")])
             .args(["--leader-elect=false", "--secure-port=0"])
-            .args(["--allocate-node-cidrs", "--cluster-cidr", POD_NETWORK])
-            .args(["--service-cluster-ip-range", SERVICE_NETWORK])
+            .args(["--allocate-node-cidrs", "--cluster-cidr", &pod_networks])
+            .args(["--service-cluster-ip-range", self.service_networks])
             .args(["--service-account-private-key-file", KEY])
             .args(["--root-ca-file", CERTIFICATE])
             .arg(format!("--flex-volume-plugin-dir={DIRECTORY}/volumes"));

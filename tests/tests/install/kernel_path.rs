@@ -6,18 +6,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use overlay_tests::{
-    Connection, ControlPlane, Datapath, EchoServer, Fabric, Host, Node, NodeSpec, PodSpec,
-    Protocol, ping, transfer, wait_for, wait_until,
+    Connection, ControlPlane, Datapath, EchoServer, Fabric, Host, Node, NodeSpec, NumberedStream,
+    PodSpec, Protocol, ping, transfer, wait_for, wait_until,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, ECHO_PORT, TIMEOUT, Workload};
+use crate::cluster::{Cluster, ECHO_PORT, RealNode, RealPod, TIMEOUT, Workload};
 use crate::traffic::{Pods, assert_fast_path, assert_kernel_path, connects};
 
 const OPT_OUT: &str = "overlay.internal/datapath";
-/// The promise is two seconds; the rest is for a loaded machine.
-const POLICY_DELAY: Duration = Duration::from_secs(6);
+const POLICY_DELAY: Duration = Duration::from_secs(2);
+/// A loaded machine may stall an agent for longer than that, but not every time.
+const POLICY_ATTEMPTS: usize = 3;
 
 #[derive(Debug, Deserialize)]
 struct PodRow {
@@ -88,14 +89,18 @@ pub fn assert_policy_reaches_netfilter(cluster: &Cluster, pods: &Pods) {
         transfer(client, pod.at(ECHO_PORT), 1000).expect("without a policy, the rule is skipped");
     }
 
-    cluster.plane.create(&network_policy("default"));
-    let created = Instant::now();
+    let is_prompt = (0..POLICY_ATTEMPTS).any(|attempt| {
+        if attempt > 0 {
+            withdraw_policy(cluster, pods);
+        }
+        let delay = time_until_denied(cluster, client, targets);
+        cluster.passed(&format!(
+            "running pods were denied {delay:.0?} after the policy"
+        ));
+        delay < POLICY_DELAY
+    });
+    assert!(is_prompt);
     let reasons = targets.map(|(node, pod)| wait_for_path(node, pod, "kernel"));
-    let delay = created.elapsed();
-    cluster.passed(&format!(
-        "running pods took the kernel path {delay:.0?} after the policy"
-    ));
-    assert!(delay < POLICY_DELAY);
     assert!(
         reasons.iter().all(|reason| reason.contains("policy")),
         "{reasons:?}"
@@ -110,13 +115,46 @@ pub fn assert_policy_reaches_netfilter(cluster: &Cluster, pods: &Pods) {
     }
     transfer(neighbour, server.at(ECHO_PORT), 1_000_000).expect("what no rule denies passes");
 
-    cluster.plane.delete("networkpolicy/guard");
-    for (node, pod) in targets {
+    withdraw_policy(cluster, pods);
+    for node in [alder, birch] {
         node.sh("nft delete table ip enforcer");
+    }
+    assert_fast_path(alder, client, server);
+}
+
+/// Creates the policy under traffic, and returns how much longer a packet still got through.
+fn time_until_denied(
+    cluster: &Cluster,
+    from: &Host,
+    targets: [(&RealNode, &RealPod); 2],
+) -> Duration {
+    let streams = targets.map(|(_, pod)| (NumberedStream::start(from, pod), Instant::now()));
+    cluster.plane.create(&network_policy("default"));
+    let created = Instant::now();
+    for (node, pod) in targets {
+        wait_for_path(node, pod, "kernel");
+        let before = denied_packets(node);
+        wait_until("a denial", TIMEOUT, || denied_packets(node) > before);
+    }
+    let delays = streams.map(|(stream, began)| {
+        let report = stream.finish();
+        // One packet leaves each millisecond, and all after the first denial are lost.
+        let passed = report.sent - report.lost.len() as u32;
+        (began + Duration::from_millis(passed.into())).saturating_duration_since(created)
+    });
+    delays[0].max(delays[1])
+}
+
+fn withdraw_policy(cluster: &Cluster, pods: &Pods) {
+    let [alder, birch] = &cluster.nodes;
+    cluster.plane.delete("networkpolicy/guard");
+    for (node, pod) in [
+        (alder, &pods.client),
+        (alder, &pods.neighbour),
+        (birch, &pods.server),
+    ] {
         wait_for_path(node, pod, "fast");
     }
-    wait_for_path(alder, client, "fast");
-    assert_fast_path(alder, client, server);
 }
 
 pub fn assert_annotations_opt_out(cluster: &Cluster, pods: &Pods) {

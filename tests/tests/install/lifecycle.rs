@@ -1,7 +1,7 @@
 //! From NotReady nodes to a working cluster and back, as docs/install.md tells it. A cluster is
 //! slow to start, so each test takes one through all of its life.
 
-use overlay_tests::{Datapath, NumberedStream, POD_NETWORK, ProxyMode, VXLAN_DEVICE};
+use overlay_tests::{Datapath, NumberedStream, POD_NETWORK, ProxyMode, Stack, VXLAN_DEVICE};
 use serde_json::{Value, json};
 
 use crate::artifacts::{NAMESPACE, deploy, fixture};
@@ -15,7 +15,7 @@ use crate::traffic::Pods;
 
 #[test]
 fn the_manifest_installs_upgrades_and_uninstalls_under_iptables_kube_proxy() {
-    let mut cluster = Cluster::start();
+    let mut cluster = Cluster::start(Stack::IPV4);
     cluster.start_kube_proxy(ProxyMode::Iptables);
     cluster.import_image(&fixture("next-image.tar"));
     cluster.plane.create(&kubeadm_config(POD_NETWORK));
@@ -78,7 +78,7 @@ fn the_manifest_installs_upgrades_and_uninstalls_under_iptables_kube_proxy() {
 
 #[test]
 fn the_chart_installs_yields_to_policy_upgrades_and_uninstalls_under_nftables_kube_proxy() {
-    let mut cluster = Cluster::start();
+    let mut cluster = Cluster::start(Stack::DUAL);
     let before = footprints(&cluster);
     cluster.passed("the nodes are NotReady");
 
@@ -94,6 +94,7 @@ fn the_chart_installs_yields_to_policy_upgrades_and_uninstalls_under_nftables_ku
     cluster.start_kube_proxy(ProxyMode::Nftables);
     let pods = Pods::start(&cluster);
     let services = pods.assert_all_traffic(&cluster);
+    pods.assert_ipv6_traffic(&cluster);
     cluster.passed("all traffic passes");
 
     kernel_path::assert_policy_reaches_netfilter(&cluster, &pods);

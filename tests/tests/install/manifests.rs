@@ -57,7 +57,7 @@ fn the_charts_values_reach_the_daemonset() {
     let rendered = render(
         "--namespace overlay-system --set image.repository=mine/overlay,image.tag=7 \
          --set 'podNetwork={10.1.0.0/16,10.2.0.0/16},extraArgs={--mtu=9000}' \
-         --set subnetSource=allocate,iface=bond0,port=4789 --set-json vni=16000000 \
+         --set subnetSource=allocate,iface=bond0,port=4789,directRouting=true --set-json vni=16000000 \
          --set cniBinDir=/data/cni,stateDir=/data/overlay/,http.host=::,http.port=9000",
     );
     for line in [
@@ -65,6 +65,8 @@ fn the_charts_values_reach_the_daemonset() {
         r#"value: "10.1.0.0/16,10.2.0.0/16""#,
         "- --mtu=9000",
         "- name: OVERLAY_SUBNET_SOURCE",
+        "- name: OVERLAY_DIRECT_ROUTING",
+        r#"value: "true""#,
         r#"value: "bond0""#,
         r#"value: "4789""#,
         r#"value: "16000000""#,

@@ -4,8 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use overlay_tests::{
-    Connection, EchoServer, Host, Node, Protocol, VXLAN_DEVICE, assert_mesh, assert_reaches,
-    seen_as, transfer, wait_for,
+    Connection, EchoServer, Family, Host, Node, Protocol, VXLAN_DEVICE, assert_mesh,
+    assert_reaches, seen_as, transfer, wait_for,
 };
 use serde_json::json;
 
@@ -84,6 +84,19 @@ impl Pods {
         assert_eq!(assert_echoes(visitor, birch.at(HOST_PORT)), visitor.address);
         assert_echoes(client, birch.at(HOST_PORT));
         [across.cluster_address, beside.cluster_address]
+    }
+
+    /// The `families` suite has the rest; this shows that the container's rights and image suffice.
+    pub fn assert_ipv6_traffic(&self, cluster: &Cluster) {
+        let [client, neighbour, server] =
+            [&self.client, &self.neighbour, &self.server].map(|pod| &pod.by_address[1]);
+        assert!(client.address.is_ipv6());
+        assert_mesh(&[client, neighbour, server]);
+        let alder = cluster.nodes[0].using(Family::V6);
+        let echo = EchoServer::start(server, 0);
+        assert_echoes(&alder, echo.address);
+        let outside = EchoServer::start(&cluster.outside_over_ipv6(), 0);
+        assert_eq!(assert_echoes(client, outside.address), alder.address);
     }
 }
 

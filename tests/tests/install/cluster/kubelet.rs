@@ -27,6 +27,7 @@ impl RealNode {
              tr -d - < /proc/sys/kernel/random/uuid > /etc/machine-id
              touch /etc/resolv.conf
              mount --make-rshared /");
+        let addresses = Vec::from_iter(node.spec.addresses().iter().map(IpAddr::to_string));
         let mut command = node.command("unshare");
         command
             .args(["--pid", "--mount", "--ipc", "--cgroup", "--kill-child"])
@@ -39,7 +40,7 @@ impl RealNode {
             ])
             .args(["--kubeconfig", plane.install_admin_kubeconfig(&node)])
             .arg("--config=/run/node/kubelet.yaml")
-            .arg(format!("--node-ip={}", node.address));
+            .arg(format!("--node-ip={}", addresses.join(",")));
         cgroups.adopt(&mut command);
         Self {
             init: Daemon::spawn(

@@ -7,7 +7,9 @@ mod workload;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use overlay_tests::{ControlPlane, Daemon, Fabric, Host, KubeProxy, NodeSpec, ProxyMode};
+use overlay_tests::{
+    ControlPlane, Daemon, Fabric, Family, Host, KubeProxy, NodeSpec, ProxyMode, Stack,
+};
 
 pub use self::kubelet::RealNode;
 pub use self::workload::{ECHO_PORT, HOST_PORT, RealPod, Workload};
@@ -38,11 +40,11 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn start() -> Self {
+    pub fn start(stack: Stack) -> Self {
         let started = Instant::now();
         let fabric = Fabric::new();
-        let [alder, birch] =
-            [NodeSpec::alder(), NodeSpec::birch()].map(|spec| fabric.add_node(&spec));
+        let [alder, birch] = [NodeSpec::alder(), NodeSpec::birch()]
+            .map(|spec| fabric.add_node(&spec.with_stack(stack)));
         // The lab's links lead outside the directory, where a container cannot follow.
         alder.sh("cd /opt/cni/bin; for name in *; do cp --remove-destination $(readlink $name) $name; done");
         birch.sh("umount /sys/fs/bpf; rm /opt/cni/bin/*; chown 1000 /opt/cni/bin");
@@ -54,7 +56,10 @@ impl Cluster {
         fabric.write("/run/hosts", &hosts);
         fabric.sh("mount --bind /run/hosts /etc/hosts");
 
-        let mut plane = ControlPlane::start(&fabric);
+        let mut plane = match stack {
+            Stack::IPV4 => ControlPlane::start(&fabric),
+            _ => ControlPlane::start_dual_stack(&fabric),
+        };
         plane.start_controllers(&CONTROLLERS);
         let mut scheduler = fabric.command("kube-scheduler");
         scheduler
@@ -91,6 +96,10 @@ impl Cluster {
     pub fn start_kube_proxy(&mut self, mode: ProxyMode) {
         let spawn = |node: &RealNode| KubeProxy::spawn(&self.plane, node, mode);
         self.proxies = self.nodes.iter().map(spawn).collect();
+    }
+
+    pub fn outside_over_ipv6(&self) -> Host {
+        self.fabric.twin(Family::V6)
     }
 
     pub fn helm(&self, arguments: &str) {

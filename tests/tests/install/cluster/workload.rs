@@ -53,6 +53,8 @@ impl<'a> Workload<'a> {
 pub struct RealPod {
     _echo: EchoServer,
     host: Host,
+    /// The pod by each of its addresses, in the order of its status.
+    pub by_address: Vec<Host>,
 }
 
 impl RealPod {
@@ -83,10 +85,14 @@ impl Cluster {
         self.wait(&["--for=condition=Ready", "pods", "--all"]);
         workloads.map(|Workload(pod, node)| {
             let name = pod["metadata"]["name"].as_str().expect("a pod has a name");
-            let address = self.plane.get(&format!("pod/{name}"))["status"]["podIP"].take();
-            let host = node.pod_network(name, serde_json::from_value(address).expect("a pod IP"));
+            let listed = "--output=jsonpath={.status.podIPs[*].ip}";
+            let listed = self.plane.kubectl(&["get", "pod", name, listed]);
+            let addresses =
+                Vec::from_iter(listed.split(' ').map(|ip| ip.parse().expect("a pod IP")));
+            let host = node.pod_network(name, addresses[0]);
             RealPod {
                 _echo: EchoServer::start(&host, ECHO_PORT),
+                by_address: addresses.iter().map(|&ip| host.with_address(ip)).collect(),
                 host,
             }
         })
