@@ -6,6 +6,7 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
+use overlay_tests::checks::PATIENCE;
 use overlay_tests::{
     Capture, Connection, ControlPlane, Daemon, EchoServer, Fabric, Flannel, KubeProxy, NIC,
     Namespace, Node, NodeSpec, NumberedStream, Offloads, PodSpec, Protocol, ProxyMode,
@@ -71,9 +72,7 @@ fn a_dropped_pod_takes_its_veth_along() {
     let fabric = Fabric::new();
     let [alder] = flannel_nodes(&fabric, [NodeSpec::alder()]);
     let device = format!("/sys/class/net/{}", alder.add_pod("pa").host_device());
-    wait_until("the veth to go", Duration::from_secs(20), || {
-        !alder.exists(&device)
-    });
+    wait_until("the veth to go", PATIENCE, || !alder.exists(&device));
 }
 
 #[test]
@@ -105,7 +104,7 @@ fn a_numbered_stream_reports_exactly_the_packets_that_were_dropped() {
         NumberedStream::start(&visitor, &alder),
         NumberedStream::start(&alder, &visitor),
     ];
-    wait_until("some packets", Duration::from_secs(10), || {
+    wait_until("some packets", PATIENCE, || {
         let counters = alder.device_counters(NIC);
         counters.rx_packets.min(counters.tx_packets) > 100
     });
@@ -134,11 +133,21 @@ fn a_capture_sees_real_checksums_only_with_offloads_off() {
     assert_eq!(wire.fields("icmp", &["vxlan.vni"]), [["1"]]);
 }
 
+/// One test, since starting the API server costs more than all else in it.
 #[test]
-fn kube_proxy_serves_cluster_ips_and_node_ports_in_both_modes() {
+fn a_control_plane_drives_kube_proxy_and_allocates_ranges() {
     let fabric = Fabric::new();
-    let plane = ControlPlane::start(&fabric);
-    let nodes = flannel_nodes(&fabric, [NodeSpec::alder(), NodeSpec::birch()]);
+    let mut plane = ControlPlane::start(&fabric);
+    kube_proxy_serves_cluster_ips_and_node_ports_in_both_modes(&fabric, &plane);
+    plane.kubectl(&["delete", "nodes", "--all"]);
+    ranges_are_allocated_and_objects_outlast_a_restart(&mut plane);
+}
+
+fn kube_proxy_serves_cluster_ips_and_node_ports_in_both_modes(
+    fabric: &Fabric,
+    plane: &ControlPlane,
+) {
+    let nodes = flannel_nodes(fabric, [NodeSpec::alder(), NodeSpec::birch()]);
     let visitor = fabric.add_visitor();
     let mut proxies = [
         (&nodes[0], ProxyMode::Iptables),
@@ -146,7 +155,7 @@ fn kube_proxy_serves_cluster_ips_and_node_ports_in_both_modes() {
     ]
     .map(|(node, mode)| {
         plane.create(&node.spec.to_json());
-        KubeProxy::spawn(&plane, node, mode)
+        KubeProxy::spawn(plane, node, mode)
     });
     let backend = nodes[1].add_pod("backend");
     let _server = EchoServer::start(&backend, 8080);
@@ -166,15 +175,12 @@ fn kube_proxy_serves_cluster_ips_and_node_ports_in_both_modes() {
     }
 }
 
-#[test]
-fn the_control_plane_allocates_ranges_and_keeps_objects_over_a_restart() {
-    let fabric = Fabric::new();
-    let mut plane = ControlPlane::start(&fabric);
+fn ranges_are_allocated_and_objects_outlast_a_restart(plane: &mut ControlPlane) {
     plane.start_controllers(&["node-ipam-controller"]);
     let mut alder = NodeSpec::alder();
     alder.pod_cidrs.clear();
     plane.create(&alder.to_json());
-    wait_until("a pod range", Duration::from_secs(60), || {
+    wait_until("a pod range", PATIENCE, || {
         plane.get("node/alder")["spec"]["podCIDR"] == "10.71.0.0/24"
     });
     plane.set_node_address("alder", [192, 0, 2, 42].into());

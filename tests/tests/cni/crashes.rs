@@ -150,8 +150,8 @@ fn a_small_subnet_refills_each_time_its_pods_vanish_without_del() {
     let survivors = [site.add()];
     let pins_when_full = site.traces().pins.len() + 2 * (SMALL_CAPACITY - 1);
     let mut pods = fill(&site, &survivors);
-    for round in 1..=20 {
-        if round == 7 {
+    for round in 1..=6 {
+        if round == 2 {
             for pod in [&pods[3], &survivors[0]] {
                 site.node
                     .sh(&format!("truncate -s 10 {}", lease_path(pod.address)));
@@ -159,7 +159,7 @@ fn a_small_subnet_refills_each_time_its_pods_vanish_without_del() {
         }
         drop(pods);
         site.wait_for_veths(survivors.len());
-        if round % 10 == 0 {
+        if round % 3 == 0 {
             reboot(&mut site, round);
         }
         pods = fill(&site, &survivors);

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
-use std::time::Duration;
 
 use aya::Pod;
 use aya::maps::{HashMap, Map, MapData};
@@ -10,13 +9,13 @@ use ipnetwork::IpNetwork;
 use overlay_common::abi::TABLES_VERSION;
 use overlay_common::address::{Address, Ipv4, Ipv6};
 use overlay_common::tables;
+pub use overlay_tests::checks::PATIENCE;
 use overlay_tests::{
     Agent, CniError, Datapath, Fabric, Family, Host, NIC, Node, NodeSpec, PluginCall, PodSpec,
     Sandbox, Verb, wait_until,
 };
 use serde_json::{Value, json};
 
-pub const PATIENCE: Duration = Duration::from_secs(60);
 pub const LINK_PINS: &str = "/sys/fs/bpf/overlay/links";
 pub const GATEWAY: IpAddr = IpAddr::V4(Ipv4Addr::new(10, 71, 1, 1));
 /// The pods that [`Site::small`] has room for.

@@ -205,6 +205,7 @@ fn feed_the_nic(rig: &Rig, hook: Hook, must_see: &[Outcome]) {
             (birch, Way::OnLink),
             (congested, Way::Routed),
             (stranger, Way::OnLink),
+            (birch, Way::Routed),
         ] {
             frames.extend(from(way).map(|packet| tunnel.frame(&packet)));
         }

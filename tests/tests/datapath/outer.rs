@@ -2,12 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::io::Write;
-use std::time::Duration;
 
 use etherparse::EtherType;
 use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;
 use overlay_common::outcome::Outcome::Encap;
+use overlay_tests::checks::PATIENCE;
 use overlay_tests::{Family, wait_until};
 use socket2::{Domain, SockAddr, SockAddrStorage, Socket, Type};
 
@@ -82,8 +82,7 @@ fn a_vlan_tag_from_a_pod_does_not_reach_the_wire() {
         let ((), counted) = rig.counters.during(|| {
             let before = rig.counters.packets();
             (&socket).write_all(&frame).expect("the frame is sent");
-            let patience = Duration::from_secs(10);
-            wait_until("the frame to be counted", patience, || {
+            wait_until("the frame to be counted", PATIENCE, || {
                 rig.counters.packets() > before
             });
         });

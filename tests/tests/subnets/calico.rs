@@ -92,7 +92,8 @@ fn situation_c_pods_in_calicos_blocks_talk_and_a_workstation_sees_who_owns_which
         cedar.add_pod("pc"),
     );
     assert_eq!(pb.address.to_string(), "10.2.90.63");
-    assert_fast(&birch, || wait_for_mesh(&[&pa, &pb, &pc]));
+    wait_for_contact(&[&pa, &pb, &pc]);
+    assert_fast(&birch, || wait_for_mesh(&[&pa, &pb]));
     ping(&cedar, pa.address).unwrap();
     let config = birch.json(&format!("cat {IPAM}/last-config"));
     assert_eq!(

@@ -3,10 +3,11 @@
 use overlay_tests::{Connection, EchoServer, Fabric, NIC, NodeSpec, POD_NETWORK, Protocol, ping};
 use serde_json::{Value, json};
 
+use crate::cluster::Cluster;
 use crate::footprint::Footprint;
 use crate::node_list::{
-    FLANNEL, NO_EBPF, annotated, flannel_annotations, flannel_node, spawn_on_file, standard_specs,
-    start_on_file,
+    FLANNEL, NO_EBPF, annotated, flannel_annotations, flannel_node, list, spawn_on_file,
+    standard_specs, start_on_file,
 };
 use crate::observe::{
     report, routed_subnets, wait_for_contact, wait_for_mesh, wait_for_problem, wait_for_routes,
@@ -56,22 +57,30 @@ fn a3_a_subnet_over_the_underlay_is_refused_before_anything_changes() {
 
 #[test]
 fn a3_a_subnet_over_a_younger_nodes_address_is_refused_behind_a_router_too() {
-    let fabric = Fabric::new();
-    let cedar = fabric.add_node(&NodeSpec::cedar());
-    let birch = NodeSpec::new("birch", "192.0.2.200", "192.0.2.0/25");
-    let mut objects = [birch, NodeSpec::alder(), NodeSpec::cedar()].map(|spec| spec.to_json());
-    for (day, object) in (1..).zip(&mut objects) {
-        object["metadata"]["creationTimestamp"] = format!("2026-01-0{day}T00:00:00Z").into();
-    }
-    let _agent = start_on_file(&cedar, &objects, &[NO_EBPF]);
-    assert_eq!(routed_subnets(&cedar), ["10.71.1.0/24"]);
-    wait_for_problem(
-        &cedar,
-        "SubnetOverlapsHost",
-        Some("birch"),
-        &["192.0.2.11", "alder"],
-    );
-    ping(&cedar, fabric.add_visitor().address).unwrap();
+    let cluster = Cluster::borrow();
+    // Of Nodes that were made in the same second, the first by name counts as the older.
+    let others = [
+        NodeSpec::new("birch", "192.0.2.200", "192.0.2.0/25"),
+        NodeSpec::new("willow", "192.0.2.11", "10.71.1.0/24"),
+    ];
+    cluster
+        .plane
+        .create(&list(others.map(|spec| spec.to_json())));
+    let [cedar] = cluster.register([NodeSpec::cedar()]);
+    let assert_refused = || {
+        assert_eq!(routed_subnets(&cedar), ["10.71.1.0/24"]);
+        let words = ["192.0.2.11", "willow"];
+        wait_for_problem(&cedar, "SubnetOverlapsHost", Some("birch"), &words);
+        ping(&cedar, cluster.fabric.address).unwrap();
+    };
+    let agent = cluster.start_agents([&cedar], &[NO_EBPF]);
+    assert_refused();
+    drop(agent);
+
+    // A file does not tell whether birch has pods, so it takes a pod network to show who is wrong.
+    let flags = [NO_EBPF, "--pod-network", POD_NETWORK];
+    let _agent = start_on_file(&cedar, &cluster.items("nodes"), &flags);
+    assert_refused();
 }
 
 #[test]

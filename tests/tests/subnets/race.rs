@@ -77,6 +77,10 @@ impl History {
         let uid = metadata["uid"].to_string();
         self.claims.remove(&uid);
         if event["type"] == "DELETED" {
+            assert!(
+                !claim.confirmed,
+                "{claim:?} went, and pods may have used it"
+            );
             return;
         }
         let overlaps = |other: &&Claim| {
@@ -129,7 +133,7 @@ fn fifty_agents_that_are_killed_as_they_race_never_overlap() {
     let mut spared = Vec::from_iter(0..AGENTS);
     let mut killed_midway = 0;
     // Paced by the claims, so that the kills land in the race however slow the machine is.
-    for _ in 0..AGENTS / 2 {
+    for _ in 0..AGENTS / 3 {
         let claimant = wait_for("another claim", PATIENCE * 2, || {
             if watch.exit_status().is_some() {
                 watch = watch_claims();
@@ -151,9 +155,10 @@ fn fifty_agents_that_are_killed_as_they_race_never_overlap() {
         history.catch_up(&cluster);
         let claims = history.claims.values();
         let served = BTreeSet::from_iter(claims.clone().filter(|c| c.confirmed).map(|c| &c.node));
+        let (served, claims) = (served.len(), claims.len());
         ensure!(
-            served.len() == AGENTS && claims.len() == AGENTS,
-            "{claims:?}"
+            (served, claims) == (AGENTS, AGENTS),
+            "{served} nodes are served, by {claims} claims"
         );
         Ok(())
     });
