@@ -69,10 +69,12 @@ pub fn wait_for_fast_path(member: &Member, other: &Host) {
 
 /// Polls `attempt`, prints how long that took, and fails if it was far too long.
 #[track_caller]
-pub fn timed(what: &str, attempt: impl FnMut() -> Result<()>) {
+pub fn timed(what: &str, attempt: impl FnMut() -> Result<()>) -> Duration {
     let start = Instant::now();
     wait_for(what, REPAIR_LIMIT, attempt);
-    println!("{what}: {} ms", start.elapsed().as_millis());
+    let taken = start.elapsed();
+    println!("{what}: {} ms", taken.as_millis());
+    taken
 }
 
 pub fn repairs(agent: &Agent) -> Vec<String> {

@@ -55,7 +55,7 @@ pub const SETTINGS: &[Damage] = &[
     ("the nftables ruleset", "nft flush ruleset"),
     (
         "an nftables chain",
-        "nft flush chain inet overlay check_sender",
+        "nft flush chain inet overlay check_sender_v4",
     ),
     ("an nftables set", "nft flush set inet overlay nodes_v4"),
     ("forwarding", "echo 0 >/proc/sys/net/ipv4/ip_forward"),
@@ -83,6 +83,32 @@ pub const SETTINGS: &[Damage] = &[
     ),
 ];
 
+/// For a dual-stack node.
+pub const IPV6: &[Damage] = &[
+    ("a peer's IPv6 route", "ip -6 route del fd71:0:0:2::/64"),
+    (
+        "a pod's IPv6 routes",
+        "ip -6 route flush dev $POD root fd71::/48",
+    ),
+    (
+        "IPv6 neighbours",
+        "ip -6 neighbour flush dev flannel-v6.1 nud permanent",
+    ),
+    (
+        "the IPv6 tunnel's address",
+        "ip -6 address flush dev flannel-v6.1 scope global",
+    ),
+    ("a deleted IPv6 tunnel", "ip link del flannel-v6.1"),
+    (
+        "a flapped dual-stack veth",
+        "ip link set $POD down; ip link set $POD up",
+    ),
+    (
+        "IPv6 forwarding",
+        "echo 0 >/proc/sys/net/ipv6/conf/all/forwarding",
+    ),
+];
+
 pub const EBPF: &[Damage] = &[
     ("the links' pins", "rm /sys/fs/bpf/overlay/links/*"),
     (
@@ -104,15 +130,18 @@ pub const EBPF: &[Damage] = &[
 /// All that the agent sets up, without what may differ once it is made again.
 pub const SETUP: &str = r"
     ip -4 route | sort
-    ip -4 neighbour show nud permanent
+    ip -6 route show root fd71::/48 | sort
+    ip neighbour show nud permanent | sort
     bridge fdb show dev flannel.1
     ip -br -4 address | sort
+    ip -br -6 address show scope global | sort
     for device in flannel.1 $POD; do
         cat /sys/class/net/$device/address /sys/class/net/$device/mtu
         cat /proc/sys/net/ipv4/conf/$device/forwarding
     done
     nft -s list ruleset
     cat /proc/sys/net/ipv4/ip_forward /proc/sys/net/netfilter/nf_conntrack_tcp_be_liberal
+    cat /proc/sys/net/ipv6/conf/all/forwarding
     cat /etc/cni/net.d/* /var/lib/overlay/pod-setup.json
     ls /opt/cni/bin
     find /sys/fs/bpf -path '*/overlay/*' -type f | tr -d 0-9 | sort";

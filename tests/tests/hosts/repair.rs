@@ -6,39 +6,49 @@ use std::time::Duration;
 use anyhow::ensure;
 use overlay_tests::Datapath::{Kernel, Tc, Xdp};
 use overlay_tests::{
-    Connection, Datapath, EchoServer, NIC, Network, NodeSpec, Protocol, assert_mesh, ping, wait_for,
+    Connection, Datapath, EchoServer, Family, NIC, Network, NodeSpec, Protocol, Stack, assert_mesh,
+    ping, wait_for,
 };
 
 use crate::checks::{
     PATIENCE, assert_carries, exchange, repairs, side_by_side, timed, wait_for_exchange,
 };
-use crate::damage::{self, DEVICES, Damage, EBPF, ROUTING, SETTINGS, SETUP};
+use crate::damage::{self, DEVICES, Damage, EBPF, IPV6, ROUTING, SETTINGS, SETUP};
+
+const PROMISE: Duration = Duration::from_secs(2);
 
 /// Every damage is tried even if one fails, so that a run shows all that is not repaired.
-fn repairs_each(datapath: Datapath, damages: &[Damage]) {
-    let mut failed = Vec::new();
-    let mut network = Network::start([datapath, Kernel]);
+fn repairs_each(stack: Stack, datapath: Datapath, damages: &[Damage]) {
+    let (mut failed, mut times) = (Vec::new(), Vec::new());
+    let start = || Network::start_with([stack; 2], [datapath, Kernel], &[]);
+    let mut network = start();
     for damage in damages {
         let outcome = thread::scope(|scope| {
             let attempt = || assert_repaired(&network, datapath, damage);
             scope.spawn(attempt).join()
         });
-        if outcome.is_err() {
-            failed.push(damage.0);
-            network = Network::start([datapath, Kernel]);
+        match outcome {
+            Ok(taken) => times.push(taken),
+            Err(_) => {
+                failed.push(damage.0);
+                network = start();
+            }
         }
     }
     assert!(failed.is_empty(), "not repaired: {failed:?}");
+    // A busy machine may hold up a few repairs, but not most.
+    times.sort();
+    assert!(times[(times.len() - 1) / 2] < PROMISE, "{times:?}");
     let [alder, birch] = &network.members;
     assert_mesh(&[&alder.node.add_pod("new"), &birch.pod]);
 }
 
-fn assert_repaired(network: &Network<2>, datapath: Datapath, (what, script): &Damage) {
+fn assert_repaired(network: &Network<2>, datapath: Datapath, (what, script): &Damage) -> Duration {
     let [alder, birch] = &network.members;
     let run = |script| damage::run(alder, script);
     let (whole, reported) = (run(SETUP).unwrap(), repairs(&alder.agent).len());
     run(script).unwrap();
-    timed(&format!("{datapath}: {what}"), || {
+    let taken = timed(&format!("{datapath}: {what}"), || {
         ensure!(
             repairs(&alder.agent).len() > reported,
             "no repair is logged"
@@ -47,31 +57,47 @@ fn assert_repaired(network: &Network<2>, datapath: Datapath, (what, script): &Da
     });
     wait_for(what, PATIENCE, || {
         let now = run(SETUP)?;
-        ensure!(now == whole, "it was\n{whole}\nand is\n{now}");
+        let [gone, new] = [(&whole, &now), (&now, &whole)].map(|(one, other)| {
+            let is_unmatched = |line: &&str| other.lines().all(|kept| kept != *line);
+            one.lines().filter(is_unmatched).collect::<Vec<_>>()
+        });
+        ensure!(now == whole, "it lost {gone:#?} and gained {new:#?}");
         Ok(())
     });
     assert_carries(alder, birch, datapath);
+    if alder.node.spec.pod_cidr_in(Family::V6).is_some() {
+        let [near, far] = [alder, birch].map(|member| member.pod.using(Family::V6));
+        for length in [64, 3000] {
+            wait_for_exchange(&near, &far, length);
+        }
+    }
+    taken
+}
+
+#[test]
+fn u7_what_ipv6_needs_is_put_back() {
+    repairs_each(Stack::DUAL, Tc, IPV6);
 }
 
 #[test]
 fn u7_routes_and_neighbours_are_put_back() {
-    repairs_each(Tc, ROUTING);
+    repairs_each(Stack::IPV4, Tc, ROUTING);
 }
 
 #[test]
 fn u8_devices_are_put_back() {
-    repairs_each(Tc, DEVICES);
+    repairs_each(Stack::IPV4, Tc, DEVICES);
 }
 
 #[test]
 fn rules_sysctls_and_cni_files_are_put_back() {
-    repairs_each(Kernel, SETTINGS);
+    repairs_each(Stack::IPV4, Kernel, SETTINGS);
 }
 
 #[test]
 fn p7_pins_and_attachments_are_put_back() {
-    repairs_each(Tc, EBPF);
-    repairs_each(Xdp, &EBPF[..2]);
+    repairs_each(Stack::IPV4, Tc, EBPF);
+    repairs_each(Stack::IPV4, Xdp, &EBPF[..2]);
 }
 
 #[test]

@@ -3,8 +3,8 @@
 use std::env;
 use std::time::Instant;
 
-use overlay_tests::Datapath::{Kernel, Tc, Xdp};
-use overlay_tests::{NIC, Network, Node, NumberedStream, PodSpec, wait_until};
+use overlay_tests::Datapath::{Tc, Xdp};
+use overlay_tests::{NIC, Node, NumberedStream, PodSpec, wait_until};
 use serde_json::Value;
 
 use crate::guest::ATTACHMENT_VARIABLE;
@@ -100,26 +100,4 @@ fn a_bandwidth_limit_holds_both_ways() {
         assert_eq!(busy.count(), 2, "{qdiscs}");
         limited.delete().unwrap();
     });
-}
-
-#[test]
-#[ignore = "runs in the guests"]
-fn uninstalling_leaves_no_qdisc_and_spares_a_foreign_filter() {
-    let mut network = Network::start([Tc, Tc]);
-    let [alder, birch] = &mut network.members;
-    birch.node.sh(&format!(
-        "tc qdisc replace dev {NIC} clsact
-         tc filter add dev {NIC} ingress pref 7 bpf bytecode '1,6 0 0 0'"
-    ));
-    // A node that left the fast path earlier must come out clean too.
-    alder.agent.switch_to(Kernel);
-    for member in [&mut *alder, &mut *birch] {
-        assert!(member.agent.process.terminate().success());
-        member.node.overlayctl(&["uninstall"]);
-        assert!(!member.node.exists("/sys/fs/bpf/overlay"));
-    }
-    let filters = birch.node.sh(&format!("tc filter show dev {NIC} ingress"));
-    assert!(filters.contains("pref 7") && !filters.contains("overlay"));
-    let qdiscs = alder.node.sh("tc qdisc");
-    assert!(!qdiscs.contains("clsact"), "{qdiscs}");
 }

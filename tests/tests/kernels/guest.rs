@@ -11,6 +11,9 @@ use overlay_tests::{Daemon, Namespace, product_binary, tools, wait_for};
 pub const ATTACHMENT_VARIABLE: &str = "OVERLAY_EXPECTED_ATTACHMENT";
 /// What it takes to mount the root.
 const BOOT_MODULES: [&str; 3] = ["virtio_pci", "9pnet_virtio", "9p"];
+/// The last four only save time. Without `norandmaps`, QEMU translates a program anew at each run.
+const KERNEL_ARGUMENTS: &str =
+    "console=ttyS0 quiet panic=-1 norandmaps mitigations=off init_on_alloc=0 cryptomgr.notests";
 const PROPERTY_CASES: u32 = 300;
 const TIME_LIMIT: Duration = Duration::from_mins(15);
 const PASSED: &str = "The guest's tests passed.";
@@ -39,7 +42,7 @@ impl Guest {
         println!("{console}\nThe guest took {:.0?}.", start.elapsed());
         assert!(console.contains(&format!("Linux {}.", self.series)));
         assert!(console.contains(PASSED), "the guest's console is above");
-        assert!(!console.contains("ok. 0 passed"), "no test was selected");
+        assert!(console.matches("ok. 0 passed").count() < 2, "no test ran");
     }
 
     fn job(&self) -> String {
@@ -50,22 +53,16 @@ impl Guest {
         let own = env::current_exe().expect("this program's path");
         let datapath = datapath_tests(&own);
         let (own, datapath) = (own.display(), datapath.display());
-        // Names one test, for whoever works on it.
-        let runs = match env::var("OVERLAY_GUEST_TEST") {
-            Ok(name) if name == "datapath" => format!("'{datapath}' || failed=yes"),
-            Ok(name) => format!("'{own}' --ignored --nocapture '{name}' || failed=yes"),
-            Err(_) => format!(
-                "'{datapath}' || failed=yes
-                 '{own}' --ignored --nocapture || failed=yes"
-            ),
-        };
+        let filter = env::var("OVERLAY_GUEST_TEST").unwrap_or_default();
+        // The inspection tests spend a minute in bpftool, and tell little about a kernel.
         // The taint flags 128 and 512 tell of an oops and of a warning.
         format!(
             r#"export PATH='{path}' OVERLAY_CACHE_DIR='{cache}' OVERLAY_BIN_DIR='{binaries}'
             export TMPDIR=/dev/shm TERM=dumb PROPTEST_CASES={PROPERTY_CASES}
             export {ATTACHMENT_VARIABLE}={attachment}
             uname -sr
-            {runs}
+            '{datapath}' --skip inspection:: {filter} || failed=yes
+            '{own}' --ignored --nocapture {filter} || failed=yes
             echo Modules: $(cut -d ' ' -f 1 /proc/modules | sort)
             [ $(($(cat /proc/sys/kernel/tainted) & 640)) = 0 ] || {{ dmesg; failed=yes; }}
             [ "$failed" ] || echo "{PASSED}"
@@ -88,19 +85,13 @@ impl Guest {
         let mut command = machine.command("qemu-system-x86_64");
         // KVM is missing or hangs on many virtual machines, and this is quick enough without.
         command
-            .args([
-                "-accel",
-                "tcg",
-                "-cpu",
-                "qemu64",
-                "-m",
-                "1536",
-                "-no-reboot",
-            ])
+            .args(["-accel", "tcg", "-cpu", "qemu64", "-m", "1536"])
+            // The guest's clock counts its instructions, so a busy machine expires no deadline.
+            .args(["-icount", "shift=0", "-no-reboot"])
             .args(["-nodefaults", "-nic", "none", "-display", "none"])
             .args(["-serial", "stdio", "-virtfs"])
             .arg("local,path=/,mount_tag=machine,readonly=on,security_model=none,multidevs=remap")
-            .args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off"])
+            .args(["-append", KERNEL_ARGUMENTS])
             .arg("-kernel")
             .arg(self.kernel.join("vmlinuz"))
             .arg("-initrd")

@@ -13,6 +13,8 @@ mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 machine
 # The kernel runs modprobe in this root, so every later module loads on demand, as on a real node.
 rm -r /lib/modules
 ln -s "/machine$(cat /kernel)/lib/modules" /lib/modules
+# There is no udev to make /dev/net/tun beforehand.
+modprobe tun
 
 mount -t proc proc /machine/proc
 mount -t sysfs sys /machine/sys

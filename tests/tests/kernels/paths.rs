@@ -3,7 +3,10 @@
 use std::io::{Read, Write};
 use std::net::SocketAddr;
 
-use overlay_tests::{EchoServer, Host, Offloads, Protocol, ping, seen_as, transfer};
+use overlay_tests::Datapath::{Tc, Xdp};
+use overlay_tests::checks::Way;
+use overlay_tests::checks::paths::{assert_way, tunnel_address};
+use overlay_tests::{EchoServer, Family, Host, Offloads, Protocol, ping, seen_as, transfer};
 use socket2::{Domain, Socket, Type};
 
 use crate::site::{Carried, PATIENCE, TRANSFER_BYTES, assert_exchange, on_shared_network};
@@ -27,8 +30,24 @@ fn the_mesh_takes_the_fast_path_with_offloads_on_and_off() {
         let neighbour = alder.node.add_pod("neighbour");
         let [local] = Carried::during([&alder.node], || assert_exchange(&alder.pod, &neighbour));
         assert!(local.bytes("local") > 2 * TRANSFER_BYTES as u64);
-        assert_exchange(&alder.node, &birch.pod);
+        let host = alder
+            .node
+            .with_address(tunnel_address(&alder.node, Family::V4));
+        assert_exchange(&host, &birch.pod);
         neighbour.delete().unwrap();
+    });
+}
+
+#[test]
+#[ignore = "runs in the guests"]
+fn ipv6_takes_the_fast_path_with_offloads_on_and_off() {
+    on_shared_network(|alder, birch| {
+        for offloads in [Offloads::Off, Offloads::On] {
+            for member in [&*alder, &*birch] {
+                member.node.set_offloads(offloads);
+            }
+            assert_way([alder, birch], [Tc, Xdp], Family::V6, Way::Tunnel);
+        }
     });
 }
 

@@ -5,17 +5,18 @@ use std::time::Duration;
 
 use overlay_tests::Datapath::{Tc, Xdp};
 use overlay_tests::{
-    Connection, EchoServer, Host, Member, Network, Node, Protocol, Status, VXLAN_DEVICE, transfer,
+    Connection, EchoServer, Host, Member, Network, Node, Protocol, Stack, Status, VXLAN_DEVICE,
+    transfer,
 };
 use serde_json::Value;
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
 pub const TRANSFER_BYTES: usize = 500_000;
 
-/// Runs `work` alone on alder, which uses TC, and birch, which uses XDP.
+/// Runs `work` alone on alder, which uses TC, and birch, which uses XDP. Both are dual-stack.
 pub fn on_shared_network(work: impl FnOnce(&mut Member, &mut Member)) {
     static NETWORK: LazyLock<Mutex<Network<2>>> =
-        LazyLock::new(|| Mutex::new(Network::start([Tc, Xdp])));
+        LazyLock::new(|| Mutex::new(Network::start_with([Stack::DUAL; 2], [Tc, Xdp], &[])));
     let mut network = NETWORK.lock().unwrap_or_else(PoisonError::into_inner);
     let [alder, birch] = &mut network.members;
     work(alder, birch);
