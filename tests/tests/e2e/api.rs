@@ -7,12 +7,13 @@ use anyhow::Result;
 use overlay_tests::Datapath::{Tc, Xdp};
 use overlay_tests::checks::{Cluster, PATIENCE, peer, wait_for_peer, wait_for_ping};
 use overlay_tests::{
-    Agent, ControlPlane, Family, NodeSpec, POD_NETWORK, Vtep, assert_mesh, wait_for, wait_until,
+    Agent, ControlPlane, Fabric, Family, NodeSpec, POD_NETWORK, Vtep, assert_mesh, wait_for,
+    wait_until,
 };
 use serde_json::{Value, json};
 
 /// Longer than the time between two of the agent's audits.
-const IDLE: Duration = Duration::from_secs(12);
+const IDLE: Duration = Duration::from_secs(32);
 
 fn announced_vtep(node: &Value) -> Result<Vtep> {
     Vtep::announced(node, Family::V4)
@@ -44,9 +45,10 @@ fn writes(plane: &ControlPlane) -> Vec<String> {
 
 #[test]
 fn the_agent_announces_its_node_and_then_writes_nothing() {
-    let cluster = Cluster::borrow();
-    let plane = &cluster.plane;
-    let node = cluster.fabric.add_node(&NodeSpec::alder());
+    // Not the shared cluster, which would be of no use to other tests during the long wait.
+    let fabric = Fabric::new();
+    let plane = &ControlPlane::start(&fabric);
+    let node = fabric.add_node(&NodeSpec::alder());
     let mut object = node.spec.to_json();
     object["metadata"]["annotations"] = json!({ "example.com/owner": "someone" });
     object["status"]["conditions"] = json!([

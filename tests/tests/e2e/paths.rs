@@ -31,8 +31,11 @@ fn the_kernel_datapath_carries_everything() {
 }
 
 #[test]
-fn nodes_with_different_datapaths_each_use_their_own() {
-    check_paths([Tc, Xdp, Kernel]);
+fn different_datapaths_work_together_and_killing_their_agents_loses_no_packet() {
+    let cluster = Cluster::borrow();
+    let mut trio = Trio::join(&cluster, Layout::IPV4, [Tc, Xdp, Kernel]);
+    trio.check_paths();
+    trio.check_restarts();
 }
 
 #[test]

@@ -4,15 +4,8 @@ use std::thread;
 use std::time::Duration;
 
 use overlay_tests::Datapath::{Kernel, Tc, Xdp};
-use overlay_tests::checks::paths::Trio;
-use overlay_tests::checks::{Cluster, Layout, Streams};
+use overlay_tests::checks::Streams;
 use overlay_tests::{Agent, Connection, EchoServer, NODES_FILE, Network, Protocol, VXLAN_DEVICE};
-
-#[test]
-fn killing_and_restarting_agents_loses_no_packet() {
-    let cluster = Cluster::borrow();
-    Trio::join(&cluster, Layout::IPV4, [Tc, Xdp, Kernel]).check_restarts();
-}
 
 #[test]
 fn killing_an_agent_at_any_point_of_its_start_loses_no_packet() {

@@ -3,8 +3,12 @@
 use overlay_tests::Datapath::Tc;
 use overlay_tests::Family::{V4, V6};
 use overlay_tests::checks::paths::assert_way;
-use overlay_tests::checks::{Cluster, Way, assert_mentions, peer, wait_for_peer, wait_for_ping};
-use overlay_tests::{Network, Node, NodeSpec, Stack, assert_mesh, ping};
+use overlay_tests::checks::{
+    Cluster, PATIENCE, Streams, Way, assert_mentions, peer, wait_for_peer, wait_for_ping,
+};
+use overlay_tests::{
+    Connection, EchoServer, Network, Node, NodeSpec, Protocol, Stack, assert_mesh, ping, wait_until,
+};
 use serde_json::{Value, json};
 
 /// Each problem's code, and the peer that it is about.
@@ -67,4 +71,34 @@ fn nodes_with_no_underlay_in_common_are_named_until_one_gains_an_address() {
         assert_way([&alder, &birch], [Tc; 2], family, Way::Tunnel);
     }
     assert_eq!(problems(&alder.node), json!([]));
+}
+
+#[test]
+fn n2_turning_dual_stack_on_disturbs_no_running_pod() {
+    let before = Stack::IPV4.over(&[V4, V6]);
+    let mut network = Network::start_with([before; 2], [Tc; 2], &[]);
+    let [alder, birch] = &mut network.members;
+    let server = EchoServer::start(&birch.pod, 0);
+    let connection = Connection::open(Protocol::Tcp, &alder.pod, server.address).unwrap();
+    let streams = Streams::between(&[(&alder.pod, &birch.pod)]);
+
+    let specs = NodeSpec::standard([Stack::DUAL; 2]);
+    for node in [&alder.node, &birch.node] {
+        node.write_nodes_file(specs.iter().map(NodeSpec::to_json));
+        wait_until("the IPv6 range", PATIENCE, || {
+            node.overlayctl(&["status"]).contains("fd71:")
+        });
+    }
+    connection.echo(1_000_000).unwrap();
+    streams.assert_lossless();
+
+    let old = [&mut *alder, birch].map(|member| {
+        let new = member.node.add_pod("new");
+        std::mem::replace(&mut member.pod, new)
+    });
+    let [alder, birch] = &network.members;
+    for family in [V4, V6] {
+        assert_way([alder, birch], [Tc; 2], family, Way::Tunnel);
+    }
+    assert_mesh(&[&old[0], &birch.pod]);
 }

@@ -8,4 +8,5 @@ mod nat;
 mod packets;
 mod services;
 mod tunnels;
+mod upkeep;
 mod views;

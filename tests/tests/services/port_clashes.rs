@@ -1,7 +1,8 @@
 //! A direct and a Service connection from one source port to one backend both work.
 
-use overlay_tests::checks::services::port_clashes::{self, TIMEOUT};
-use overlay_tests::checks::services::{ECHO_PORT, Site, assert_close_cleanly, assert_work};
+use overlay_tests::checks::services::{
+    ECHO_PORT, Site, TIMEOUT, assert_close_cleanly, assert_work, port_clashes,
+};
 use overlay_tests::{Connection, Datapath, EchoServer, Protocol, ProxyMode};
 
 #[test]

@@ -5,5 +5,10 @@ pub mod port_clashes;
 mod site;
 pub mod sources;
 
+use std::time::Duration;
+
 pub use flow_maps::FlowMaps;
 pub use site::{ECHO_PORT, PendingReply, QUIET_PORT, Site, assert_close_cleanly, assert_work};
+
+/// For one answer. Nothing is sent twice over UDP, so patience hides no loss.
+pub const TIMEOUT: Duration = Duration::from_secs(20);

@@ -2,14 +2,11 @@
 //! unless one of them is given another port.
 
 use std::net::SocketAddr;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{ECHO_PORT, FlowMaps, Site};
+use super::{ECHO_PORT, FlowMaps, Site, TIMEOUT};
 use crate::{Connection, Datapath, Protocol, Service};
-
-pub const TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Two connections from one port.
 struct Clash {

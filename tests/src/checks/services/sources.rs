@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{ECHO_PORT, Site};
+use super::{ECHO_PORT, Site, TIMEOUT};
 use crate::{Connection, Datapath, Host, NIC, Node, Offloads, Protocol};
 
 /// Whom a backend sees.
@@ -143,8 +143,12 @@ impl Route {
         }
     }
 
+    fn dial(&self, protocol: Protocol) -> io::Result<Connection> {
+        Connection::open_with(protocol, &self.from, 0, self.to, TIMEOUT)
+    }
+
     fn open(&self, protocol: Protocol) -> Result<Connection> {
-        let connection = Connection::open(protocol, &self.from, self.to).context("connecting")?;
+        let connection = self.dial(protocol).context("connecting")?;
         let seen = connection.seen_as().context("the first request")?.ip();
         let allowed = self.allowed_sources();
         ensure!(allowed.contains(&seen), "seen as {seen}, not {allowed:?}");
@@ -174,7 +178,7 @@ impl Route {
                 self.echo_fragments(&connection)
                     .context("a fragmented datagram")?;
                 connection.echo(100).context("a datagram after fragments")?;
-                let fresh = Connection::open(protocol, &self.from, self.to)?;
+                let fresh = self.dial(protocol)?;
                 self.echo_fragments(&fresh)
                     .context("a flow that starts with fragments")
             }
