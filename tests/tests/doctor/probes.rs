@@ -94,7 +94,8 @@ fn a_tunnel_that_carries_only_pings_is_named() {
 }
 
 #[test]
-fn a_silent_narrow_hop_is_measured_and_its_mtu_applied() {
+fn a_silent_narrow_hop_is_measured_once_and_its_mtu_applied() {
+    const NARROW_HOP: &str = "ip length > 1380 drop";
     let network = routed_pair();
     let [alder, cedar] = &network.members;
     for node in [&alder.node, &cedar.node] {
@@ -102,7 +103,7 @@ fn a_silent_narrow_hop_is_measured_and_its_mtu_applied() {
         // The filter must see frames as the wire has them.
         (network.fabric).sh(&format!("ethtool -K {} gro off", node.name()));
     }
-    filter(&network.fabric, "ip length > 1380 drop");
+    filter(&network.fabric, NARROW_HOP);
     let large_ping = format!("ping -c 1 -W 1 -M do -s 1400 {}", cedar.pod.address);
     assert!(alder.pod.try_sh(&large_ping).is_err());
 
@@ -116,6 +117,14 @@ fn a_silent_narrow_hop_is_measured_and_its_mtu_applied() {
         });
         assert_eq!(metric(&member.agent, "overlay_peers_narrow"), 1.0);
     }
+    // The search is over, so only every other probe is large again.
+    let large = "ip saddr 192.0.2.11 udp dport 8472 ip length > 500 counter";
+    let began = Instant::now();
+    filter(&network.fabric, &format!("{large}\n{NARROW_HOP}"));
+    thread::sleep(Duration::from_secs(3));
+    let probes = counters(&network.fabric)[0];
+    assert!(probes <= 1 + began.elapsed().as_secs() / 4, "{probes}");
+
     let server = EchoServer::start(&cedar.pod, 0);
     transfer(&alder.pod, server.address, 1_000_000).expect("full-sized segments adapt");
     assert_mentions(&alder.pod.sh("ip route get 10.71.3.2"), &["mtu 1330"]);

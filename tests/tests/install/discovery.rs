@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use overlay_tests::{Agent, ControlPlane, Fabric, NodeSpec};
+use overlay_tests::{Agent, NodeSpec, checks};
 use serde_json::{Value, json};
 
 use crate::artifacts::{NAMESPACE, deploy};
@@ -62,8 +62,8 @@ fn assert_logs_pod_network(agent: &mut Agent, range: &str, source: &str) {
 
 #[test]
 fn the_pod_network_is_discovered_with_the_manifests_rights_alone() {
-    let fabric = Fabric::new();
-    let plane = ControlPlane::start(&fabric);
+    let shared = checks::Cluster::borrow();
+    let checks::Cluster { plane, fabric } = &*shared;
     let alder = fabric.add_node(&NodeSpec::alder());
     plane.create(&alder.spec.to_json());
     plane.kubectl(&["apply", "-f", &deploy("overlay.yaml")]);

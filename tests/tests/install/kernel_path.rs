@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use overlay_tests::{
-    Connection, ControlPlane, Datapath, EchoServer, Fabric, Host, Node, NodeSpec, NumberedStream,
-    PodSpec, Protocol, ping, transfer, wait_for, wait_until,
+    Connection, Datapath, EchoServer, Host, Node, NodeSpec, NumberedStream, PodSpec, Protocol,
+    checks, ping, transfer, wait_for, wait_until,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -240,8 +240,8 @@ fn echo_mebibytes(connection: &Connection, count: usize) {
 
 #[test]
 fn a_new_pod_under_a_policy_is_filtered_from_its_first_packet_with_the_agent_down() {
-    let fabric = Fabric::new();
-    let plane = ControlPlane::start(&fabric);
+    let shared = checks::Cluster::borrow();
+    let checks::Cluster { plane, fabric } = &*shared;
     let alder = fabric.add_node(&NodeSpec::alder());
     plane.create(&alder.spec.to_json());
     plane.create(&network_policy("kube-public"));
