@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
-use kube::{Api, Client};
+use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -25,7 +25,9 @@ use crate::source::node_json::NodeObject;
 /// How soon a full node is noticed, while a plugin waits.
 const POLL: Duration = Duration::from_millis(200);
 const RETRY: Duration = Duration::from_secs(1);
-const STEP_TIMEOUT: Duration = Duration::from_secs(10);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
+/// How far the watch may lag behind this agent's own write.
+const WATCH_PATIENCE: Duration = Duration::from_secs(60);
 
 pub async fn run(client: Client, config: Config, cluster: watch::Sender<Cluster>) {
     let store = Store::new(&config.paths.state);
@@ -33,12 +35,7 @@ pub async fn run(client: Client, config: Config, cluster: watch::Sender<Cluster>
     loop {
         let count = || store.addresses().unwrap_or_default().len();
         let (counted, pods) = (count(), store.all_addresses().unwrap_or_default());
-        let outcome = timeout(
-            STEP_TIMEOUT,
-            take_step(&client, &config, &pods, &mut changes),
-        )
-        .await;
-        let (problem, failed) = match outcome.context("the API server did not answer").flatten() {
+        let (problem, failed) = match take_step(&client, &config, &pods, &mut changes).await {
             Ok(Step::Wait(problem)) => (problem, false),
             Ok(_) => continue,
             Err(error) => {
@@ -81,17 +78,22 @@ async fn take_step(
         }
     };
     let name = Claim::name_for(subnet);
-    match write(client, &step, &name, &node).await {
-        Ok(true) => {}
-        // The watch of Nodes is behind that of claims.
+    let written = timeout(WRITE_TIMEOUT, write(client, &step, &name, &node)).await;
+    let patience = match written.context("the API server did not answer")? {
+        Ok(true) => WATCH_PATIENCE,
+        // A watch is behind.
         Ok(false) => {
             sleep(POLL).await;
             return Ok(step);
         }
-        // Another agent was first, which the watch is about to show.
-        Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => sleep(POLL / 4).await,
+        // Another agent was first, which the watch is about to show, unless its claim comes and
+        // goes unseen.
+        Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => {
+            sleep(POLL / 4).await;
+            RETRY * 2
+        }
         Err(error) => return Err(error.into()),
-    }
+    };
     let has_moved = |cluster: &Cluster| {
         cluster
             .claims
@@ -100,8 +102,7 @@ async fn take_step(
             .and_then(|claims| claims.get(&name))
             != before
     };
-    // A claim may come and go unseen while this task sleeps. Deciding again is always safe.
-    let _ = timeout(RETRY * 2, cluster.wait_for(has_moved)).await;
+    let _ = timeout(patience, cluster.wait_for(has_moved)).await;
     Ok(step)
 }
 
@@ -161,7 +162,15 @@ async fn write(client: &Client, step: &Step, name: &str, node: &Node) -> kube::R
             tracing::info!("claimed {}", claim.subnet);
         }
         Step::Withdraw(claim) | Step::Release(claim) => {
-            if matches!(step, Step::Release(_)) {
+            let mut resource_version = None;
+            if matches!(step, Step::Withdraw(_)) {
+                // A confirmed claim may have pods, whatever the watch has shown so far.
+                let held = api.get(name).await?;
+                resource_version = held.resource_version();
+                if claims::read(held).as_ref() != Some(claim) {
+                    return Ok(false);
+                }
+            } else {
                 let owner = Api::<NodeObject>::all(client.clone())
                     .get_opt(&claim.node)
                     .await?;
@@ -176,7 +185,7 @@ async fn write(client: &Client, step: &Step, name: &str, node: &Node) -> kube::R
             }
             let only_this = Preconditions {
                 uid: Some(claim.uid.clone()),
-                resource_version: None,
+                resource_version,
             };
             api.delete(name, &DeleteParams::default().preconditions(only_this))
                 .await?;

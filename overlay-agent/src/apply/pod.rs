@@ -99,7 +99,7 @@ impl Veth<'_> {
             .await?;
         for &Assigned { network, gateway } in &self.assigned {
             let (address, family) = (network.ip(), Family::of(gateway));
-            route_from_host(host, address, device, gateway).await?;
+            route_from_host(host, self.address, address, device, gateway).await?;
             pod.add_address(index, network).await?;
             match family {
                 Family::V4 => {
@@ -108,8 +108,6 @@ impl Veth<'_> {
                 }
                 Family::V6 => {
                     // Neighbour discovery starts late on a new link, and retries after a second.
-                    host.set_neighbour(device.index, address, self.address.pod_mac())
-                        .await?;
                     pod.set_neighbour(index, gateway, self.address.host_mac())
                         .await?;
                     wait_until_local(pod, address).await?;
@@ -144,11 +142,16 @@ pub async fn answer_on_bridge(host: &Netlink, address: IpAddr, answers: bool) ->
 
 pub async fn route_from_host(
     host: &Netlink,
+    pod: PodAddress,
     address: IpAddr,
     device: &Device,
     gateway: IpAddr,
 ) -> Result<()> {
     host.add_address(device.index, gateway.into()).await?;
+    if address.is_ipv6() {
+        host.set_neighbour(device.index, address, pod.pod_mac())
+            .await?;
+    }
     host.add_route(Subnet::single(address), Target::Device(device.index))
         .await
 }

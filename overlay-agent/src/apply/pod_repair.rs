@@ -97,7 +97,7 @@ async fn restore(
             .await
             .is_some_and(|(index, _)| index == device.index);
         if !is_routed || !device.addresses.contains(&gateway.into()) {
-            route_from_host(netlink, held, device, gateway).await?;
+            route_from_host(netlink, address, held, device, gateway).await?;
             changes += 1;
         }
     }
