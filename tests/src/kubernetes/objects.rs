@@ -94,63 +94,71 @@ impl ControlPlane {
 
     /// Creates a Service on port 80 that leads to `target_port` of the backends.
     pub fn create_service(&self, name: &str, target_port: u16, backends: &[&Pod]) -> Service {
-        self.create_service_in(Family::V4, name, target_port, backends)
+        let [service] = self.create_services(Family::V4, target_port, [(name, backends)]);
+        service
     }
 
-    /// IPv6 needs [`Self::start_dual_stack`].
-    pub fn create_service_in(
+    /// Several in one go, as kubectl is slow to start. IPv6 needs [`Self::start_dual_stack`].
+    pub fn create_services<const N: usize>(
         &self,
         family: Family,
-        name: &str,
         target_port: u16,
-        backends: &[&Pod],
-    ) -> Service {
+        services: [(&str, &[&Pod]); N],
+    ) -> [Service; N] {
         const PORT: u16 = 80;
-        let stored = self.create(&json!({
-            "apiVersion": "v1",
-            "kind": "Service",
-            "metadata": { "name": name },
-            "spec": {
-                "type": "NodePort",
-                "ipFamilies": [family.name()],
-                "ports": both_protocols(PORT),
-            },
-        }));
-        let spec = &stored["spec"];
-        let cluster_ip = serde_json::from_value(spec["clusterIP"].clone()).expect("a ClusterIP");
-        // The API gives ports of the same number the same node port.
-        let node_port = serde_json::from_value(spec["ports"][0]["nodePort"].clone());
-        let service = Service {
-            name: name.to_owned(),
-            cluster_address: SocketAddr::new(cluster_ip, PORT),
-            node_port: node_port.expect("a node port"),
-            target_port,
-        };
-        self.set_backends(&service, backends);
-        service
+        let objects = services.map(|(name, backends)| {
+            let service = json!({
+                "apiVersion": "v1",
+                "kind": "Service",
+                "metadata": { "name": name },
+                "spec": {
+                    "type": "NodePort",
+                    "ipFamilies": [family.name()],
+                    "ports": both_protocols(PORT),
+                },
+            });
+            [service, endpoint_slice(name, family, target_port, backends)]
+        });
+        let stored =
+            self.create(&json!({ "apiVersion": "v1", "kind": "List", "items": objects.concat() }));
+        std::array::from_fn(|index| {
+            let spec = &stored["items"][2 * index]["spec"];
+            let cluster_ip =
+                serde_json::from_value(spec["clusterIP"].clone()).expect("a ClusterIP");
+            // The API gives ports of the same number the same node port.
+            let node_port = serde_json::from_value(spec["ports"][0]["nodePort"].clone());
+            Service {
+                name: services[index].0.to_owned(),
+                cluster_address: SocketAddr::new(cluster_ip, PORT),
+                node_port: node_port.expect("a node port"),
+                target_port,
+            }
+        })
     }
 
     /// Writes the Service's EndpointSlice.
     pub fn set_backends(&self, service: &Service, backends: &[&Pod]) {
-        let endpoint = |pod: &&Pod| {
-            json!({
-                "addresses": [pod.using(service.family()).address],
-                "nodeName": pod.sandbox.node.name(),
-                "conditions": { "ready": true },
-            })
-        };
-        self.apply(&json!({
-            "apiVersion": "discovery.k8s.io/v1",
-            "kind": "EndpointSlice",
-            "metadata": {
-                "name": service.name,
-                "labels": { "kubernetes.io/service-name": service.name },
-            },
-            "addressType": service.family().name(),
-            "ports": both_protocols(service.target_port),
-            "endpoints": backends.iter().map(endpoint).collect::<Vec<_>>(),
-        }));
+        let (name, port) = (&service.name, service.target_port);
+        self.apply(&endpoint_slice(name, service.family(), port, backends));
     }
+}
+
+fn endpoint_slice(service: &str, family: Family, port: u16, backends: &[&Pod]) -> Value {
+    let endpoint = |pod: &&Pod| {
+        json!({
+            "addresses": [pod.using(family).address],
+            "nodeName": pod.sandbox.node.name(),
+            "conditions": { "ready": true },
+        })
+    };
+    json!({
+        "apiVersion": "discovery.k8s.io/v1",
+        "kind": "EndpointSlice",
+        "metadata": { "name": service, "labels": { "kubernetes.io/service-name": service } },
+        "addressType": family.name(),
+        "ports": both_protocols(port),
+        "endpoints": backends.iter().map(endpoint).collect::<Vec<_>>(),
+    })
 }
 
 fn both_protocols(port: u16) -> [Value; 2] {

@@ -95,9 +95,9 @@ impl FlowMaps {
         assert!(self.junk as usize > MAX_STACK_FLOWS / 2);
     }
 
-    /// Gives back enough room for every flow of a test.
+    /// Gives back all that [`Self::fill`] took, which also makes sweeps quick again.
     pub fn make_room(&mut self) {
-        for _ in 0..20_000 {
+        while self.junk > 0 {
             self.junk -= 1;
             self.stack_flows.forget(self.junk_flow());
         }

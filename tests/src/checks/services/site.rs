@@ -5,6 +5,8 @@ use std::net::{SocketAddr, UdpSocket};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU8, Ordering};
 
+use serde_json::json;
+
 use crate::checks::{Layout, PATIENCE};
 use crate::{
     Agent, Connection, ControlPlane, Datapath, EchoServer, Fabric, Family, Flannel, Host,
@@ -110,12 +112,15 @@ impl Site {
                 &format!("10.71.{number}.0/24"),
             )
             .with_stack(layout.stack);
-            SHARED.plane.create(&spec.to_json());
             let node = SHARED.fabric.add_node(&spec);
             // On a loaded machine an idle flow could otherwise end before its test does.
             node.set_net_sysctl("netfilter/nf_conntrack_udp_timeout", "120");
             node
         });
+        let items = [&near, &far].map(|node| node.spec.to_json());
+        SHARED
+            .plane
+            .create(&json!({ "apiVersion": "v1", "kind": "List", "items": items }));
         let proxies = [&near, &far].map(|node| KubeProxy::spawn(&SHARED.plane, node, mode));
         Self {
             layout,
@@ -150,10 +155,8 @@ impl Site {
         SHARED.visitor.twin(self.family())
     }
 
-    fn create_service(&self, label: &str, port: u16, backends: &[&Pod]) -> Service {
-        let family = self.family();
-        let name = format!("{}-{label}-{}", self.near.name(), family.name()).to_lowercase();
-        (SHARED.plane).create_service_in(family, &name, port, backends)
+    fn service_name(&self, label: &str) -> String {
+        format!("{}-{label}-{}", self.near.name(), self.family().name()).to_lowercase()
     }
 
     pub fn backends(&self) -> [&Pod; 2] {
@@ -163,8 +166,9 @@ impl Site {
     /// A Service for each of [`Self::backends`], in the same order.
     pub fn expose_backends(&mut self, port: u16) -> [Service; 2] {
         let pods = [&self.remote.pod, &self.neighbour.pod];
-        let services =
-            pods.map(|pod| self.create_service(&format!("{}-{port}", pod.name()), port, &[pod]));
+        let names = pods.map(|pod| self.service_name(&format!("{}-{port}", pod.name())));
+        let each = [0, 1].map(|at| (names[at].as_str(), &pods[at..=at]));
+        let services = SHARED.plane.create_services(self.family(), port, each);
         for proxy in &mut self.proxies {
             for (service, pod) in services.iter().zip(pods) {
                 proxy.wait_for_service(service, &[pod]);
@@ -176,11 +180,12 @@ impl Site {
     /// A Service for `remote` with `externalTrafficPolicy: Local`.
     pub fn expose_remote_locally(&mut self) -> Service {
         let backends = [&self.remote.pod];
-        let service = self.create_service("local", ECHO_PORT, &[]);
-        let policy = serde_json::json!({ "spec": { "externalTrafficPolicy": "Local" } });
-        SHARED
+        let name = self.service_name("local");
+        let [service] = SHARED
             .plane
-            .patch(&format!("service/{}", service.name), &policy);
+            .create_services(self.family(), ECHO_PORT, [(&name, &[])]);
+        let policy = json!({ "spec": { "externalTrafficPolicy": "Local" } });
+        SHARED.plane.patch(&format!("service/{name}"), &policy);
         // The backend comes last, so that rules which lead to it also have the policy.
         SHARED.plane.set_backends(&service, &backends);
         for proxy in &mut self.proxies {
