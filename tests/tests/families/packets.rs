@@ -66,6 +66,8 @@ fn in_each_setting(check: impl Fn(&[Member; 2], &Host)) {
 #[test]
 fn extension_headers_fragments_and_the_hop_limit_work_as_on_a_router() {
     in_each_setting(|[alder, birch], neighbour| {
+        // Any Linux router loses some GSO packets with destination options that come from a veth.
+        alder.pod.set_device_offloads("eth0", Offloads::WireSized);
         for (to, receiver) in [(&*birch.pod, birch), (neighbour, alder)] {
             let server = EchoServer::start(to, 0);
             let open = |protocol| Connection::open(protocol, &alder.pod, server.address).unwrap();
