@@ -66,15 +66,17 @@ fn in_each_setting(check: impl Fn(&[Member; 2], &Host)) {
 #[test]
 fn extension_headers_fragments_and_the_hop_limit_work_as_on_a_router() {
     in_each_setting(|[alder, birch], neighbour| {
-        // Any Linux router loses some GSO packets with destination options that come from a veth.
-        alder.pod.set_device_offloads("eth0", Offloads::WireSized);
         for (to, receiver) in [(&*birch.pod, birch), (neighbour, alder)] {
             let server = EchoServer::start(to, 0);
             let open = |protocol| Connection::open(protocol, &alder.pod, server.address).unwrap();
-            for (protocol, length) in [(Protocol::Tcp, 100_000), (Protocol::Udp, 100)] {
+            // Destination options go on single segments: Linux misjudges the size of a GSO or GRO
+            // packet that has them when it forwards one, with or without overlay.
+            for (protocol, lengths) in
+                [(Protocol::Tcp, [100_000, 1000]), (Protocol::Udp, [1000; 2])]
+            {
                 let connection = open(protocol);
                 connection.echo(100).unwrap();
-                for header in OPTION_HEADERS {
+                for (header, length) in OPTION_HEADERS.into_iter().zip(lengths) {
                     add_option_header(&connection, header);
                     assert_counted(receiver, "ip_options", || connection.echo(length).unwrap());
                 }
