@@ -1,5 +1,6 @@
 //! The last steps of a packet from another node, however it came.
 
+use overlay_common::checksum::{fold, halves};
 use overlay_common::ip::IpHeader;
 use overlay_common::outcome::Outcome;
 use overlay_common::tables::Pod;
@@ -49,8 +50,18 @@ impl Accepted {
 
     #[inline(always)]
     pub fn deliver<A: Family>(&self, skb: &Skb, outcome: Outcome) -> Result<Verdict, Outcome> {
-        let pod = self.pod;
-        self.forward::<A>(skb.bytes(), Ethernet::carrying::<A>(pod.host_mac, pod.mac))?;
+        let (pod, bytes) = (self.pod, skb.bytes());
+        let sum_of_start = || {
+            bytes
+                .at::<[u32; 2]>(Ethernet::LEN)
+                .map_or(0, |words| fold(halves(words[0]) + halves(words[1])))
+        };
+        let before = sum_of_start();
+        self.forward::<A>(bytes, Ethernet::carrying::<A>(pod.host_mac, pod.mac))?;
+        // An IPv4 header's own checksum makes up for the change.
+        if A::IS_V6 {
+            skb.add_to_nic_checksum(u32::from(!before) + u32::from(sum_of_start()));
+        }
         let code = kernel::deliver(pod.ifindex);
         Ok(Verdict { outcome, code })
     }

@@ -8,7 +8,7 @@ use aya_ebpf::bindings::{
     BPF_F_ADJ_ROOM_NO_CSUM_RESET, xdp_md,
 };
 use aya_ebpf::helpers::{
-    bpf_csum_level, bpf_skb_adjust_room, bpf_skb_load_bytes, bpf_skb_pull_data,
+    bpf_csum_level, bpf_csum_update, bpf_skb_adjust_room, bpf_skb_load_bytes, bpf_skb_pull_data,
     bpf_xdp_adjust_head, bpf_xdp_get_buff_len,
 };
 use aya_ebpf::programs::{TcContext, XdpContext};
@@ -199,6 +199,13 @@ impl Skb {
             bpf_csum_level(self.0, BPF_CSUM_LEVEL_DEC.into());
         }
         true
+    }
+
+    /// Keeps the sum of the whole packet right, where the NIC supplied one.
+    #[inline(always)]
+    pub fn add_to_nic_checksum(&self, difference: u32) {
+        // SAFETY: the context is valid.
+        unsafe { bpf_csum_update(self.0, difference) };
     }
 
     /// Makes the receiver verify checksums itself.

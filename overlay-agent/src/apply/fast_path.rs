@@ -15,7 +15,6 @@ use crate::kernel::hooks::{Hook, Role, has_tcx};
 use crate::kernel::loader::{KernelTypes, Loaded};
 use crate::kernel::maps::{self, Flows, SweptAt, Tables};
 use crate::kernel::program_log;
-use crate::kernel::system::boot_id;
 use crate::model::config::Datapath;
 use crate::model::mac::Mac;
 use crate::model::paths::PinDir;
@@ -141,8 +140,11 @@ impl FastPath {
         let (State::Loaded { .. }, Ok(mut tables)) = (&self.state, Tables::open(&self.pins)) else {
             return Ok(0);
         };
+        let running = tables.settings.get(&0, 0)?;
         let signature = match local.datapath {
-            Some(Datapath::Xdp) => Some(Mac::xdp_signature(&boot_id()?)),
+            // Frames that bear it may be on their way.
+            Some(Datapath::Xdp) if running.uses_xdp() => Some(Mac(running.xdp_signature.octets)),
+            Some(Datapath::Xdp) => Some(Mac::xdp_signature()?),
             _ => None,
         };
         let settings = settings(local, self.types.shrink_flags, signature);

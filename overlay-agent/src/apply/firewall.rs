@@ -15,34 +15,43 @@ pub struct Firewall {
 
 /// How nft prints the table. nft rewrites rules as it prints them, so drift shows only against its
 /// own earlier output. Elements are only counted, so that a change of Nodes needs no listing.
-#[derive(PartialEq, Eq)]
 struct Outline {
     rules: String,
     /// Those that the definition itself has.
     other_elements: usize,
 }
 
+/// Counting more elements than this at every change of any table would delay Nodes' changes.
+const ALWAYS_COUNTED: usize = 1500;
+
 impl Outline {
     fn read(ruleset: &Ruleset) -> Result<Self> {
-        let listing = listing()?;
-        let mut pieces = listing.split("elements = {");
-        let mut rules = pieces.next().unwrap_or_default().to_owned();
-        let mut count = 0;
-        for (elements, rest) in pieces.filter_map(|piece| piece.split_once('}')) {
-            count += elements.split(',').count();
-            rules += rest;
-        }
-        rules.retain(|character| !character.is_whitespace());
-        let other_elements = count.wrapping_sub(ruleset.elements.len());
+        let other_elements = count_elements()?.wrapping_sub(ruleset.elements.len());
         Ok(Self {
-            rules,
+            rules: rules()?,
             other_elements,
         })
     }
+
+    fn still_fits(&self, ruleset: &Ruleset, is_thorough: bool) -> Result<bool> {
+        let elements = ruleset.elements.len();
+        let counts = is_thorough || elements <= ALWAYS_COUNTED;
+        Ok(rules()? == self.rules
+            && (!counts || count_elements()? == elements.wrapping_add(self.other_elements)))
+    }
 }
 
-pub fn listing() -> Result<String> {
-    nft::run(&format!("list table {TABLE}"))
+pub fn rules() -> Result<String> {
+    nft::list_table(TABLE, false)
+}
+
+fn count_elements() -> Result<usize> {
+    let listing = nft::list_table(TABLE, true)?;
+    let sets = listing
+        .split("elements = {")
+        .skip(1)
+        .filter_map(|rest| rest.split_once('}'));
+    Ok(sets.map(|(elements, _)| elements.split(',').count()).sum())
 }
 
 pub fn remove() -> Result<()> {
@@ -56,11 +65,10 @@ fn removal() -> String {
 
 impl Firewall {
     /// Reads the table. If it has drifted, the next [`Self::apply`] writes it whole.
-    pub fn is_intact(&mut self) -> bool {
-        let has_drifted = |(ruleset, outline): &mut (Ruleset, Outline)| {
-            Outline::read(ruleset).ok().as_ref() != Some(outline)
-        };
-        self.applied.take_if(has_drifted);
+    pub fn is_intact(&mut self, is_thorough: bool) -> bool {
+        self.applied.take_if(|(ruleset, outline)| {
+            !outline.still_fits(ruleset, is_thorough).unwrap_or(false)
+        });
         self.applied.is_some()
     }
 

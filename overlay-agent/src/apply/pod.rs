@@ -140,6 +140,16 @@ pub async fn answer_on_bridge(host: &Netlink, address: IpAddr, answers: bool) ->
     }
 }
 
+/// A lookup is quicker than a listing, but a routing rule can lead it past our route.
+pub async fn is_routed_from_host(host: &Netlink, address: IpAddr, device: &Device) -> Result<bool> {
+    let route = (Subnet::single(address), Target::Device(device.index));
+    Ok(host
+        .way_to(address)
+        .await
+        .is_some_and(|(index, _)| index == device.index)
+        || host.routes_through(device.index).await?.contains(&route))
+}
+
 pub async fn route_from_host(
     host: &Netlink,
     pod: PodAddress,

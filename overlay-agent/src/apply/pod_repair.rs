@@ -7,7 +7,7 @@ use anyhow::Result;
 use rtnetlink::LinkUnspec;
 
 use super::changes::Changes;
-use super::pod::{Sandbox, route_from_host};
+use super::pod::{Sandbox, is_routed_from_host, route_from_host};
 use super::pods::{RunningPod, RunningPods};
 use crate::ipam::host_local::HostLocal;
 use crate::kernel::netlink::Netlink;
@@ -92,10 +92,7 @@ async fn restore(
             changes += cut_off(netlink, held, device).await?;
             continue;
         };
-        let is_routed = netlink
-            .way_to(held)
-            .await
-            .is_some_and(|(index, _)| index == device.index);
+        let is_routed = is_routed_from_host(netlink, held, device).await?;
         if !is_routed || !device.addresses.contains(&gateway.into()) {
             route_from_host(netlink, address, held, device, gateway).await?;
             changes += 1;

@@ -108,7 +108,9 @@ pub async fn run(paths: &Paths) -> Result<Vec<String>> {
         for (name, value) in &footprint.sysctls {
             let is_for_our_pods = sysctl::BRIDGE_SETTINGS
                 .iter()
-                .any(|(setting, _)| setting == name);
+                .any(|(setting, _)| setting == name)
+                || name == "ipv4/ip_forward"
+                || name.starts_with("ipv6/conf/");
             if !(is_for_our_pods && hands_back && !running.is_empty()) {
                 sysctl::set(&paths.sysctl_dir, name, value)?;
             }

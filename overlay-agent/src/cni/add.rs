@@ -74,7 +74,6 @@ async fn allocate(request: &Request, lease: &mut Lease) -> Result<(Shared, PodSe
     let Request { store, host, .. } = request;
     // With no bridge, flannel's leases are all from before a reboot.
     let flannel = HostLocal::find().filter(|_| if_nametoindex(FLANNEL_BRIDGE).is_ok());
-    let in_use = |address| has_veth(address) || flannel.as_ref().is_some_and(|f| f.holds(address));
     let deadline = Instant::now() + GROWTH_PATIENCE;
     let mut has_reclaimed = false;
     loop {
@@ -85,6 +84,12 @@ async fn allocate(request: &Request, lease: &mut Lease) -> Result<(Shared, PodSe
             let address = allocate_by(request, delegate, lease)?;
             return Ok((lock, setup, address));
         }
+        let on_veths = underived_addresses(request, &setup).await?;
+        let in_use = |address: PodAddress| {
+            has_veth(address)
+                || on_veths.contains(&address.0)
+                || flannel.as_ref().is_some_and(|f| f.holds(address))
+        };
         if let Some(address) = store.allocate(&mut lock, &setup.subnets, lease, in_use)? {
             return Ok((lock, setup, address));
         }
@@ -103,6 +108,18 @@ async fn allocate(request: &Request, lease: &mut Lease) -> Result<(Shared, PodSe
             bail!(full(&setup));
         }
     }
+}
+
+/// The IPv6 addresses of running pods, where those do not follow from their veths' names.
+async fn underived_addresses(request: &Request, setup: &PodSetup) -> Result<Vec<IpAddr>> {
+    let mut subnets = setup.subnets.iter();
+    if !subnets.any(|subnet| subnet.family() == Family::V6 && !subnet.has_room_for_ipv4()) {
+        return Ok(Vec::new());
+    }
+    let devices = pods::devices(&request.host).await?.into_values();
+    Ok(devices
+        .filter_map(|device| Some(Lease::from_alias(&device.alias?)?.ipv6?.into()))
+        .collect())
 }
 
 fn has_veth(address: PodAddress) -> bool {

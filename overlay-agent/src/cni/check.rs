@@ -10,7 +10,6 @@ use super::remove::addresses_of;
 use super::request::Request;
 use crate::apply::pod;
 use crate::kernel::maps::Tables;
-use crate::kernel::routes::Target;
 use crate::model::family::Family;
 use crate::model::lease::{Lease, PodAddress};
 use crate::model::subnet::Subnet;
@@ -73,13 +72,7 @@ async fn defect(
     if !routes.any(|(destination, _)| destination == Subnet::everything(Family::of(address))) {
         return Ok(Some("has lost its default route"));
     }
-    let host_route = (Subnet::single(address), Target::Device(outside.index));
-    if !request
-        .host
-        .routes_through(outside.index)
-        .await?
-        .contains(&host_route)
-    {
+    if !pod::is_routed_from_host(&request.host, address, &outside).await? {
         return Ok(Some("has no route from the host"));
     }
     let pins = request.pins();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
+use std::sync::LazyLock;
 
 use crate::model::cluster::{Cluster, Failure, Listing};
 use crate::model::config::SubnetSource;
@@ -143,7 +144,7 @@ pub fn pod_cidrs(node: &Node) -> Result<Vec<Subnet>, Problem> {
         let message = format!("node {name}'s podCIDR is unusable: {why}");
         Problem::error("BadPodCIDR", message, replace_subnet(name))
     };
-    let mut subnets = Vec::new();
+    let mut subnets = Vec::with_capacity(node.pod_cidrs.len());
     for text in &node.pod_cidrs {
         let subnet: Subnet = text.parse().map_err(bad)?;
         if subnet.pod_capacity() == 0 {
@@ -162,7 +163,13 @@ pub fn replace_subnet(name: &str) -> String {
 }
 
 pub fn reserved_range(subnet: Subnet) -> Option<&'static str> {
-    reserved_ranges().find_map(|(range, name)| range.overlaps(subnet).then_some(name))
+    static RANGES: LazyLock<Vec<(IpAddr, IpAddr, &str)>> = LazyLock::new(|| {
+        Vec::from_iter(reserved_ranges().map(|(range, name)| (range.first(), range.last(), name)))
+    });
+    let (first, last) = (subnet.first(), subnet.last());
+    RANGES
+        .iter()
+        .find_map(|&(from, to, name)| (from <= last && first <= to).then_some(name))
 }
 
 pub fn reserved_ranges() -> impl Iterator<Item = (Subnet, &'static str)> {

@@ -43,6 +43,10 @@ pub fn predecessor(host: &Host, node: Option<&Node>, source: SubnetSource) -> Op
             },
             // The Node's own address needs no remembering, and may change.
             address: settings.local.filter(|own| !internal_ips.contains(own)),
+            address_v6: (host
+                .device(&names[1])
+                .and_then(|device| device.vxlan?.local))
+            .filter(|own| own.is_ipv6() && !internal_ips.contains(own)),
         })
     };
     let from_annotation = || {
@@ -124,7 +128,9 @@ impl<'a> Draft<'a> {
     ) -> Result<(Nic, IpAddr), Problem> {
         let (node, keys) = (self.node, flannel::keys(family));
         let of_family = |address: &IpAddr| family.has(*address);
-        let inherited = self.predecessor.and_then(|predecessor| predecessor.address);
+        let inherited = self
+            .predecessor
+            .and_then(|before| family.pick(before.address, before.address_v6));
         // flannel finds an IPv6 address on the NIC even where the Node has none.
         let is_unlisted =
             family == Family::V6 && !internal_ips(node).iter().flatten().any(of_family);
@@ -181,7 +187,7 @@ impl<'a> Draft<'a> {
             networks,
             vni: wire.vni,
             port: wire.port,
-            direct_routing: wire.direct_routing,
+            direct_routing: self.routes_directly(),
             uplinks: BTreeMap::new(),
             annotations: self.annotations(&tunnels, &member.tunnel_addresses, mtu),
             tunnels,
@@ -200,6 +206,11 @@ impl<'a> Draft<'a> {
             },
             predecessor: self.predecessor,
         })
+    }
+
+    /// Not behind NAT, where peers would send bare pod packets to the translator.
+    fn routes_directly(&self) -> bool {
+        self.wire.direct_routing && self.nics.iter().all(|(nic, public)| nic.address == *public)
     }
 
     fn mtu(&self, tunnel: &Tunnel, smallest: u32) -> Result<u32, Problem> {
@@ -248,7 +259,7 @@ impl<'a> Draft<'a> {
                 })
                 .collect(),
         };
-        if wire.direct_routing {
+        if self.routes_directly() {
             annotations.insert(node::DIRECT_ROUTING.into(), "true".into());
         }
         annotations.insert(node::PORT.into(), wire.port.to_string());

@@ -161,6 +161,7 @@ pub fn cannot_reach_claims(name: &str) -> Problem {
 }
 
 fn member(node: &Node, subnets: Vec<Subnet>, mut ends: Vec<End>) -> Peer {
+    ends.shrink_to_fit();
     let mtu = node.annotation(node::MTU).filter(|_| node.runs_overlay);
     let mtu = mtu.and_then(|text| text.parse().ok());
     for end in &mut ends {

@@ -15,6 +15,11 @@ use crate::model::plan::{End, Networks, Peer};
 use crate::model::problem::Problem;
 use crate::model::subnet::Subnet;
 
+pub fn duplicate_address(message: String) -> Problem {
+    let fix = "delete the Node that no longer exists, or give each its own address with the kubelet's --node-ip";
+    Problem::warning("DuplicateNodeAddress", message, fix)
+}
+
 pub struct Owners<'a> {
     /// The networks that this host is attached to, and by which device.
     underlay: Vec<(Subnet, &'a str)>,
@@ -73,12 +78,10 @@ impl<'a> Owners<'a> {
             self.macs.insert((end.underlay(), end.mac), name.clone());
             // A replaced machine often comes back under a new name while its old Node lingers.
             if let Some(other) = self.endpoints.insert(end.address, name.clone()) {
-                warn(Problem::warning(
-                    "DuplicateNodeAddress",
-                    format!("nodes {other} and {name} both have {}", end.address),
-                    "delete the Node that no longer exists, or give each its own address with the \
-                 kubelet's --node-ip",
-                ));
+                warn(duplicate_address(format!(
+                    "nodes {other} and {name} both have {}",
+                    end.address
+                )));
             }
         }
         for &subnet in node.subnets.iter().filter(|subnet| subnet.host_bits() > 0) {

@@ -1,5 +1,6 @@
 //! Cuts each peer down to the address families that it shares with this node, and names the gaps.
 
+use super::ownership::duplicate_address;
 use crate::model::config::SubnetSource;
 use crate::model::family::Family;
 use crate::model::plan::{Local, Peer, Plan};
@@ -32,6 +33,12 @@ fn pair(local: &Local, peer: &mut Peer) -> Result<Option<Problem>, Problem> {
             format!("node {name} tunnels over {theirs} only, and this node over {ours} only"),
             "give both an InternalIP of one family, with the kubelet's --node-ip",
         ));
+    }
+    let mut own = local.tunnels.iter().map(|tunnel| tunnel.nic.address);
+    if let Some(address) = own.find(|&own| peer.ends.iter().any(|end| end.address == own)) {
+        return Err(duplicate_address(format!(
+            "node {name} has {address}, which is this node's"
+        )));
     }
     // flannel carries each family over that family alone.
     let is_carried =

@@ -154,6 +154,17 @@ fn tunnels(local: &Local) -> String {
     )
 }
 
+/// Matches for what pods send. A rule sees only the first datagram of their UDP GSO packets, so it
+/// cannot go by the VNI.
+fn pod_side(local: &Local) -> [String; 3] {
+    [
+        format!("\"{POD_DEVICE_PREFIX}*\""),
+        format!("{FLANNEL_BRIDGE:?}"),
+        tunnels(local),
+    ]
+    .map(|devices| format!("iifname {devices}"))
+}
+
 fn is_tunnel_packet(local: &Local) -> String {
     format!("udp dport {} {VNI} {}", local.port, local.vni)
 }
@@ -233,9 +244,13 @@ fn source_checks(local: &Local) -> String {
         )
     });
     // Masquerade would give a pod's home-made tunnel packet a node's address.
+    let port = local.port;
     let home_made = each(underlays(local).map(words), |(ip, v)| {
+        let from_pods = each(pod_side(local), |devices| {
+            format!("\n        {devices} udp dport {port} {ip} daddr @nodes_{v} {FORGED}")
+        });
         format!(
-            "\n        {is_tunnel_packet} {ip} daddr @nodes_{v} {ip} saddr != @nodes_{v} {FORGED}"
+            "{from_pods}\n        {is_tunnel_packet} {ip} daddr @nodes_{v} {ip} saddr != @nodes_{v} {FORGED}"
         )
     });
     let tunnels = tunnels(local);
@@ -292,11 +307,15 @@ fn sender_checks(local: &Local, sizes: &BTreeSet<Size>) -> String {
     let jumps = each(underlays(local).map(Family::suffix), |v| {
         format!("\n        meta nfproto ip{v} {is_tunnel_packet} goto check_sender_{v}")
     });
+    let port = local.port;
+    let from_pods = each(pod_side(local), |devices| {
+        format!("\n        {devices} udp dport {port} counter name unknown_node drop")
+    });
     format!(
         "{chains}
     # The input hook sees a fragmented packet whole.
     chain find_tunnel_packets {{
-        type filter hook input priority filter - 10;{jumps}
+        type filter hook input priority filter - 10;{from_pods}{jumps}
     }}
 "
     )

@@ -95,8 +95,7 @@ fn shared_link(local: &Local, end: &End, way: &Way, devices: &Devices) -> Option
     let [index] = way.devices[..] else {
         return None;
     };
-    // Behind NAT, the peer does not see this node on its link.
-    let is_mutual = tunnel.public_address == tunnel.nic.address && index == tunnel.nic.index;
+    let is_mutual = local.direct_routing && index == tunnel.nic.index;
     (way.is_on_link && is_mutual && devices.get(&index)?.is_ethernet).then_some(index)
 }
 

@@ -177,7 +177,7 @@ fn rule_defect(status: &Status, local: &Local) -> Option<String> {
             .count()
     };
     let wanted = count(&Ruleset::of(local, &status.peers).definition);
-    match firewall::listing().map(|listing| count(&listing)) {
+    match firewall::rules().map(|listing| count(&listing)) {
         Ok(held) if held == wanted => None,
         Ok(held) => Some(format!("table {TABLE} has {held} rules, not {wanted}")),
         Err(error) if error.to_string().contains("No such file") => {

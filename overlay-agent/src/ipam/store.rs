@@ -155,9 +155,7 @@ impl Store {
         subnets: &[Subnet],
         is_free: impl Fn(IpAddr) -> bool,
     ) -> Option<Ipv6Addr> {
-        let roomy = subnets
-            .iter()
-            .filter(|subnet| subnet.host_bits() >= Family::V4.bits());
+        let roomy = subnets.iter().filter(|subnet| subnet.has_room_for_ipv4());
         let derived = roomy.map(|subnet| subnet.nth(number(first)));
         let leased = LazyCell::new(|| self.all_addresses().map(BTreeSet::from_iter));
         let unleased = |address: &IpAddr| {

@@ -16,6 +16,12 @@ pub fn run(script: &str) -> Result<String> {
     run_with(&["--stateless", "--file", "-"], script)
 }
 
+/// A table as nft prints it. With thousands of elements, leaving them out is many times quicker.
+pub fn list_table(table: &str, with_elements: bool) -> Result<String> {
+    let arguments = ["--terse", "--stateless", &format!("list table {table}")];
+    run_with(&arguments[usize::from(with_elements)..], "")
+}
+
 /// The packets and bytes of each named counter in a table.
 pub fn counters(table: &str) -> Result<Vec<(String, Count)>> {
     // With --json, a script would have to be JSON too.

@@ -149,7 +149,8 @@ impl Netlink {
             )
         };
         Some(Way {
-            is_on_link: !answer.attributes.iter().any(is_hop),
+            is_on_link: answer.header.kind == RouteType::Unicast
+                && !answer.attributes.iter().any(is_hop),
             devices: devices.collect(),
             mtu: route_mtu(&answer),
         })

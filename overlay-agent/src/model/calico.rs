@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 
 use super::subnet::Subnet;
 
-pub const PREFIX: &str = "projectcalico.org/";
 /// With a prefix length.
 pub const ADDRESS: &str = "projectcalico.org/IPv4Address";
 pub const TUNNEL_ADDRESS: &str = "projectcalico.org/IPv4VXLANTunnelAddr";

@@ -9,7 +9,6 @@ use super::config::Vni;
 use super::family::Family;
 use super::mac::Mac;
 
-pub const PREFIX: &str = "flannel.alpha.coreos.com/";
 pub const MANAGED: &str = "flannel.alpha.coreos.com/kube-subnet-manager";
 pub const BACKEND_TYPE: &str = "flannel.alpha.coreos.com/backend-type";
 

@@ -33,6 +33,7 @@ pub struct Predecessor {
     #[serde(flatten)]
     pub tunnel: TunnelChoice,
     pub address: Option<IpAddr>,
+    pub address_v6: Option<IpAddr>,
 }
 
 impl Stored for Footprint {

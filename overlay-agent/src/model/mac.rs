@@ -16,7 +16,9 @@ impl Mac {
     /// nodes file needs no annotations and the MAC survives a reboot. This must never change.
     pub fn for_node(name: &str) -> Self {
         const LOCALLY_ADMINISTERED: u8 = 0x0e;
-        Self::hashed(LOCALLY_ADMINISTERED, name)
+        let mut octets = [LOCALLY_ADMINISTERED; 6];
+        octets[1..].copy_from_slice(&Sha256::digest(name)[..5]);
+        Self(octets)
     }
 
     /// The tunnel MAC that Calico assumes for a node that has announced none.
@@ -26,17 +28,11 @@ impl Mac {
         Self(octets)
     }
 
-    /// A group address, which no real sender has as its source. It lasts for one boot, so that it
-    /// is the same for the programs before and after an upgrade.
-    pub fn xdp_signature(boot_id: &str) -> Self {
+    /// A random group address, which no real sender has as its source.
+    pub fn xdp_signature() -> Result<Self, getrandom::Error> {
         const LOCAL_GROUP: u8 = 0x0f;
-        Self::hashed(LOCAL_GROUP, boot_id)
-    }
-
-    fn hashed(first_octet: u8, text: &str) -> Self {
-        let mut octets = [first_octet; 6];
-        octets[1..].copy_from_slice(&Sha256::digest(text)[..5]);
-        Self(octets)
+        let mut octets = [LOCAL_GROUP; 6];
+        getrandom::fill(&mut octets[1..]).map(|()| Self(octets))
     }
 
     /// An IPv6 link-local address that no other MAC gives.

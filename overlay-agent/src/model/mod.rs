@@ -1,5 +1,6 @@
 //! Plain data, shared by every layer.
 
+pub mod annotations;
 pub mod calico;
 pub mod cluster;
 pub mod config;

@@ -1,14 +1,11 @@
 //! A Kubernetes Node, cut down to what the network depends on. Values stay as text, so that one bad
 //! value becomes a problem of its Node and not a failure to read the list.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
-use super::{calico, flannel};
+use super::annotations::Annotations;
+use super::flannel;
 
-/// The prefix of overlay's own annotations.
-pub const PREFIX: &str = "overlay.internal/";
 /// Set to `kernel` by the operator, on a Node or a Pod.
 pub const DATAPATH: &str = "overlay.internal/datapath";
 /// Published by each agent, since flannel's annotations carry neither.
@@ -31,21 +28,15 @@ pub struct Node {
     pub pod_cidrs: Vec<String>,
     pub internal_ips: Vec<String>,
     pub external_ips: Vec<String>,
-    /// Only those that overlay reads.
-    pub annotations: BTreeMap<String, String>,
+    pub annotations: Annotations,
     pub is_windows: bool,
     /// Whether overlay is the network that last declared itself up on this node.
     pub runs_overlay: bool,
 }
 
 impl Node {
-    pub fn keeps_annotation(key: &str) -> bool {
-        let prefixes = [PREFIX, flannel::PREFIX, calico::PREFIX];
-        prefixes.iter().any(|prefix| key.starts_with(prefix))
-    }
-
     pub fn annotation(&self, key: &str) -> Option<&str> {
-        self.annotations.get(key).map(|value| value.trim())
+        self.annotations.get(key)
     }
 
     pub fn runs_flannel(&self) -> bool {

@@ -82,6 +82,11 @@ impl Subnet {
         self.family().bits() - self.prefix
     }
 
+    /// Whether its addresses can end in any IPv4 address.
+    pub fn has_room_for_ipv4(self) -> bool {
+        self.host_bits() >= Family::V4.bits()
+    }
+
     /// How many pods have an address: all but the first two and the last.
     pub fn pod_capacity(self) -> u128 {
         self.last_index().saturating_sub(2)

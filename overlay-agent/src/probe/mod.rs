@@ -50,7 +50,7 @@ struct Prober {
     port: u16,
     sockets: Sockets,
     /// By tunnel address.
-    targets: BTreeMap<IpAddr, Target>,
+    targets: BTreeMap<IpAddr, Box<Target>>,
     /// The tunnel address of each endpoint.
     endpoints: BTreeMap<IpAddr, IpAddr>,
     /// Where the last tick ran out of probes.
@@ -138,7 +138,7 @@ impl Prober {
             None => (Sockets::open(local)?, BTreeMap::new()),
         };
         let now = Instant::now();
-        let (mut targets, mut endpoints) = (BTreeMap::new(), BTreeMap::new());
+        let (mut targets, mut endpoints) = (Vec::new(), Vec::new());
         for peer in &status.peers {
             for &end in &peer.ends {
                 let mut addresses = peer.tunnel_addresses.iter();
@@ -149,19 +149,25 @@ impl Prober {
                 };
                 let kept = (known.remove(&address))
                     .filter(|was| (&was.name, was.end.address) == (&peer.name, end.address));
-                let largest = local.mtu + end.underlay().overhead();
-                let probe = kept.map_or_else(|| PeerProbe::new(largest, now), |kept| kept.probe);
-                let name = peer.name.clone();
-                targets.insert(address, Target { name, end, probe });
-                endpoints.insert(end.address, address);
+                let mut target = kept.unwrap_or_else(|| {
+                    let probe = PeerProbe::new(local.mtu + end.underlay().overhead(), now);
+                    Box::new(Target {
+                        name: peer.name.clone(),
+                        end,
+                        probe,
+                    })
+                });
+                target.end = end;
+                targets.push((address, target));
+                endpoints.push((end.address, address));
             }
         }
         Ok(Some(Self {
             node: status.node.clone(),
             port: local.port,
-            endpoints,
+            endpoints: endpoints.into_iter().collect(),
             sockets,
-            targets,
+            targets: targets.into_iter().collect(),
             resume_at: None,
         }))
     }
@@ -187,15 +193,16 @@ impl Prober {
             .collect();
         due.sort_by_key(|(address, target)| (!target.probe.is_urgent(), Some(**address) < start));
         self.resume_at = due.get(PROBES_PER_TICK).map(|(address, _)| **address);
-        for (&address, Target { end, probe, .. }) in due.into_iter().take(PROBES_PER_TICK) {
-            self.sockets.send(probe.next(now, period), address, end);
+        for (&address, target) in due.into_iter().take(PROBES_PER_TICK) {
+            self.sockets
+                .send(target.probe.next(now, period), address, &target.end);
         }
         (self.targets.values_mut()).fold(false, |any, target| target.probe.take_news() | any)
     }
 
     fn publish(&self, outputs: &Outputs) {
         let mut health = Health::default();
-        for Target { name, end, probe } in self.targets.values() {
+        for Target { name, end, probe } in self.targets.values().map(Box::as_ref) {
             let found = PeerHealth {
                 endpoint: Some(end.address),
                 ..probe.health
@@ -232,7 +239,12 @@ impl Prober {
             }
         }
         let limit = |target: &Target| Some((target.end.address, target.probe.health.path_mtu?));
-        let limits: PathMtus = self.targets.values().filter_map(limit).collect();
+        let limits: PathMtus = self
+            .targets
+            .values()
+            .map(Box::as_ref)
+            .filter_map(limit)
+            .collect();
         outputs
             .path_mtus
             .send_if_modified(|held| std::mem::replace(held, limits) != *held);

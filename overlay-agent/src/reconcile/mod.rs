@@ -27,6 +27,9 @@ const AUDIT_PERIOD: Duration = Duration::from_secs(30);
 const SETTLE: Duration = Duration::from_millis(20);
 /// On a host whose routes or rules never rest, looking takes at most one part in this many.
 const DUTY: u32 = 5;
+/// The same for audits, which in a large cluster take long enough to delay a Node's change.
+const AUDIT_DUTY: u32 = 200;
+const LONGEST_AUDIT_PERIOD: Duration = Duration::from_secs(300);
 
 pub struct Inputs {
     pub cluster: watch::Receiver<Cluster>,
@@ -45,6 +48,7 @@ pub async fn run(
     // What is due at once, and what can wait for the tick.
     let (mut now, mut soon) = (Some(Scope::Everything), None);
     let (mut next_tick, mut next_audit) = (Instant::now() + TICK, Instant::now());
+    let mut rested_at = Instant::now();
     loop {
         if let Some(scope) = now.take() {
             let began = Instant::now();
@@ -55,7 +59,9 @@ pub async fn run(
                 .filter(|&waiting| waiting > scope)
                 .max(failed.then_some(Scope::Everything));
             if scope == Scope::Everything {
-                next_audit = Instant::now() + AUDIT_PERIOD;
+                next_audit = Instant::now()
+                    + (began.elapsed() * AUDIT_DUTY).clamp(AUDIT_PERIOD, LONGEST_AUDIT_PERIOD);
+                rested_at = Instant::now() + began.elapsed();
                 next_tick = next_tick.max(Instant::now() + began.elapsed().min(TICK * 2));
             }
         }
@@ -63,7 +69,7 @@ pub async fn run(
             changed = inputs.cluster.changed() => now = changed.map(|()| Some(Scope::Peers))?,
             changed = inputs.path_mtus.changed() => now = changed.map(|()| Some(Scope::Peers))?,
             change = host_changes.next() => match change.context("netlink events ended")? {
-                HostChange::Device | HostChange::AddressRemoved(_) => {
+                HostChange::Device | HostChange::AddressRemoved(_) if Instant::now() >= rested_at => {
                     sleep(SETTLE).await;
                     while let Some(Some(_)) = host_changes.next().now_or_never() {}
                     now = Some(Scope::Everything);

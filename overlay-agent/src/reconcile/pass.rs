@@ -228,7 +228,7 @@ impl Reconciler {
                 local.tunnel().device
             );
         }
-        self.firewall.is_intact();
+        self.firewall.is_intact(true);
         changes.note("nftables rules", self.firewall.apply(ruleset)?);
         changes.note("sysctls", sysctl::apply(paths, local)?);
         let (added, problems) = forward_rules::apply(Some(local), self.config.forward_rules)?;
@@ -369,7 +369,7 @@ impl Reconciler {
         };
         if !sysctl::drift(&paths.sysctl_dir, local).is_empty()
             || (rules_moved || Backend::legacy_in_use().next().is_some()) && forwarding_drifted()
-            || rules_moved && !self.firewall.is_intact()
+            || rules_moved && !self.firewall.is_intact(false)
         {
             return Some(Scope::Everything);
         }

@@ -8,6 +8,7 @@ use k8s_openapi::ClusterResourceScope;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Deserializer};
 
+use crate::model::annotations::Annotations;
 use crate::model::node::{Node, OVERLAY_IS_UP};
 
 #[derive(Clone, Debug, Deserialize)]
@@ -87,6 +88,10 @@ fn text(field: Option<Text>) -> String {
     field.unwrap_or_default().0
 }
 
+fn compact(texts: impl Iterator<Item = String>) -> Vec<String> {
+    Box::<[_]>::from_iter(texts).into()
+}
+
 fn is(field: &Option<Text>, expected: &str) -> bool {
     field
         .as_ref()
@@ -112,20 +117,17 @@ impl From<Object> for NodeObject {
             let texts = all
                 .filter(|entry| is(&entry.r#type, kind))
                 .filter_map(|entry| entry.address.as_ref());
-            texts.map(|Text(address)| address.clone()).collect()
+            compact(texts.map(|Text(address)| address.clone()))
         };
-        let annotations = metadata.annotations.into_iter().flatten();
+        let annotations = metadata.annotations.unwrap_or_default();
         let node = Node {
             name: metadata.name.0.trim().to_owned(),
             uid: text(metadata.uid),
             created: text(metadata.creation_timestamp),
-            pod_cidrs: pod_cidrs.filter(|cidr| !cidr.trim().is_empty()).collect(),
+            pod_cidrs: compact(pod_cidrs.filter(|cidr| !cidr.trim().is_empty())),
             internal_ips: addresses("InternalIP"),
             external_ips: addresses("ExternalIP"),
-            annotations: annotations
-                .filter(|(key, _)| Node::keeps_annotation(key))
-                .map(|(key, Text(value))| (key, value))
-                .collect(),
+            annotations: Annotations::select(|key| annotations.get(key).map(|Text(value)| value)),
             is_windows: metadata
                 .labels
                 .is_some_and(|labels| is(&labels.os, "windows")),
