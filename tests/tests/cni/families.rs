@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use overlay_tests::{EchoServer, Family, NodeSpec, Protocol, Stack, Verb, seen_as};
+use overlay_tests::{EchoServer, Family, NodeSpec, Protocol, Stack, Verb, ping, seen_as};
 use serde_json::{Value, json};
 
 use crate::lifecycle::{VERSIONS, all_at_once};
@@ -116,4 +116,17 @@ fn parallel_adds_share_out_a_small_ipv6_range_and_a_full_one_is_named() {
     site.delete(&pods[4].sandbox);
     let [freed, reused] = [&pods[4], &site.add()].map(|pod| pod.using(Family::V6).address);
     assert_eq!(reused, freed);
+}
+
+#[test]
+fn a_torn_lease_does_not_free_a_running_pods_address_in_a_small_ipv6_range() {
+    let mut spec = NodeSpec::alder().with_stack(Stack::DUAL);
+    spec.pod_cidrs[1] = "fd71:0:0:1::/120".parse().expect("a range");
+    let site = Site::on(spec);
+    let running = site.add();
+    site.node.write(lease_path(running.address), "");
+    let next = site.add();
+    let [old, new] = [&running, &next].map(|pod| pod.using(Family::V6));
+    assert_ne!(new.address, old.address);
+    ping(&new, old.address).expect("the running pod still answers");
 }

@@ -12,6 +12,7 @@ mod inspection;
 mod kinds;
 mod maps;
 mod mutation;
+mod nic_sums;
 mod oracle;
 mod outer;
 mod peers;

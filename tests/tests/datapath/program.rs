@@ -7,6 +7,11 @@ use overlay_common::tables::Count;
 
 use crate::maps::tables_directory;
 
+// The fields that we set in `struct __sk_buff`, counted in words.
+const MARK: usize = 2;
+pub const IFINDEX: usize = 10;
+const GSO_SIZE: usize = 44;
+
 /// A program, and the device that it sees the frame on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Hook {
@@ -58,10 +63,6 @@ pub struct Output {
 type Left = (Verdict, Vec<u8>, u32);
 
 pub fn run_tc(name: &str, ifindex: u32, input: &Input) -> Left {
-    // `struct __sk_buff` as words, up to the last field that we set.
-    const MARK: usize = 2;
-    const IFINDEX: usize = 10;
-    const GSO_SIZE: usize = 44;
     let mut context = [0; GSO_SIZE + 1];
     (context[MARK], context[IFINDEX], context[GSO_SIZE]) = (input.mark, ifindex, input.gso_size);
     let program = SchedClassifier::from_pin(tables_directory().join(name)).expect(name);

@@ -46,7 +46,7 @@ fn annotate(cluster: &Cluster, key: &str, value: IpAddr) {
 
 #[test]
 fn n1_the_external_and_the_local_address_both_change_live() {
-    const FLAGS: [&str; 1] = ["--advertise-external-ip"];
+    const FLAGS: [&str; 2] = ["--advertise-external-ip", "--direct-routing"];
     let cluster = Cluster::borrow();
     let alder = cluster.join_with(&NodeSpec::alder(), Tc, &FLAGS);
     let cedar = cluster.join_with(&NodeSpec::cedar(), Tc, &FLAGS);
@@ -60,9 +60,23 @@ fn n1_the_external_and_the_local_address_both_change_live() {
     let assert_known_as = |public| assert_known_as(&cluster, [&alder, &cedar], [Tc; 2], public);
     let [first, second, third] = ["203.0.113.13", "203.0.113.14", "203.0.113.15"].map(address);
 
+    let wait_for_offer = |is_offered: bool| {
+        wait_until(
+            &format!("direct routing to be offered: {is_offered}"),
+            PATIENCE,
+            || {
+                let annotations = &cluster.plane.get("node/cedar")["metadata"]["annotations"];
+                annotations.get("overlay.internal/direct-routing").is_some() == is_offered
+            },
+        );
+    };
+    wait_for_offer(true);
+
     cluster.fabric.translate(&cedar.node, first);
     set_addresses(cedar.node.address, first);
     assert_known_as(first);
+    // Peers on the translator's link would send it bare pod packets.
+    wait_for_offer(false);
     assert_mesh(&[&alder.pod, &cedar.pod]);
     let server = EchoServer::start(&alder.pod, 0);
     let connection = Connection::open(Protocol::Tcp, &cedar.pod, server.address).unwrap();

@@ -15,6 +15,7 @@ mod expired_watch;
 mod firewalls;
 mod foreign;
 mod hardened;
+mod many_peers;
 mod next_hops;
 mod outage;
 mod path_mtu;

@@ -7,11 +7,12 @@ use anyhow::ensure;
 use overlay_tests::Datapath::{Kernel, Tc, Xdp};
 use overlay_tests::{
     Connection, Datapath, EchoServer, Family, NIC, Network, NodeSpec, Protocol, Stack, assert_mesh,
-    ping, wait_for,
+    ping, wait_for, wait_until,
 };
 
 use crate::checks::{
-    PATIENCE, assert_carries, exchange, repairs, side_by_side, timed, wait_for_exchange,
+    PATIENCE, assert_carries, exchange, repairs, side_by_side, status_json, timed,
+    wait_for_exchange,
 };
 use crate::damage::{self, DEVICES, Damage, EBPF, IPV6, ROUTING, SETTINGS, SETUP};
 
@@ -215,4 +216,28 @@ fn pods_and_nodes_that_come_and_go_are_no_damage() {
             "{logged:#?}"
         );
     }
+}
+
+/// A VPN's rule, for one, leads route lookups past the pods' routes, which are still there.
+#[test]
+fn a_routing_rule_that_covers_the_pods_is_no_damage() {
+    let network = Network::start([Kernel]);
+    let [alder] = &network.members;
+    alder.node.sh("ip route add default via 192.0.2.1 table 100
+                   ip rule add to 10.71.0.0/16 lookup 100 priority 100");
+    let lookup = format!("ip -j route get {}", alder.pod.address);
+    assert_eq!(alder.node.json(&lookup)[0]["dev"], NIC);
+    // Each real repair shows that the agent has looked the node over once more.
+    for round in 1..=3 {
+        alder.node.sh("ip route flush type unreachable");
+        let counted = || status_json(&alder.node)["repairs"].as_u64().unwrap();
+        wait_until("the repair", PATIENCE, || counted() >= round);
+        assert_eq!(counted(), round, "{:#?}", repairs(&alder.agent));
+    }
+    let logged = repairs(&alder.agent);
+    let is_real = |line: &String| line.contains("back routes and neighbours (1), which");
+    assert!(
+        !logged.is_empty() && logged.iter().all(is_real),
+        "{logged:#?}"
+    );
 }

@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 
+use nix::sys::socket::{setsockopt, sockopt};
 use overlay_tests::Datapath::{Kernel, Tc, Xdp};
 use overlay_tests::{Datapath, Host, NIC, Network, Node, assert_reaches};
 
@@ -175,6 +176,25 @@ fn a_pod_cannot_borrow_its_nodes_address(site: &Site) {
     site.assert_heard_nothing();
 }
 
+/// The rules see only the first datagram of a segmented send, and the tunnel device sees each.
+fn a_pod_cannot_hide_a_tunnel_packet_behind_another_vni(site: &Site) {
+    let (alder, birch) = (site.node(0), site.node(1));
+    let (valid, packet) = (tunnel(birch, alder), site.datagram(OUTSIDE, "hidden"));
+    let decoy = valid.with(|tunnel| tunnel.vxlan[6] = 42);
+    let segments = [decoy, valid].map(|tunnel| tunnel.frame(&packet).split_off(VXLAN));
+    for (sender, reason) in [(0, "unknown_node"), (1, "spoofed_source")] {
+        let (socket, judge) = (listen(site.pod(sender)), site.node(sender));
+        setsockopt(&socket, sockopt::UdpGsoSegment, &(segments[0].len() as i32)).unwrap();
+        let what = format!("a segmented send on {}", judge.name());
+        assert_refused(judge, reason, &what, || {
+            socket
+                .send_to(&segments.concat(), alder.at(VXLAN_PORT))
+                .unwrap();
+        });
+        site.assert_heard_nothing();
+    }
+}
+
 fn a_bare_packet_cannot_claim_a_pods_source(site: &Site) {
     let alder = site.node(0);
     let neighbour = alder.add_pod("neighbour");
@@ -245,6 +265,7 @@ fn only_those_who_belong_get_in(datapath: Datapath) {
     let site = Site::start(datapath);
     tunnel_packets_are_judged_by_their_addresses(&site);
     a_pod_cannot_borrow_its_nodes_address(&site);
+    a_pod_cannot_hide_a_tunnel_packet_behind_another_vni(&site);
     a_bare_packet_cannot_claim_a_pods_source(&site);
     another_vni_on_the_same_port_is_left_alone(&site);
     let status = site.node(0).status();

@@ -6,8 +6,8 @@ use anyhow::ensure;
 use etherparse::EtherType;
 use overlay_tests::Datapath::{Kernel, Tc};
 use overlay_tests::{
-    Connection, EchoServer, Fabric, Host, NIC, NODES_FILE, Network, Node, NodeSpec, NumberedStream,
-    Protocol, assert_mesh, wait_for,
+    Agent, Connection, EchoServer, Fabric, Host, NIC, NODES_FILE, Network, Node, NodeSpec,
+    NumberedStream, Protocol, assert_mesh, wait_for,
 };
 use serde_json::json;
 
@@ -259,4 +259,21 @@ fn u9_an_address_on_loopback_outlasts_either_of_two_uplinks() {
         wait_for_fast_path(&birch, &alder.pod);
         alder.node.sh(&format!("ip link set {failing} up"));
     }
+}
+
+/// A direct route to that Node's pods would have this node as its gateway.
+#[test]
+fn a_stale_node_with_this_nodes_address_is_skipped_under_direct_routing() {
+    let stale = NodeSpec::new("former", "192.0.2.11", "10.71.9.0/24");
+    let (fabric, cluster) = (Fabric::new(), [stale, NodeSpec::alder(), NodeSpec::birch()]);
+    let [node, _birch] = [1, 2].map(|index| fabric.add_node(&cluster[index]));
+    let agent = Agent::start_on_nodes_file_with(&node, &cluster, Kernel, &["--direct-routing"]);
+    let (message, _) = wait_for_problem(&node, "DuplicateNodeAddress");
+    assert!(
+        message.contains("former") && message.contains("192.0.2.11"),
+        "{message}"
+    );
+    assert_eq!(node.sh("ip route show 10.71.9.0/24"), "");
+    assert_eq!(node.json("ip -j route show 10.71.2.0/24")[0]["dev"], NIC);
+    assert!(agent.is_ready());
 }

@@ -55,13 +55,14 @@ impl Guest {
         let (own, datapath) = (own.display(), datapath.display());
         let filter = env::var("OVERLAY_GUEST_TEST").unwrap_or_default();
         // The inspection tests spend a minute in bpftool, and tell little about a kernel.
+        // Linux 6.1 lacks the flag that `nic_sums` needs.
         // The taint flags 128 and 512 tell of an oops and of a warning.
         format!(
             r#"export PATH='{path}' OVERLAY_CACHE_DIR='{cache}' OVERLAY_BIN_DIR='{binaries}'
             export TMPDIR=/dev/shm TERM=dumb PROPTEST_CASES={PROPERTY_CASES}
             export {ATTACHMENT_VARIABLE}={attachment}
             uname -sr
-            '{datapath}' --skip inspection:: {filter} || failed=yes
+            '{datapath}' --skip inspection:: --skip nic_sums:: {filter} || failed=yes
             '{own}' --ignored --nocapture {filter} || failed=yes
             echo Modules: $(cut -d ' ' -f 1 /proc/modules | sort)
             [ $(($(cat /proc/sys/kernel/tainted) & 640)) = 0 ] || {{ dmesg; failed=yes; }}
