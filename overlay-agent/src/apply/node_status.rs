@@ -12,10 +12,12 @@ use kube::{Api, Client};
 use serde_json::json;
 use tokio::sync::watch;
 
+use crate::compile::member::announced_mac;
 use crate::model::cluster::Cluster;
 use crate::model::family::Family;
 use crate::model::flannel;
 use crate::model::node::{DIRECT_ROUTING, Node, OVERLAY_IS_UP};
+use crate::model::plan::Tunnel;
 use crate::model::problem::Problem;
 use crate::model::status::{Repair, Status};
 use crate::source::node_json::NodeObject;
@@ -121,6 +123,14 @@ impl Update {
 
 fn patch(status: &Status, node: &Node) -> Option<serde_json::Value> {
     let local = status.local.as_ref().filter(|_| status.is_ready())?;
+    // The reconciler is about to adopt it. Writing the old one back would make the two take turns.
+    let has_other_mac = |tunnel: &Tunnel| {
+        announced_mac(node, local.subnet_source, tunnel.underlay())
+            .is_some_and(|mac| mac != tunnel.mac)
+    };
+    if local.tunnels.iter().any(has_other_mac) {
+        return None;
+    }
     let wanted = &local.annotations;
     let changed = wanted
         .iter()

@@ -41,8 +41,7 @@ pub async fn run(paths: &Paths) -> Result<Vec<String>> {
     // First, so that no new pod comes while the rest goes.
     files::remove(&paths.cni_conf())?;
     files::remove(&paths.state.pod_setup())?;
-    let mut classic = Hook::pinned(&paths.pins)?;
-    classic.retain(|hook| hook.is_classic(&paths.pins));
+    let classic = Hook::classic(&paths.pins);
     fast_path::remove(&paths.pins)?;
     for hook in classic {
         netlink.delete_unused_clsact(hook.ifindex).await;

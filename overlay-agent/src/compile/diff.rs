@@ -11,13 +11,17 @@ pub struct Diff<K, V> {
 
 impl<K: Ord + Copy, V: PartialEq + Copy> Diff<K, V> {
     pub fn between(held: &BTreeMap<K, V>, wanted: &BTreeMap<K, V>) -> Self {
-        let copied = |(&key, &value): (&K, &V)| (key, value);
-        let write = wanted.iter().filter(|(k, v)| held.get(k) != Some(v));
-        let remove = held.iter().filter(|(k, _)| !wanted.contains_key(k));
-        Self {
-            write: write.map(copied).collect(),
-            remove: remove.map(copied).collect(),
+        let (mut write, mut remove) = (Vec::new(), Vec::new());
+        // Both are sorted, so one walk does without lookups.
+        let mut held = held.iter().map(|(&key, &value)| (key, value)).peekable();
+        for (&key, &value) in wanted {
+            remove.extend(std::iter::from_fn(|| held.next_if(|row| row.0 < key)));
+            if held.next_if(|row| row.0 == key) != Some((key, value)) {
+                write.push((key, value));
+            }
         }
+        remove.extend(held);
+        Self { write, remove }
     }
 
     pub fn changes(&self) -> usize {

@@ -67,7 +67,8 @@ pub fn local(
     let subnets = assignment.of(node)?;
     if assignment.source == SubnetSource::Calico {
         let address = calico_tunnel_address(node).or(host.footprint.tunnel_address);
-        let mac = calico_mac(node).unwrap_or_else(|_| Mac::for_calico_node(&node.name));
+        let mac = announced_mac(node, assignment.source, Family::V4)
+            .unwrap_or_else(|| Mac::for_calico_node(&node.name));
         return Ok(calico_member(
             node,
             subnets,
@@ -76,9 +77,7 @@ pub fn local(
         ));
     }
     let end = |&address: &IpAddr| {
-        let kept_mac = (node.annotation(flannel::keys(Family::of(address)).backend_data))
-            .filter(|_| node.has_flannel_annotations())
-            .and_then(|json| BackendData::parse(json).ok()?.vtep_mac);
+        let kept_mac = announced_mac(node, assignment.source, Family::of(address));
         End::new(
             address,
             kept_mac.unwrap_or_else(|| Mac::for_node(&node.name)),
@@ -86,6 +85,17 @@ pub fn local(
     };
     let ends = needed_ends(endpoints.iter().map(end).collect(), &subnets);
     Ok(member(node, subnets, ends))
+}
+
+/// The usable tunnel MAC that the Node has, if any.
+pub fn announced_mac(node: &Node, source: SubnetSource, underlay: Family) -> Option<Mac> {
+    if source == SubnetSource::Calico {
+        return calico_mac(node).ok();
+    }
+    let json = node.annotation(flannel::keys(underlay).backend_data);
+    BackendData::parse(json.filter(|_| node.has_flannel_annotations())?)
+        .ok()?
+        .vtep_mac
 }
 
 /// An IPv6 end costs every pod 20 bytes of MTU, so a node has one only for IPv6 pods, or for want

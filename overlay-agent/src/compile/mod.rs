@@ -6,7 +6,7 @@ pub mod assignment;
 mod capacity;
 pub mod diff;
 mod local;
-mod member;
+pub mod member;
 pub mod networks;
 mod nic;
 mod ownership;

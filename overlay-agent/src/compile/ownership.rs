@@ -1,6 +1,6 @@
 //! Judges each node against the host's own networks and the nodes admitted before it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
 use std::rc::Rc;
 
@@ -32,7 +32,7 @@ pub struct Owners<'a> {
     /// Without a declared pod network, the address may be what is wrong. Then only a node that has
     /// no pods yet gives way, which a nodes file cannot tell.
     is_declared: bool,
-    macs: BTreeMap<(Family, Mac), Rc<str>>,
+    macs: HashMap<(Family, Mac), Rc<str>>,
 }
 
 impl<'a> Owners<'a> {
@@ -56,7 +56,7 @@ impl<'a> Owners<'a> {
                 .collect(),
             subnets: BTreeMap::new(),
             endpoints: BTreeMap::new(),
-            macs: BTreeMap::new(),
+            macs: HashMap::new(),
         }
     }
 

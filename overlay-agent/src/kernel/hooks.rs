@@ -86,6 +86,12 @@ impl Hook {
             .collect())
     }
 
+    /// Those that are classic filters, which leave a qdisc behind.
+    pub fn classic(pins: &PinDir) -> Vec<Self> {
+        let pinned = Self::pinned(pins).unwrap_or_default().into_iter();
+        pinned.filter(|hook| hook.is_classic(pins)).collect()
+    }
+
     pub fn is_pinned(self, pins: &PinDir) -> bool {
         self.pin(pins).exists()
     }

@@ -83,7 +83,7 @@ pub struct Way {
 }
 
 /// By the peer's address. `None` is no route.
-pub type Ways = std::collections::BTreeMap<IpAddr, Option<Way>>;
+pub type Ways = std::collections::HashMap<IpAddr, Option<Way>>;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct VxlanSettings {

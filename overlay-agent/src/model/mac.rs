@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Mac(pub [u8; 6]);
 
@@ -76,9 +76,11 @@ impl FromStr for Mac {
             let is_hex_pair = part.len() == 2 && part.bytes().all(|b| b.is_ascii_hexdigit());
             u8::from_str_radix(part, 16).ok().filter(|_| is_hex_pair)
         };
-        let octets: Option<Vec<u8>> = text.split([':', '-']).map(octet).collect();
-        octets
-            .and_then(|octets| Self::from_slice(&octets))
+        let (mut parts, mut octets) = (text.split([':', '-']), [0; 6]);
+        let filled = (octets.iter_mut())
+            .try_for_each(|slot| octet(parts.next()?).map(|value| *slot = value));
+        (filled.filter(|()| parts.next().is_none()))
+            .map(|()| Self(octets))
             .ok_or_else(|| format!("{text:?} is not a MAC address like 0e:1a:2b:3c:4d:5e"))
     }
 }

@@ -31,6 +31,9 @@ const DUTY: u32 = 5;
 const AUDIT_DUTY: u32 = 200;
 const LONGEST_AUDIT_PERIOD: Duration = Duration::from_secs(300);
 
+/// With this many, publishing the status takes long enough to wait for the tick.
+const MANY_PEERS: usize = 1000;
+
 pub struct Inputs {
     pub cluster: watch::Receiver<Cluster>,
     pub path_mtus: watch::Receiver<PathMtus>,
@@ -49,12 +52,23 @@ pub async fn run(
     let (mut now, mut soon) = (Some(Scope::Everything), None);
     let (mut next_tick, mut next_audit) = (Instant::now() + TICK, Instant::now());
     let mut rested_at = Instant::now();
+    let mut unpublished = None;
+    let publish = |status: &mut Option<Status>, reconciler: &Reconciler| {
+        if let Some(status) = status.take() {
+            report::publish(status, &reconciler.config, &published);
+        }
+    };
     loop {
         if let Some(scope) = now.take() {
+            // Two of these at once would be the peak of the memory in use.
+            drop(unpublished.take());
             let began = Instant::now();
             let (status, failed) = reconciler.pass(scope, &mut inputs).await;
             metrics.observe(began.elapsed(), failed);
-            report::publish(status, &reconciler.config, &published);
+            unpublished = Some(status);
+            if scope == Scope::Everything || published.borrow().peers.len() < MANY_PEERS {
+                publish(&mut unpublished, &reconciler);
+            }
             soon = soon
                 .filter(|&waiting| waiting > scope)
                 .max(failed.then_some(Scope::Everything));
@@ -78,6 +92,7 @@ pub async fn run(
             },
             () = sleep_until(next_tick) => {
                 let began = Instant::now();
+                publish(&mut unpublished, &reconciler);
                 now = soon.take().max(reconciler.look_for_drift());
                 now = now.max((began >= next_audit).then_some(Scope::Everything));
                 next_tick = Instant::now() + TICK.max(began.elapsed() * DUTY);

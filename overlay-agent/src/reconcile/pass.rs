@@ -1,6 +1,6 @@
 //! One pass from sources to kernel, as deep as the change calls for.
 
-use std::collections::btree_map::Entry;
+use std::collections::hash_map::Entry;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -18,6 +18,7 @@ use crate::compile::{compile, underlay};
 use crate::files;
 use crate::ipam::delegate::{self, Call};
 use crate::ipam::store::{Busy, Store};
+use crate::kernel::hooks::Hook;
 use crate::kernel::iptables::Backend;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::nft;
@@ -254,6 +255,7 @@ impl Reconciler {
         let lock = self.store.exclude(PLUGIN_PATIENCE)?;
         let pods = pods::settle(netlink, &self.store, &lock, &paths.pins).await?;
         self.stranded_pods = pod_repair::apply(netlink, local, &self.host, &pods, changes).await?;
+        let classic = Hook::classic(&paths.pins);
         let in_use = self.fast_path.apply(
             &Wanted {
                 local,
@@ -263,6 +265,9 @@ impl Reconciler {
             },
             changes,
         )?;
+        for hook in classic.iter().filter(|hook| !hook.is_pinned(&paths.pins)) {
+            netlink.delete_unused_clsact(hook.ifindex).await;
+        }
         if local.subnet_source == SubnetSource::Calico {
             self.ipam_directories()?;
         }
