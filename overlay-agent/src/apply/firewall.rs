@@ -15,43 +15,43 @@ pub struct Firewall {
 
 /// How nft prints the table. nft rewrites rules as it prints them, so drift shows only against its
 /// own earlier output. Elements are only counted, so that a change of Nodes needs no listing.
+#[derive(PartialEq, Eq)]
 struct Outline {
     rules: String,
+    rule_count: usize,
     /// Those that the definition itself has.
     other_elements: usize,
 }
 
-/// Counting more elements than this at every change of any table would delay Nodes' changes.
-const ALWAYS_COUNTED: usize = 1500;
+/// Listing more elements than this at every change of any table would delay Nodes' changes.
+const ALWAYS_LISTED: usize = 1500;
 
 impl Outline {
     fn read(ruleset: &Ruleset) -> Result<Self> {
-        let other_elements = count_elements()?.wrapping_sub(ruleset.elements.len());
+        let listing = nft::run(&format!("list table {TABLE}"))?;
+        let mut pieces = listing.split("elements = {");
+        let mut rules = pieces.next().unwrap_or_default().to_owned();
+        let mut count = 0;
+        for (elements, rest) in pieces.filter_map(|piece| piece.split_once('}')) {
+            count += elements.split(',').count();
+            rules += rest;
+        }
+        rules.retain(|character| !character.is_whitespace());
         Ok(Self {
-            rules: rules()?,
-            other_elements,
+            rules,
+            rule_count: nft::count_rules(TABLE)?,
+            other_elements: count.wrapping_sub(ruleset.elements.len()),
         })
     }
 
     fn still_fits(&self, ruleset: &Ruleset, is_thorough: bool) -> Result<bool> {
-        let elements = ruleset.elements.len();
-        let counts = is_thorough || elements <= ALWAYS_COUNTED;
-        Ok(rules()? == self.rules
-            && (!counts || count_elements()? == elements.wrapping_add(self.other_elements)))
+        Ok(
+            match is_thorough || ruleset.elements.len() <= ALWAYS_LISTED {
+                true => Self::read(ruleset)? == *self,
+                false => nft::count_rules(TABLE)? == self.rule_count,
+            },
+        )
     }
-}
-
-pub fn rules() -> Result<String> {
-    nft::list_table(TABLE, false)
-}
-
-fn count_elements() -> Result<usize> {
-    let listing = nft::list_table(TABLE, true)?;
-    let sets = listing
-        .split("elements = {")
-        .skip(1)
-        .filter_map(|rest| rest.split_once('}'));
-    Ok(sets.map(|(elements, _)| elements.split(',').count()).sum())
 }
 
 pub fn remove() -> Result<()> {

@@ -7,13 +7,14 @@ use anyhow::Result;
 use super::Finding;
 use crate::apply::pods::{RunningPod, RunningPods};
 use crate::apply::tunnel::Indexes;
-use crate::apply::{fast_path, firewall, map_rows, pods, sysctl, tunnel};
+use crate::apply::{fast_path, map_rows, pods, sysctl, tunnel};
 use crate::compile::diff::Diff;
 use crate::compile::ruleset::{Ruleset, TABLE};
 use crate::compile::tables::{MapTables, TunnelTables};
 use crate::ipam::store::Store;
 use crate::kernel::maps::{Tables, name_in};
 use crate::kernel::netlink::Netlink;
+use crate::kernel::nft;
 use crate::model::config::Datapath;
 use crate::model::family::Family;
 use crate::model::host::Device;
@@ -166,23 +167,19 @@ fn device_defect(device: Option<&Device>, tunnel: &Tunnel, mtu: u32) -> Option<S
 
 /// nft rewrites rules as it prints them, so this compares their number.
 fn rule_defect(status: &Status, local: &Local) -> Option<String> {
-    let count = |text: &str| {
-        let chains = text
-            .split("chain ")
-            .skip(1)
-            .flat_map(|chain| chain.lines().skip(1));
-        let lines = chains.map(str::trim).filter(|line| line.len() > 1);
-        lines
-            .filter(|line| !line.starts_with('#') && !line.starts_with("type "))
-            .count()
-    };
-    let wanted = count(&Ruleset::of(local, &status.peers).definition);
-    match firewall::rules().map(|listing| count(&listing)) {
+    let definition = Ruleset::of(local, &status.peers).definition;
+    let lines = definition
+        .split("chain ")
+        .skip(1)
+        .flat_map(|chain| chain.lines().skip(1))
+        .map(str::trim);
+    let wanted = lines
+        .filter(|line| line.len() > 1 && !line.starts_with('#') && !line.starts_with("type "))
+        .count();
+    match nft::count_rules(TABLE) {
         Ok(held) if held == wanted => None,
+        Ok(0) => Some(format!("table {TABLE} does not exist, or is empty")),
         Ok(held) => Some(format!("table {TABLE} has {held} rules, not {wanted}")),
-        Err(error) if error.to_string().contains("No such file") => {
-            Some(format!("table {TABLE} does not exist"))
-        }
         Err(error) => Some(format!("cannot list table {TABLE}: {error}")),
     }
 }

@@ -5,21 +5,18 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use overlay_common::tables::Count;
-use rtnetlink::packet_core::NLM_F_REQUEST;
+use rtnetlink::packet_core::{NLM_F_DUMP, NLM_F_REQUEST};
 use rtnetlink::sys::Socket;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 use crate::model::family::Family;
 
+/// The size of a netlink message's header.
+const HEADER: usize = 16;
+
 /// Runs `script`, and returns what it printed, without counter values.
 pub fn run(script: &str) -> Result<String> {
     run_with(&["--stateless", "--file", "-"], script)
-}
-
-/// A table as nft prints it. With thousands of elements, leaving them out is many times quicker.
-pub fn list_table(table: &str, with_elements: bool) -> Result<String> {
-    let arguments = ["--terse", "--stateless", &format!("list table {table}")];
-    run_with(&arguments[usize::from(with_elements)..], "")
 }
 
 /// The packets and bytes of each named counter in a table.
@@ -64,18 +61,59 @@ fn run_with(arguments: &[&str], script: &str) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
+/// Sends nf_tables one request about the `inet` family.
+fn request(kind: libc::c_int, flags: u16, attributes: &[u8]) -> Result<Socket> {
+    let kind = (libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16;
+    let family = [libc::NFPROTO_INET as u8, 0, 0, 0];
+    let length = (HEADER + family.len() + attributes.len()) as u32;
+    let flags = NLM_F_REQUEST | flags;
+    let parts = [
+        &length.to_ne_bytes()[..],
+        &kind.to_ne_bytes(),
+        &flags.to_ne_bytes(),
+        &[0; 8],
+        &family,
+        attributes,
+    ];
+    let socket = Socket::new(NETLINK_NETFILTER)?;
+    socket.send(&parts.concat(), 0)?;
+    Ok(socket)
+}
+
 /// A value that changes with every change to any table. Reading it costs microseconds.
 pub fn generation() -> Result<Vec<u8>> {
-    const GET_GENERATION: u16 = ((libc::NFNL_SUBSYS_NFTABLES << 8) | libc::NFT_MSG_GETGEN) as u16;
-    const HEADER: usize = 16;
-    let mut request = [0; HEADER + 4];
-    request[..4].copy_from_slice(&(HEADER as u32 + 4).to_ne_bytes());
-    request[4..6].copy_from_slice(&GET_GENERATION.to_ne_bytes());
-    request[6..8].copy_from_slice(&NLM_F_REQUEST.to_ne_bytes());
-    let socket = Socket::new(NETLINK_NETFILTER)?;
-    socket.send(&request, 0)?;
-    let (answer, _) = socket.recv_from_full()?;
+    let (answer, _) = request(libc::NFT_MSG_GETGEN, 0, &[])?.recv_from_full()?;
     Ok(answer.get(HEADER..).unwrap_or_default().to_vec())
+}
+
+/// The rules in an `inet` table. To list them, nft would first fetch every element of its sets.
+pub fn count_rules(table: &str) -> Result<usize> {
+    const NFTA_RULE_TABLE: u16 = 1;
+    let name = table.trim_start_matches("inet ").as_bytes();
+    let length = 4 + name.len() + 1;
+    let mut attribute = [
+        &(length as u16).to_ne_bytes()[..],
+        &NFTA_RULE_TABLE.to_ne_bytes(),
+        name,
+    ]
+    .concat();
+    attribute.resize(length.next_multiple_of(4), 0);
+    let socket = request(libc::NFT_MSG_GETRULE, NLM_F_DUMP, &attribute)?;
+    let mut count = 0;
+    loop {
+        let (answer, _) = socket.recv_from_full()?;
+        let mut rest = &answer[..];
+        while let Some(&[a, b, c, d, kind, more]) = rest.first_chunk() {
+            if u16::from_ne_bytes([kind, more]) < libc::NLMSG_MIN_TYPE as u16 {
+                return Ok(count);
+            }
+            count += 1;
+            let length = u32::from_ne_bytes([a, b, c, d]) as usize;
+            rest = rest
+                .get(length.max(HEADER).next_multiple_of(4)..)
+                .unwrap_or_default();
+        }
+    }
 }
 
 /// A base chain on the forward hook.
