@@ -39,15 +39,9 @@ pub fn product_and(others: &[&str], profile: Profile) -> Result<()> {
 /// The plugin runs on hosts with any C library, or none. The flag reaches only its own crate, so
 /// nothing else is compiled again.
 pub fn link_plugin_statically(profile: Profile) -> Result<()> {
-    let mut rustc = workspace::cargo("rustc");
+    let mut rustc = workspace::cargo_in_profile("rustc", profile);
     rustc
-        .args([
-            profile.flag(),
-            "--package=overlay-agent",
-            "--bin=overlay-cni",
-        ])
-        .arg("--target-dir")
-        .arg(workspace::target_dir())
+        .args(["--package=overlay-agent", "--bin=overlay-cni"])
         .args(["--", "-Ctarget-feature=+crt-static"]);
     process::run(&mut rustc)
 }

@@ -12,6 +12,7 @@ mod process;
 mod recipe;
 mod setup;
 mod soak;
+mod suites;
 mod test;
 #[path = "../../tests/src/tools.rs"]
 mod tools;
@@ -41,7 +42,7 @@ enum Task {
     Fixtures,
     /// Run the lints and every test
     Test {
-        /// Passed to `cargo test`, such as a name or `--test lab`; any of them skips the lints
+        /// Passed to `cargo test`, such as a name or `--test lab`
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         filters: Vec<String>,
     },

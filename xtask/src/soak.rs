@@ -26,6 +26,7 @@ pub fn run(&Options { seed, seconds }: &Options) -> Result<()> {
     prefix.push(format!("OVERLAY_SOAK_SECONDS={seconds}"));
     setup::ensure(&[
         Need::EbpfToolchain,
+        Need::Lints,
         Need::Lab,
         Need::Bpftool,
         Need::Inspection,

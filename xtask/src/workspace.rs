@@ -24,7 +24,7 @@ pub fn target_dir() -> PathBuf {
 pub enum Profile {
     /// What is shipped and measured.
     Release,
-    /// For tests: it checks for overflow, and compiles several times as fast.
+    /// For tests: it is linted, checks for overflow, and compiles several times as fast.
     Debug,
 }
 
@@ -76,11 +76,24 @@ pub fn cargo(verb: &str) -> Command {
 /// `cargo <verb>` on every crate that runs on the host. Always naming the same crates and profile
 /// gives dependencies the same features, so that they compile once.
 pub fn cargo_on_host_crates(verb: &str, profile: Profile) -> Command {
+    let mut command = cargo_in_profile(verb, profile);
+    command.args(["--workspace", "--exclude", "overlay-ebpf"]);
+    command
+}
+
+pub fn cargo_in_profile(verb: &str, profile: Profile) -> Command {
     let mut command = cargo(verb);
     command
-        .args([profile.flag(), "--workspace", "--exclude", "overlay-ebpf"])
+        .arg(profile.flag())
         .arg("--target-dir")
         .arg(target_dir());
+    if matches!(profile, Profile::Debug) {
+        // clippy compiles our crates, with warnings denied. `cargo clippy` would go through every
+        // dependency a second time.
+        command
+            .env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver")
+            .env("CLIPPY_ARGS", "-Dwarnings");
+    }
     command
 }
 

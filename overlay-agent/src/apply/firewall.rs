@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use crate::compile::diff::Diff;
+use crate::compile::diff::{Diff, patch};
 use crate::compile::ruleset::{Element, Ruleset, TABLE};
 use crate::kernel::nft;
 
@@ -70,6 +70,18 @@ impl Firewall {
             !outline.still_fits(ruleset, is_thorough).unwrap_or(false)
         });
         self.applied.is_some()
+    }
+
+    /// Exchanges the elements of a few peers. Returns the number of changes.
+    pub fn revise(&mut self, old: &Ruleset, new: Ruleset) -> Result<usize> {
+        let diff = Diff::between(&old.elements, &new.elements);
+        let (mut held, outline) = self.applied.take().context("the table has drifted")?;
+        if diff.changes() > 0 {
+            nft::run(&script(&diff))?;
+        }
+        patch(&mut held.elements, &old.elements, new.elements);
+        self.applied = Some((held, outline));
+        Ok(diff.changes())
     }
 
     /// Returns the number of changes.

@@ -29,6 +29,14 @@ impl<K: Ord + Copy, V: PartialEq + Copy> Diff<K, V> {
     }
 }
 
+/// Brings a whole table up to date, when `old` rows of it have become `new`.
+pub fn patch<K: Ord, V>(table: &mut BTreeMap<K, V>, old: &BTreeMap<K, V>, new: BTreeMap<K, V>) {
+    for key in old.keys() {
+        table.remove(key);
+    }
+    table.extend(new);
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -12,6 +12,7 @@ mod nic;
 mod ownership;
 mod pairing;
 pub mod preview;
+pub mod revision;
 pub mod ruleset;
 pub mod tables;
 #[cfg(test)]

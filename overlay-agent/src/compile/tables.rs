@@ -37,16 +37,22 @@ pub struct PeerRoute {
     pub metric: Option<u32>,
 }
 
-/// The kernel keeps IPv4 routes that differ only in their gateway on one list, which it walks to
-/// add another. Beyond this many peers, each route gets a metric that puts it on another list.
-const PEERS_WITH_ONE_METRIC: usize = 500;
+/// A cluster with more is large: its routes are spread, and its Nodes' changes applied one by one.
+pub const MANY_PEERS: usize = 500;
 
+/// The kernel keeps IPv4 routes that differ only in their gateway on one list, which it walks to
+/// add another. A metric puts a route on another list.
 fn spread_metric(subnet: Subnet) -> u32 {
     1 + u32::from((number(subnet.first()) >> subnet.host_bits()) as u16)
 }
 
 impl TunnelTables {
     pub fn of(local: &Local, peers: &[Peer]) -> Self {
+        Self::of_some(local, peers, peers.len())
+    }
+
+    /// The rows of `peers`, which are some of a `total`.
+    pub fn of_some(local: &Local, peers: &[Peer], total: usize) -> Self {
         let (mut routes, mut neighbours, mut forwarding) = (Vec::new(), Vec::new(), Vec::new());
         for peer in peers {
             forwarding.extend(
@@ -68,7 +74,7 @@ impl TunnelTables {
                         (Exit::Tunnel(end.underlay()), via)
                     }
                 };
-                let is_crowded = family == Family::V4 && peers.len() > PEERS_WITH_ONE_METRIC;
+                let is_crowded = family == Family::V4 && total > MANY_PEERS;
                 let metric = is_crowded.then(|| spread_metric(subnet));
                 routes.push((subnet, (exit, PeerRoute { via, mtu, metric })));
             }

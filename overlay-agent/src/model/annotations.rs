@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use super::family::Family;
 use super::{calico, flannel, node};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Annotations(Box<[(&'static str, Box<str>)]>);
 
 fn known_keys() -> impl Iterator<Item = &'static str> {

@@ -17,7 +17,7 @@ pub const PORT: u16 = 4789;
 pub const GATEWAY: IpAddr = IpAddr::V4(Ipv4Addr::new(169, 254, 1, 1));
 
 /// An IPAMBlock, or a confirmed BlockAffinity.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Block {
     pub subnet: Subnet,
     pub node: Option<String>,
@@ -25,7 +25,7 @@ pub struct Block {
     pub borrowed: Vec<(IpAddr, String)>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Pool {
     pub subnet: Subnet,
     pub uses_ipip: bool,

@@ -10,7 +10,7 @@ use super::problem::Problem;
 use super::subnet::Subnet;
 use crate::files::{Durability, Stored};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Cluster {
     pub nodes: Listing<Node>,
@@ -76,6 +76,29 @@ impl Cluster {
         self.declared = self.declared.take().or(saved.declared);
     }
 
+    /// The same, with no other Nodes than these.
+    pub fn with_only<'a>(&self, nodes: impl IntoIterator<Item = &'a Node>) -> Self {
+        let nodes = nodes
+            .into_iter()
+            .map(|node| (node.name.clone(), node.clone()));
+        Self {
+            nodes: Listing {
+                items: self.nodes.items.as_ref().map(|_| nodes.collect()),
+                failure: self.nodes.failure.clone(),
+            },
+            policies: self.policies.clone(),
+            opted_out_pods: self.opted_out_pods.clone(),
+            claims: self.claims.clone(),
+            calico_blocks: self.calico_blocks.clone(),
+            calico_affinities: self.calico_affinities.clone(),
+            calico_pools: self.calico_pools.clone(),
+            added_networks: self.added_networks.clone(),
+            declared: self.declared.clone(),
+            is_offline: self.is_offline,
+            problems: self.problems.clone(),
+        }
+    }
+
     pub fn node(&self, name: &str) -> Option<&Node> {
         self.nodes.items.as_ref()?.get(name)
     }
@@ -87,7 +110,7 @@ impl Stored for Cluster {
 }
 
 /// The objects of one kind, by name or by namespace and name.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize)]
 pub struct Listing<T> {
     /// `None` until one complete listing has arrived. Nothing is pruned before that.
     pub items: Option<BTreeMap<String, T>>,
@@ -95,7 +118,7 @@ pub struct Listing<T> {
     pub failure: Option<Failure>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Failure {
     /// The API has no such kind.
     NotInstalled,
@@ -158,7 +181,7 @@ impl<T> Listing<T> {
 }
 
 /// The ranges that the cluster's own configuration names.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Declared {
     pub pod_networks: Vec<Subnet>,
@@ -170,7 +193,7 @@ pub struct Declared {
 }
 
 /// A SubnetClaim object. It counts only once confirmed: see [`crate::compile::allocation`].
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Claim {
     pub uid: String,
     pub node: String,

@@ -18,7 +18,7 @@ pub const DIRECT_ROUTING: &str = "overlay.internal/direct-routing";
 /// start, so unlike an annotation it cannot outlive a rollback.
 pub const OVERLAY_IS_UP: &str = "OverlayIsUp";
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Node {
     pub name: String,

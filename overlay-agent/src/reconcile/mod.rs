@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use self::pass::{Reconciler, Scope};
 use crate::apply::fast_path::FastPath;
+use crate::compile::tables::MANY_PEERS;
 use crate::compile::underlay::PathMtus;
 use crate::metrics::PassMetrics;
 use crate::model::cluster::Cluster;
@@ -30,9 +31,6 @@ const DUTY: u32 = 5;
 /// The same for audits, which in a large cluster take long enough to delay a Node's change.
 const AUDIT_DUTY: u32 = 200;
 const LONGEST_AUDIT_PERIOD: Duration = Duration::from_secs(300);
-
-/// With this many, publishing the status takes long enough to wait for the tick.
-const MANY_PEERS: usize = 1000;
 
 pub struct Inputs {
     pub cluster: watch::Receiver<Cluster>,
@@ -60,13 +58,27 @@ pub async fn run(
     };
     loop {
         if let Some(scope) = now.take() {
-            // Two of these at once would be the peak of the memory in use.
-            drop(unpublished.take());
             let began = Instant::now();
-            let (status, failed) = reconciler.pass(scope, &mut inputs).await;
+            let is_large = scope < Scope::Everything && published.borrow().peers.len() > MANY_PEERS;
+            let revised = match unpublished.take() {
+                _ if !is_large || scope != Scope::Peers => None,
+                last => {
+                    reconciler
+                        .revise(
+                            last.unwrap_or_else(|| published.borrow().clone()),
+                            &mut inputs,
+                        )
+                        .await
+                }
+            };
+            let (status, failed) = match revised {
+                Some(status) => (status, false),
+                None => reconciler.pass(scope, &mut inputs).await,
+            };
             metrics.observe(began.elapsed(), failed);
             unpublished = Some(status);
-            if scope == Scope::Everything || published.borrow().peers.len() < MANY_PEERS {
+            // A large status takes long enough to wait for the tick.
+            if !is_large {
                 publish(&mut unpublished, &reconciler);
             }
             soon = soon

@@ -1,5 +1,7 @@
 //! One pass from sources to kernel, as deep as the change calls for.
 
+mod revise;
+
 use std::collections::hash_map::Entry;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
@@ -12,8 +14,10 @@ use crate::apply::fast_path::{FastPath, InUse, Wanted};
 use crate::apply::firewall::Firewall;
 use crate::apply::tunnel::Indexes;
 use crate::apply::{cni_files, forward_rules, pod_repair, pods, sysctl, tunnel};
+use crate::compile::revision::Fingerprints;
 use crate::compile::ruleset::Ruleset;
 use crate::compile::tables::{Exit, MapTables, TunnelTables};
+use crate::compile::underlay::PathMtus;
 use crate::compile::{compile, underlay};
 use crate::files;
 use crate::ipam::delegate::{self, Call};
@@ -61,6 +65,7 @@ pub struct Reconciler {
     fast_path: FastPath,
     host: Host,
     ways: Ways,
+    compiled_from: Fingerprints,
     applied: Option<Applied>,
     /// False after a pass that failed part of the way, or applied nothing.
     applied_is_exact: bool,
@@ -80,6 +85,7 @@ impl Reconciler {
             fast_path,
             host: Host::default(),
             ways: Ways::new(),
+            compiled_from: Fingerprints::default(),
             applied: None,
             applied_is_exact: false,
             in_use: None,
@@ -140,11 +146,17 @@ impl Reconciler {
             self.host = source::host(&self.netlink, &self.config).await?;
             self.ways.clear();
         }
-        let mut plan = compile(
-            &self.config,
-            &inputs.cluster.borrow_and_update(),
-            &self.host,
-        );
+        let measured = inputs.path_mtus.borrow_and_update().clone();
+        let mut plan = {
+            let cluster = inputs.cluster.borrow_and_update();
+            self.compiled_from = Fingerprints::of(&cluster, &measured);
+            compile(&self.config, &cluster, &self.host)
+        };
+        self.refine(&mut plan, &measured).await;
+        Ok(plan)
+    }
+
+    async fn refine(&mut self, plan: &mut Plan, measured: &PathMtus) {
         for end in plan.peers.iter().flat_map(|peer| &peer.ends) {
             if let Some(tunnel) = plan
                 .local
@@ -159,13 +171,7 @@ impl Reconciler {
                 );
             }
         }
-        underlay::refine(
-            &mut plan,
-            &self.host,
-            &self.ways,
-            &inputs.path_mtus.borrow_and_update(),
-        );
-        Ok(plan)
+        underlay::refine(plan, &self.host, &self.ways, measured);
     }
 
     async fn apply(&mut self, scope: Scope, local: &Local, peers: &[Peer]) -> Result<()> {

@@ -12,12 +12,16 @@ use crate::model::status::Status;
 use crate::model::subnet::listed;
 
 pub fn publish(mut status: Status, config: &Config, published: &watch::Sender<Status>) {
+    const CANNOT_SAVE: &str = "CannotSaveStatus";
+    status
+        .problems
+        .retain(|problem| problem.code != CANNOT_SAVE);
     if let Err(error) = status.save(&config.paths.state.status()) {
         let message = format!("overlayctl will show old facts: {error:#}");
         let fix = "make the state directory writable";
         status
             .problems
-            .push(Problem::warning("CannotSaveStatus", message, fix));
+            .push(Problem::warning(CANNOT_SAVE, message, fix));
     }
     published.send_if_modified(|previous| {
         log_problems(previous, &status);

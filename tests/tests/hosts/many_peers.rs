@@ -1,12 +1,13 @@
-//! Peer routes get metrics of their own in a large cluster, and lose them in a small one.
+//! Peer routes get metrics of their own in a large cluster, and lose them in a small one. There a
+//! Node's change is also applied by itself.
 
 use std::collections::BTreeSet;
 
 use anyhow::ensure;
-use overlay_tests::Datapath::Kernel;
+use overlay_tests::Datapath::{Kernel, Tc};
 use overlay_tests::{Connection, EchoServer, Network, NodeSpec, Protocol, VXLAN_DEVICE, wait_for};
 
-use crate::checks::{PATIENCE, list_nodes, pair};
+use crate::checks::{PATIENCE, assert_carries, list_nodes, pair, repairs};
 
 const PEERS_WITH_ONE_METRIC: usize = 500;
 
@@ -56,4 +57,65 @@ fn each_subnet_keeps_one_route_as_the_peers_pass_500_either_way() {
         });
         connection.echo(64).unwrap();
     }
+}
+
+#[test]
+fn among_many_peers_one_joins_moves_and_leaves_with_no_drift() {
+    let network = Network::start([Tc; 2]);
+    network.fabric.sh("ip route add local 198.18.0.0/22 dev lo");
+    let [alder, birch] = &network.members;
+    let [own, real] = pair();
+    let crowd = (1..=PEERS_WITH_ONE_METRIC + 10).map(|number| NodeSpec {
+        pod_cidrs: vec![
+            format!("10.{}.{}.0/24", 72 + number / 256, number % 256)
+                .parse()
+                .unwrap(),
+        ],
+        ..made_up(number)
+    });
+    let crowd = Vec::from_iter(crowd.chain([own]));
+    let elsewhere = NodeSpec {
+        address: "198.18.3.1".parse().unwrap(),
+        ..real.clone()
+    };
+    for listed in [None, Some(&elsewhere), Some(&real), None] {
+        list_nodes(
+            &network.members[..1],
+            &[&crowd[..], &Vec::from_iter(listed.cloned())].concat(),
+        );
+        let endpoint = listed.map(|spec| spec.address.to_string());
+        wait_for("the peer's new state", PATIENCE, || {
+            let peers = alder.node.peers();
+            ensure!(
+                peers.len() == crowd.len() - 1 + listed.iter().len(),
+                "there are {}",
+                peers.len()
+            );
+            let row = peers.iter().find(|peer| peer["name"] == real.name);
+            ensure!(
+                row.and_then(|row| row["endpoint"].as_str()) == endpoint.as_deref(),
+                "it is {row:?}"
+            );
+            Ok(())
+        });
+        let holds_address = |command| alder.node.sh(command).contains(&real.address.to_string());
+        let is_real = listed.is_some_and(|spec| spec.address == real.address);
+        assert_eq!(
+            ["bridge fdb show", "nft list table inet overlay"].map(holds_address),
+            [is_real; 2]
+        );
+        if is_real {
+            assert_carries(alder, birch, Tc);
+        }
+    }
+    // A whole pass must find only the damage that starts it.
+    alder.node.sh("ip route del 10.72.1.0/24");
+    wait_for("the repair", PATIENCE, || {
+        repairs(&alder.agent).pop().ok_or("none")
+    });
+    let repairs = repairs(&alder.agent);
+    assert!(
+        matches!(&repairs[..], [only] if only.contains("put back routes and neighbours (1), which")),
+        "{repairs:?}"
+    );
 }

@@ -151,10 +151,9 @@ fn u6_a_flapped_renamed_or_recreated_nic_is_taken_up_again() {
         recovers("a recreated NIC");
         // The kernel path holds nothing that names the NIC.
         if datapath != Kernel {
-            assert!(
-                repairs(&alder.agent).len() > reported,
-                "no repair is logged"
-            );
+            wait_until("the repair to be logged", PATIENCE, || {
+                repairs(&alder.agent).len() > reported
+            });
         }
 
         alder.node.sh(&format!(

@@ -76,7 +76,7 @@ fn install_bpf_linker() -> Result<()> {
     })?;
     let search_path = tools::search_path();
     let path = env::join_paths([llvm].into_iter().chain(env::split_paths(&search_path)))?;
-    eprintln!("setup: installing with cargo: bpf-linker {BPF_LINKER_VERSION} (a minute or two)");
+    eprintln!("setup: installing with cargo: bpf-linker {BPF_LINKER_VERSION}");
     let mut install = workspace::cargo("install");
     install
         .args([
@@ -91,6 +91,9 @@ fn install_bpf_linker() -> Result<()> {
             "--features",
             &format!("llvm-{major}"),
         ])
+        // LLVM does the work, and is already built.
+        .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+        .env("CARGO_PROFILE_RELEASE_DEBUG", "false")
         .env("PATH", path);
     process::run(&mut install).context("cannot install bpf-linker")
 }

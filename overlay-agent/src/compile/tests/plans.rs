@@ -7,6 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 
 use crate::compile::compile;
+use crate::compile::revision::{Fingerprints, Revision};
 use crate::compile::ruleset::{Element, Ruleset};
 use crate::compile::tables::{MapTables, TunnelTables};
 use crate::model::cluster::{Cluster, Listing};
@@ -14,7 +15,7 @@ use crate::model::config::{Config, Masquerade};
 use crate::model::host::{Device, Host};
 use crate::model::node::Node;
 use crate::model::paths::{Paths, PinDir, StateDir};
-use crate::model::plan::Plan;
+use crate::model::plan::{Peer, Plan};
 use crate::model::subnet::Subnet;
 
 fn strings<const N: usize>(texts: [&str; N]) -> Vec<String> {
@@ -51,8 +52,11 @@ fn host() -> Host {
     }
 }
 
-/// alder's plan, beside birch and `others`.
 fn plan(others: &[Node]) -> Plan {
+    alders_plan(&cluster(others))
+}
+
+fn alders_plan(cluster: &Cluster) -> Plan {
     let config = Config {
         node_name: "alder".into(),
         addressing: Default::default(),
@@ -74,18 +78,19 @@ fn plan(others: &[Node]) -> Plan {
             state: StateDir("/".into()),
         },
     };
+    compile(&config, cluster, &host())
+}
+
+/// alder, birch and `others`.
+fn cluster(others: &[Node]) -> Cluster {
     let nodes = [sound_node("alder", 1), sound_node("birch", 2)]
         .into_iter()
         .chain(others.to_vec());
     let nodes = Listing::of(nodes.map(|node| (node.name.clone(), node)).collect());
-    compile(
-        &config,
-        &Cluster {
-            nodes,
-            ..Cluster::offline()
-        },
-        &host(),
-    )
+    Cluster {
+        nodes,
+        ..Cluster::offline()
+    }
 }
 
 fn doubtful_nodes() -> impl Strategy<Value = Vec<Node>> {
@@ -111,8 +116,43 @@ fn doubtful_nodes() -> impl Strategy<Value = Vec<Node>> {
     })
 }
 
+/// The peers after a change of Nodes, if a revision can tell.
+fn revised_peers(before: &[Node], after: &[Node]) -> Option<Vec<Peer>> {
+    let (mut peers, after, measured) = (plan(before).peers, cluster(after), Default::default());
+    let prints = Fingerprints::of(&cluster(before), &measured);
+    let revision = Revision::find("alder", &peers, &prints, &after, &measured)?;
+    let fresh = alders_plan(&revision.excerpt);
+    (fresh.problems.is_empty() && revision.merge(&fresh.peers, &mut peers, &after)).then_some(peers)
+}
+
+#[test]
+fn a_node_that_joins_moves_or_leaves_needs_only_a_revision() {
+    let before = [sound_node("cedar", 3), sound_node("elm", 4)];
+    let after = [sound_node("ash", 5), sound_node("cedar", 6)];
+    assert_eq!(revised_peers(&before, &after), Some(plan(&after).peers));
+}
+
 proptest! {
     #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn a_revision_gives_what_a_whole_compile_would(
+        ranges in [1..9_u8, 1..9],
+        ipv4 in select(strings(["192.0.2.3", "192.0.2.44", "10.71.3.3", "10.71.8.8"])),
+        ipv6 in "2001:db8::[3-9]",
+        created in "20[12]1",
+        keeps_elm: bool,
+    ) {
+        let before = [sound_node("cedar", 3), sound_node("elm", 4)];
+        let pod_cidrs = vec![format!("10.71.{}.0/24", ranges[0]), format!("fd71:0:0:{}::/64", ranges[1])];
+        let newcomer = Node { pod_cidrs, internal_ips: vec![ipv4, ipv6], created, ..sound_node("fir", 9) };
+        let after = [&[newcomer][..], &before[..1 + usize::from(keeps_elm)]].concat();
+        let whole = plan(&after);
+        match revised_peers(&before, &after) {
+            Some(peers) => prop_assert_eq!((peers, vec![]), (whole.peers, whole.problems)),
+            None => prop_assert!(!whole.problems.is_empty()),
+        }
+    }
 
     #[test]
     fn a_bad_node_is_named_and_disturbs_no_other(others in doubtful_nodes()) {
