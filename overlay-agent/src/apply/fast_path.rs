@@ -202,6 +202,13 @@ impl FastPath {
 
     /// Returns how many hooks had no program of ours.
     fn attach_tc(&self, hooks: &Hooks, fast_path_is_off: bool) -> Result<usize> {
+        // A device that was made again during a pass got its link under the old one's index, and
+        // the kernel takes no second link of a program.
+        for hook in Hook::pinned(&self.pins)? {
+            if hook.has_strayed(&self.pins) {
+                hook.detach(&self.pins)?;
+            }
+        }
         // While packets skip the stack, its exits must record first. While none do, the entries go
         // first: their marks keep the exits from recording direct flows.
         let mut ordered: Vec<_> = hooks.iter().collect();

@@ -101,6 +101,11 @@ impl Hook {
         self.is_classic(pins) || link_ifindex(&self.pin(pins)) == Some(self.ifindex)
     }
 
+    /// Whether its link is on another device than its pin names, or on none.
+    pub fn has_strayed(self, pins: &PinDir) -> bool {
+        link_ifindex(&self.pin(pins)).is_some_and(|ifindex| ifindex != self.ifindex)
+    }
+
     /// A classic filter cannot be pinned, so a directory stands for it among the links.
     pub fn is_classic(self, pins: &PinDir) -> bool {
         self.pin(pins).is_dir()

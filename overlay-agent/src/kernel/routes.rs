@@ -87,17 +87,16 @@ impl Netlink {
         Ok(routes)
     }
 
+    async fn look_up(&self, query: RouteMessage) -> Option<RouteMessage> {
+        let mut answers = self.handle.route().get(query).execute();
+        answers.try_next().await.ok()?
+    }
+
     /// The device and source address that the host would use to reach `address`.
     pub async fn way_to(&self, address: IpAddr) -> Option<(u32, IpAddr)> {
-        let answer = self
-            .handle
-            .route()
-            .get(route_query(address))
-            .execute()
-            .try_next()
-            .await;
+        let answer = self.look_up(route_query(address)).await;
         let (mut index, mut source) = (None, None);
-        for attribute in answer.ok()??.attributes {
+        for attribute in answer?.attributes {
             match attribute {
                 RouteAttribute::Oif(found) => index = Some(found),
                 RouteAttribute::PrefSource(found) => source = ip(&found),
@@ -108,14 +107,8 @@ impl Netlink {
     }
 
     pub async fn is_local(&self, address: IpAddr) -> bool {
-        let answer = self
-            .handle
-            .route()
-            .get(route_query(address))
-            .execute()
-            .try_next()
-            .await;
-        matches!(answer, Ok(Some(route)) if route.header.kind == RouteType::Local)
+        let answer = self.look_up(route_query(address)).await;
+        answer.is_some_and(|route| route.header.kind == RouteType::Local)
     }
 
     /// The whole route that the host's packets from `source` to `address` match.
@@ -124,14 +117,7 @@ impl Netlink {
         query.header.flags = RouteFlags::FibMatch;
         query.header.source_prefix_length = Subnet::single(source).prefix();
         query.attributes.push(RouteAttribute::Source(source.into()));
-        let answer = self
-            .handle
-            .route()
-            .get(query)
-            .execute()
-            .try_next()
-            .await
-            .ok()??;
+        let answer = self.look_up(query).await?;
         let devices = answer
             .attributes
             .iter()

@@ -115,6 +115,10 @@ pub const EBPF: &[Damage] = &[
         "detached links",
         "for link in /sys/fs/bpf/overlay/links/*; do bpftool link detach pinned $link; done",
     ),
+    (
+        "a link that is pinned under another device's index",
+        "cd /sys/fs/bpf/overlay/links; mv *-overlay_wire 9999-overlay_wire",
+    ),
     ("a map's pin", "rm /sys/fs/bpf/overlay/tables-v*/pods_v4"),
     (
         "a program's pin",

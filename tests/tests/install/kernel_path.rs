@@ -27,9 +27,9 @@ struct PodRow {
     reason: Option<String>,
 }
 
-/// Waits until `overlayctl pods` shows the pod on this path. Returns the reason, in lower case.
+/// Waits until `overlayctl pods` shows the pod on this path, for a reason that holds `word`.
 #[track_caller]
-fn wait_for_path(node: &Node, pod: &Host, path: &str) -> String {
+fn wait_for_path(node: &Node, pod: &Host, path: &str, word: &str) {
     wait_for(
         &format!("{} on the {path} path", pod.name()),
         TIMEOUT,
@@ -39,10 +39,11 @@ fn wait_for_path(node: &Node, pod: &Host, path: &str) -> String {
                 .into_iter()
                 .find(|row| row.name == pod.name())
                 .context("not listed")?;
-            ensure!(row.path == path, "{row:?}");
-            Ok(row.reason.unwrap_or_default().to_lowercase())
+            let reason = row.reason.as_deref().unwrap_or_default().to_lowercase();
+            ensure!(row.path == path && reason.contains(word), "{row:?}");
+            Ok(())
         },
-    )
+    );
 }
 
 fn network_policy(namespace: &str) -> Value {
@@ -100,11 +101,9 @@ pub fn assert_policy_reaches_netfilter(cluster: &Cluster, pods: &Pods) {
         delay < POLICY_DELAY
     });
     assert!(is_prompt);
-    let reasons = targets.map(|(node, pod)| wait_for_path(node, pod, "kernel"));
-    assert!(
-        reasons.iter().all(|reason| reason.contains("policy")),
-        "{reasons:?}"
-    );
+    for (node, pod) in targets {
+        wait_for_path(node, pod, "kernel", "policy");
+    }
     for (node, pod) in targets {
         assert!(
             !connects(client, pod.at(ECHO_PORT)),
@@ -132,7 +131,7 @@ fn time_until_denied(
     cluster.plane.create(&network_policy("default"));
     let created = Instant::now();
     for (node, pod) in targets {
-        wait_for_path(node, pod, "kernel");
+        wait_for_path(node, pod, "kernel", "");
         let before = denied_packets(node);
         wait_until("a denial", TIMEOUT, || denied_packets(node) > before);
     }
@@ -153,7 +152,7 @@ fn withdraw_policy(cluster: &Cluster, pods: &Pods) {
         (alder, &pods.neighbour),
         (birch, &pods.server),
     ] {
-        wait_for_path(node, pod, "fast");
+        wait_for_path(node, pod, "fast", "");
     }
 }
 
@@ -171,20 +170,18 @@ pub fn assert_annotations_opt_out(cluster: &Cluster, pods: &Pods) {
     };
 
     annotate("pod/client", "=kernel");
-    let reason = wait_for_path(alder, client, "kernel");
-    assert!(reason.contains("annotat"), "{reason}");
+    wait_for_path(alder, client, "kernel", "annotat");
     assert_kernel_path(alder, client, server);
     assert_fast_path(alder, neighbour, server);
     annotate("pod/client", "-");
 
     annotate("node/alder", "=kernel");
-    let reason = wait_for_path(alder, neighbour, "kernel");
-    assert!(reason.contains("node"), "{reason}");
+    wait_for_path(alder, neighbour, "kernel", "node");
     assert_kernel_path(alder, neighbour, server);
     annotate("node/alder", "-");
 
     for pod in [client, neighbour] {
-        wait_for_path(alder, pod, "fast");
+        wait_for_path(alder, pod, "fast", "");
         assert_fast_path(alder, pod, server);
     }
 }
@@ -194,8 +191,7 @@ pub fn assert_bandwidth_is_limited(cluster: &Cluster, pods: &Pods) {
     let [limited] = cluster.run_pods([Workload::new("limited", birch)
         .annotation("kubernetes.io/ingress-bandwidth", "40M")
         .annotation("kubernetes.io/egress-bandwidth", "40M")]);
-    let reason = wait_for_path(birch, &limited, "kernel");
-    assert!(reason.contains("bandwidth"), "{reason}");
+    wait_for_path(birch, &limited, "kernel", "bandwidth");
     let connection = Connection::open(Protocol::Tcp, &pods.client, limited.at(ECHO_PORT));
     let connection = connection.expect("a limited pod still answers");
     let shapers = || {
@@ -258,11 +254,11 @@ fn a_new_pod_under_a_policy_is_filtered_from_its_first_packet_with_the_agent_dow
     assert!(ping(&guarded, target.address).is_err());
     assert_eq!(denied_packets(&alder), 1);
     ping(&free, target.address).expect("other namespaces keep the fast path");
-    assert!(wait_for_path(&alder, &guarded, "kernel").contains("policy"));
+    wait_for_path(&alder, &guarded, "kernel", "policy");
 
     let kubeconfig = plane.install_admin_kubeconfig(&alder);
     agent.restart_with(&["--kubeconfig", kubeconfig, "--datapath", "kernel"]);
-    assert!(!wait_for_path(&alder, &free, "kernel").is_empty());
+    wait_for_path(&alder, &free, "kernel", "datapath is kernel");
     let server = EchoServer::start(&target, 0);
     assert!(
         !connects(&free, server.address),
