@@ -143,7 +143,9 @@ fn copy_built_dependencies(target: &Path) -> Result<()> {
             .current_dir(copy.path())
             .stdin(archive),
     )?;
-    ensure!(pack.wait()?.success(), "cannot copy the built dependencies");
+    // 1 says that a directory changed meanwhile, as when cargo starts another suite.
+    let is_copied = matches!(pack.wait()?.code(), Some(0 | 1));
+    ensure!(is_copied, "cannot copy the built dependencies");
     Ok(())
 }
 
