@@ -1,39 +1,32 @@
 //! Starts the agent's parts, and keeps them running until a signal.
 
-use std::fs::{self, File, TryLockError};
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::thread;
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{oneshot, watch};
 
-use crate::apply::fast_path::FastPath;
-use crate::apply::flow_sweep;
-use crate::files::Stored;
+pub use crate::compat::agent::{NodeSource, block_on, is_running};
+use crate::kernel::files;
 use crate::metrics::Metrics;
 use crate::model::cluster::Cluster;
 use crate::model::config::Config;
 use crate::model::health::Health;
-use crate::model::paths::StateDir;
 use crate::model::status::Status;
+use crate::probe;
 use crate::reconcile::{self, Inputs};
-use crate::source::api::Access;
+use crate::resource::fast_path::FastPath;
 use crate::source::nodes_file;
-use crate::{probe, session};
-
-pub enum NodeSource {
-    Api(Access),
-    File(PathBuf),
-}
+use crate::state::Stored;
+use crate::state::lock;
+use crate::tasks::{http, session, sweep};
 
 pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let _alone = lock(&config.paths.state)?;
+    let _alone = lock::acquire(&config.paths.state)?;
     let listener = TcpListener::bind(http_address).await.with_context(|| {
         format!("cannot listen on {http_address}; choose another with --http-address")
     })?;
@@ -60,7 +53,7 @@ pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -
     let (health_sender, health) = watch::channel(Health::default());
     let (path_mtus_sender, path_mtus) = watch::channel(Default::default());
     // A result from before this start would be out of date.
-    let _ = crate::files::remove(&config.paths.state.health());
+    let _ = files::remove(&config.paths.state.health());
     if config.peer_probes {
         let outputs = probe::Outputs {
             health: health_sender,
@@ -71,9 +64,9 @@ pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -
     }
     let metrics = Metrics::new(status.clone(), health, config.paths.state.clone());
     let passes = metrics.passes.clone();
-    tokio::spawn(crate::http::serve(listener, status, metrics));
+    tokio::spawn(http::serve(listener, status, metrics));
     let pins = config.paths.pins.clone();
-    thread::spawn(move || flow_sweep::run(&pins));
+    thread::spawn(move || sweep::run(&pins));
 
     // Applying blocks on locks, the verifier and nft. On its own thread it delays no probe.
     let (stopped_sender, stopped) = oneshot::channel();
@@ -104,36 +97,4 @@ fn limit_retained_memory() {
         libc::mallopt(libc::M_ARENA_MAX, 1);
         libc::mallopt(libc::M_MMAP_THRESHOLD, 256 << 10);
     }
-}
-
-/// Runs a future on the calling thread.
-pub fn block_on<T>(future: impl Future<Output = T>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build();
-    Ok(runtime
-        .context("cannot start the async runtime")?
-        .block_on(future))
-}
-
-fn lock(state: &StateDir) -> Result<File> {
-    let path = state.agent_lock();
-    let shown = path.display();
-    let file = fs::create_dir_all(&state.0)
-        .and_then(|()| File::create(&path))
-        .with_context(|| format!("cannot create {shown}; run as root, or change --state-dir"))?;
-    // `is_running` holds the lock for a moment, and a killed agent takes one to let go.
-    for _ in 0..100 {
-        match file.try_lock() {
-            Ok(()) => return Ok(file),
-            Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_millis(20)),
-            Err(TryLockError::Error(error)) => bail!("cannot lock {shown}: {error}"),
-        }
-    }
-    bail!("another overlay-agent holds {shown}; stop it first")
-}
-
-pub fn is_running(state: &StateDir) -> bool {
-    let file = File::open(state.agent_lock());
-    file.is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }

@@ -6,7 +6,6 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, ValueEnum, value_parser};
 
-use crate::agent::NodeSource;
 use crate::model::config::{Addressing, SubnetSource};
 use crate::model::paths::{
     DEFAULT_CNI_BIN_DIR, DEFAULT_CNI_CONF_DIR, DEFAULT_PIN_DIR, DEFAULT_STATE_DIR,
@@ -14,6 +13,7 @@ use crate::model::paths::{
 };
 use crate::model::subnet::Subnet;
 use crate::source::api::Access;
+use crate::source::origin::NodeSource;
 
 #[derive(Args)]
 pub struct ClusterFlags {

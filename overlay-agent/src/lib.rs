@@ -4,22 +4,24 @@
 //! I/O, and [`apply`] makes the kernel hold the plan. [`reconcile`] is the loop around them.
 
 pub mod agent;
-pub mod apply;
 pub mod cni;
+mod compat;
 pub mod compile;
 pub mod ctl;
 pub mod doctor;
-pub mod files;
 pub mod flags;
-pub mod http;
 pub mod ipam;
 pub mod kernel;
 pub mod metrics;
 pub mod model;
 pub mod probe;
 pub mod reconcile;
-mod session;
+mod resource;
 pub mod source;
+mod state;
+mod tasks;
+
+pub use self::compat::{apply, files, http};
 
 /// Property tests run the same cases every time.
 #[cfg(test)]

@@ -17,8 +17,6 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 
-use crate::apply::flow_sweep;
-use crate::compile::ruleset::TABLE;
 use crate::ipam::store::Store;
 use crate::kernel::maps::{Tables, name_in};
 use crate::kernel::nft;
@@ -27,6 +25,8 @@ use crate::model::health::{Health, Reach};
 use crate::model::paths::StateDir;
 use crate::model::status::Status;
 use crate::model::subnet::Subnet;
+use crate::resource::ruleset::TABLE;
+use crate::resource::stack_flows;
 
 /// The classic text format, which every Prometheus and `promtool` read.
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -284,7 +284,7 @@ fn node_metrics(out: &mut Families, status: &Status, pods: usize) -> fmt::Result
             ("pods", pods, MAX_PODS),
             (
                 "stack_flows",
-                flow_sweep::recorded_flows(family),
+                stack_flows::recorded_flows(family),
                 MAX_STACK_FLOWS,
             ),
         ];

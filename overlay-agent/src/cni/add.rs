@@ -12,8 +12,6 @@ use rscni_plugin::types::{CNIResult, Interface, IpConfig, Route};
 
 use super::Fault;
 use super::request::Request;
-use crate::apply::pod::{self, Assigned, Sandbox, Veth};
-use crate::apply::pods;
 use crate::ipam::host_local::HostLocal;
 use crate::ipam::store::Shared;
 use crate::model::calico;
@@ -22,6 +20,8 @@ use crate::model::host::FLANNEL_BRIDGE;
 use crate::model::lease::{Delegate, Lease, PodAddress, PodSetup};
 use crate::model::mac::Mac;
 use crate::model::subnet::{Subnet, listed};
+use crate::resource::pod::{self, Assigned, Sandbox, Veth};
+use crate::resource::pods;
 
 pub const SETTLE_PATIENCE: Duration = Duration::from_secs(30);
 /// How long a full node waits for its agent to claim another block.

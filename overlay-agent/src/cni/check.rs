@@ -8,11 +8,11 @@ use rscni_plugin::error::Error;
 use super::Fault;
 use super::remove::addresses_of;
 use super::request::Request;
-use crate::apply::pod;
 use crate::kernel::maps::Tables;
 use crate::model::family::Family;
 use crate::model::lease::{Lease, PodAddress};
 use crate::model::subnet::Subnet;
+use crate::resource::pod;
 
 pub async fn status(request: &Request) -> Result<()> {
     request

@@ -14,7 +14,7 @@ use rscni_plugin::types::{Args, CNIResult};
 use rscni_plugin::version::SpecVersion;
 
 use self::request::Request;
-use crate::agent::block_on;
+use crate::kernel::runtime::block_on;
 
 const NEWEST: SpecVersion = SpecVersion::new(1, 1, 0);
 const VERSIONS: [SpecVersion; 5] = [

@@ -6,9 +6,9 @@ use anyhow::Result;
 
 use super::add::SETTLE_PATIENCE;
 use super::request::Request;
-use crate::apply::{pod, pods};
 use crate::ipam::host_local::HostLocal;
 use crate::model::lease::{Attachment, Lease, PodAddress};
+use crate::resource::{pod, pods};
 
 pub async fn del(request: &Request) -> Result<()> {
     let attachment = request.attachment()?;

@@ -7,14 +7,14 @@ use rscni_plugin::error::Error;
 use rscni_plugin::types::Args;
 use serde_json::Value;
 
-use crate::apply::pod::Sandbox;
-use crate::files::Stored;
 use crate::ipam::delegate::Call;
 use crate::ipam::store::Store;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::system::boot_id;
 use crate::model::lease::{Attachment, Delegate, Lease, PodSetup};
 use crate::model::paths::{DEFAULT_PIN_DIR, DEFAULT_STATE_DIR, PinDir, StateDir};
+use crate::resource::pod::Sandbox;
+use crate::state::Stored;
 
 pub struct Request {
     pub args: Args,
@@ -79,7 +79,7 @@ impl Request {
     }
 
     pub fn agent_is_running(&self) -> bool {
-        crate::agent::is_running(&self.state)
+        crate::state::lock::is_running(&self.state)
     }
 
     pub fn attachment(&self) -> Result<Attachment> {

@@ -4,7 +4,6 @@
 pub mod allocation;
 pub mod assignment;
 mod capacity;
-pub mod diff;
 mod local;
 pub mod member;
 pub mod networks;
@@ -13,8 +12,6 @@ mod ownership;
 mod pairing;
 pub mod preview;
 pub mod revision;
-pub mod ruleset;
-pub mod tables;
 #[cfg(test)]
 mod tests;
 pub mod underlay;
@@ -23,6 +20,7 @@ use self::assignment::Assignment;
 use self::local::Draft;
 use self::member::Wire;
 use self::ownership::Owners;
+pub use crate::compat::compile::{diff, ruleset, tables};
 use crate::model::cluster::{Cluster, Failure};
 use crate::model::config::{Config, SubnetSource};
 use crate::model::host::Host;

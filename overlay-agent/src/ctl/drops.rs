@@ -7,9 +7,9 @@ use overlay_common::outcome::{Action, Outcome};
 use serde::Serialize;
 
 use super::render::{View, table};
-use crate::compile::ruleset::TABLE;
 use crate::kernel::nft;
 use crate::model::paths::StateDir;
+use crate::resource::ruleset::TABLE;
 
 #[derive(Serialize)]
 pub struct Drops(Vec<Row>);

@@ -19,10 +19,10 @@ pub mod trace;
 use anyhow::{Context, Result};
 
 pub use self::tapped::Selection;
-use crate::files::Stored;
 use crate::model::health::Health;
 use crate::model::paths::StateDir;
 use crate::model::status::Status;
+use crate::state::Stored;
 
 fn saved_status(state: &StateDir) -> Result<Status> {
     let path = state.status();
@@ -39,6 +39,6 @@ fn saved_status(state: &StateDir) -> Result<Status> {
 fn saved_health(state: &StateDir) -> Health {
     let saved = Health::load(&state.health()).ok().flatten();
     saved
-        .filter(|_| crate::agent::is_running(state))
+        .filter(|_| crate::state::lock::is_running(state))
         .unwrap_or_default()
 }

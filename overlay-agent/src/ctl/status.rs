@@ -8,7 +8,6 @@ use overlay_common::outcome::Outcome;
 use serde::Serialize;
 
 use super::render::{View, problem_text, table};
-use crate::agent;
 use crate::ipam::store::Store;
 use crate::kernel::hooks::{Hook, Role};
 use crate::kernel::maps::Tables;
@@ -16,6 +15,7 @@ use crate::model::config::{Datapath, SubnetSource, Vni};
 use crate::model::paths::{PinDir, StateDir};
 use crate::model::problem::Problem;
 use crate::model::subnet::{Subnet, listed};
+use crate::state::lock;
 
 #[derive(Serialize)]
 pub struct NodeStatus {
@@ -67,7 +67,7 @@ pub(super) struct Counter {
 impl NodeStatus {
     pub fn read(state: &StateDir) -> Result<Self> {
         let status = super::saved_status(state)?;
-        let agent_running = agent::is_running(state);
+        let agent_running = lock::is_running(state);
         let local = status.local.as_ref();
         Ok(Self {
             ready: agent_running && status.is_ready(),
@@ -89,7 +89,7 @@ impl NodeStatus {
                 .map(|local| local.networks.pods.clone())
                 .unwrap_or_default(),
             pod_capacity: local.map_or(0, |local| local.pod_capacity()),
-            table_age_seconds: crate::session::age(&state.cluster())
+            table_age_seconds: crate::state::age(&state.cluster())
                 .filter(|_| {
                     status
                         .problems

@@ -8,10 +8,10 @@ use kube::api::{DynamicObject, ListParams};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::agent::NodeSource;
 use crate::model::cluster::{Cluster, Failure};
 use crate::source::api::{self, Interest};
 use crate::source::node_list;
+use crate::source::origin::NodeSource;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 

@@ -5,17 +5,12 @@ use std::fmt::Display;
 use anyhow::Result;
 
 use super::Finding;
-use crate::apply::pods::{RunningPod, RunningPods};
-use crate::apply::tunnel::Indexes;
-use crate::apply::{fast_path, map_rows, pods, sysctl, tunnel};
-use crate::compile::diff::Diff;
-use crate::compile::ruleset::{Ruleset, TABLE};
-use crate::compile::tables::{MapTables, TunnelTables};
 use crate::ipam::store::Store;
 use crate::kernel::maps::{Tables, name_in};
 use crate::kernel::netlink::Netlink;
 use crate::kernel::nft;
 use crate::model::config::Datapath;
+use crate::model::diff::Diff;
 use crate::model::family::Family;
 use crate::model::host::Device;
 use crate::model::paths::Paths;
@@ -23,6 +18,11 @@ use crate::model::plan::{Local, Tunnel};
 use crate::model::problem::Problem;
 use crate::model::status::Status;
 use crate::model::subnet::listed;
+use crate::model::tables::{MapTables, TunnelTables};
+use crate::resource::pods::{RunningPod, RunningPods};
+use crate::resource::ruleset::{Ruleset, TABLE};
+use crate::resource::tunnel::Indexes;
+use crate::resource::{fast_path, map_rows, pods, sysctl, tunnel};
 
 pub const TUNNEL_DRIFT: &str = "TunnelDrift";
 

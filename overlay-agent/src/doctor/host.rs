@@ -5,14 +5,14 @@ use std::fs;
 use anyhow::Result;
 
 use super::Finding;
-use crate::apply::{forward_rules, pods};
-use crate::files;
 use crate::ipam::store::Store;
+use crate::kernel::files;
 use crate::kernel::netlink::Netlink;
 use crate::model::paths::Paths;
 use crate::model::plan::{Local, Nic};
 use crate::model::problem::{Problem, Severity};
 use crate::model::subnet::{counted, listed};
+use crate::resource::{forward_rules, pods};
 
 pub async fn nic(netlink: &Netlink, nic: &Nic) -> Result<Option<Finding>> {
     let (name, address) = (&nic.name, nic.address);

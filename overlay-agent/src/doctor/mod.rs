@@ -11,13 +11,14 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use crate::files::Stored;
 use crate::kernel::netlink::Netlink;
 use crate::model::health::{Health, Reach};
 use crate::model::paths::Paths;
 use crate::model::problem::{Problem, Severity};
 use crate::model::status::Status;
-use crate::{agent, probe};
+use crate::probe;
+use crate::state::Stored;
+use crate::state::lock;
 
 /// A running agent repairs drift, and a running plugin finishes its pod, sooner than this.
 const SECOND_LOOK: Duration = Duration::from_secs(2);
@@ -89,7 +90,7 @@ pub async fn examine(paths: &Paths) -> Result<Report> {
 }
 
 async fn examine_node(paths: &Paths, status: &Status, report: &mut Report) -> Result<()> {
-    let is_running = agent::is_running(&paths.state);
+    let is_running = lock::is_running(&paths.state);
     let netlink = Netlink::open()?;
     let findings = &mut report.findings;
     findings.extend(reported::of_this_node(status, is_running));

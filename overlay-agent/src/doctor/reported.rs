@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::Finding;
-use crate::apply::forward_rules::DROPS_FORWARDING;
 use crate::model::health::{Health, Reach};
 use crate::model::paths::Paths;
 use crate::model::plan::Local;
 use crate::model::problem::{Problem, Severity};
 use crate::model::status::Status;
+use crate::resource::forward_rules::DROPS_FORWARDING;
 
 /// How long a repair is worth mentioning.
 const RECENT: Duration = Duration::from_secs(120);

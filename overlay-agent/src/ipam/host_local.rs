@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use crate::files::{self, Durability};
+use crate::kernel::files::{self, Durability};
 use crate::model::family::Family;
 use crate::model::lease::{Attachment, Lease, NETWORK_NAME, PodAddress};
 use crate::model::subnet::Subnet;

@@ -15,11 +15,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 
 use super::pool;
-use crate::files::{self, Durability, Stored};
+use crate::kernel::files::{self, Durability};
 use crate::model::family::Family;
 use crate::model::lease::{Lease, PodAddress};
 use crate::model::paths::StateDir;
 use crate::model::subnet::{Subnet, number};
+use crate::state::Stored;
 
 /// `None` is a damaged file, which still holds its address.
 pub type Leases = BTreeMap<PodAddress, Option<Lease>>;

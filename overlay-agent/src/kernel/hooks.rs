@@ -15,7 +15,7 @@ use aya::programs::{SchedClassifier, TcAttachType, Xdp, XdpMode};
 use aya_obj::programs::XdpAttachType;
 
 use super::clsact;
-use crate::files;
+use crate::kernel::files;
 use crate::model::paths::PinDir;
 
 /// A program, and with it the hook that it goes on.

@@ -13,7 +13,7 @@ use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 
 use super::hooks::Role;
 use super::maps;
-use crate::files;
+use crate::kernel::files;
 use crate::model::paths::PinDir;
 
 static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/overlay.bpf.o"));

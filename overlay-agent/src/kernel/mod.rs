@@ -2,6 +2,7 @@
 
 mod clsact;
 pub mod conntrack;
+pub(crate) mod files;
 pub mod hooks;
 pub mod iptables;
 pub mod links;
@@ -12,5 +13,6 @@ pub mod netlink;
 pub mod nft;
 pub mod program_log;
 pub mod routes;
+pub(crate) mod runtime;
 pub mod system;
 pub mod tap;

@@ -12,10 +12,10 @@ use rtnetlink::packet_route::route::{
 };
 
 use super::netlink::{Netlink, unless_gone};
-use crate::compile::tables::PeerRoute;
 use crate::model::family::Family;
 use crate::model::host::Way;
 use crate::model::subnet::Subnet;
+use crate::model::tables::PeerRoute;
 
 /// The metric of [`Target::Unreachable`]. Any other route to the range wins, and it marks the route
 /// as ours.

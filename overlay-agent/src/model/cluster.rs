@@ -8,7 +8,6 @@ use super::calico;
 use super::node::Node;
 use super::problem::Problem;
 use super::subnet::Subnet;
-use crate::files::{Durability, Stored};
 
 #[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize)]
 #[serde(default)]
@@ -102,11 +101,6 @@ impl Cluster {
     pub fn node(&self, name: &str) -> Option<&Node> {
         self.nodes.items.as_ref()?.get(name)
     }
-}
-
-impl Stored for Cluster {
-    const VERSION: u32 = 1;
-    const DURABILITY: Durability = Durability::Synced;
 }
 
 /// The objects of one kind, by name or by namespace and name.

@@ -4,12 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::config::TunnelChoice;
-use super::paths::StateDir;
-use crate::files::{Durability, Stored};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -34,26 +31,4 @@ pub struct Predecessor {
     pub tunnel: TunnelChoice,
     pub address: Option<IpAddr>,
     pub address_v6: Option<IpAddr>,
-}
-
-impl Stored for Footprint {
-    const VERSION: u32 = 1;
-    const DURABILITY: Durability = Durability::Synced;
-}
-
-impl Footprint {
-    /// A damaged file must not keep pods off the network; it only makes removal less exact.
-    pub fn read(state: &StateDir) -> Self {
-        Self::load(&state.footprint())
-            .ok()
-            .flatten()
-            .unwrap_or_default()
-    }
-
-    /// Call before making the change that it records.
-    pub fn record(state: &StateDir, change: impl FnOnce(&mut Self)) -> Result<()> {
-        let mut footprint = Self::read(state);
-        change(&mut footprint);
-        footprint.save(&state.footprint()).map(drop)
-    }
 }

@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 
 use super::problem::Problem;
 use super::subnet::listed;
-use crate::files::Stored;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Health {
@@ -18,10 +17,6 @@ impl Health {
     pub fn of(&self, peer: &str) -> PeerHealth {
         self.peers.get(peer).copied().unwrap_or_default()
     }
-}
-
-impl Stored for Health {
-    const VERSION: u32 = 1;
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

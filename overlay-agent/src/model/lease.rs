@@ -10,7 +10,6 @@ use super::mac::Mac;
 use super::opt_out::OptOuts;
 use super::paths::PinDir;
 use super::subnet::Subnet;
-use crate::files::Stored;
 
 pub const POD_DEVICE_PREFIX: &str = "ovl";
 /// flannel's name for the CNI network. portmap names its rules after it, so keeping it lets DEL
@@ -80,10 +79,6 @@ impl Lease {
             ..Self::default()
         })
     }
-}
-
-impl Stored for Lease {
-    const VERSION: u32 = 1;
 }
 
 /// A pod's IPv4 address, or its only one. Because the veth is named after it, the
@@ -157,8 +152,4 @@ pub struct Delegate {
     pub plugin: String,
     /// The network configuration to pass it.
     pub config: serde_json::Value,
-}
-
-impl Stored for PodSetup {
-    const VERSION: u32 = 1;
 }

@@ -9,7 +9,6 @@ use super::config::Datapath;
 use super::paths::PinDir;
 use super::plan::{Local, Peer};
 use super::problem::{Problem, Severity};
-use crate::files::Stored;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Status {
@@ -87,8 +86,4 @@ impl Status {
     pub fn is_ready(&self) -> bool {
         self.datapath.is_some() && self.errors().next().is_none()
     }
-}
-
-impl Stored for Status {
-    const VERSION: u32 = 1;
 }

@@ -15,11 +15,11 @@ use tokio::time::{MissedTickBehavior, interval};
 use self::peer::PeerProbe;
 use self::sockets::{Heard, Sockets};
 use crate::compile::underlay::PathMtus;
-use crate::files::Stored;
 use crate::model::family::Family;
 use crate::model::health::{Health, PeerHealth, Reach};
 use crate::model::plan::End;
 use crate::model::status::Status;
+use crate::state::Stored;
 
 const TICK: Duration = Duration::from_millis(100);
 /// With the tick, the bound on the probe rate in a cluster of any size: 100 a second.

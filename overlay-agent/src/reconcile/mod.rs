@@ -11,13 +11,13 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use self::pass::{Reconciler, Scope};
-use crate::apply::fast_path::FastPath;
-use crate::compile::tables::MANY_PEERS;
 use crate::compile::underlay::PathMtus;
 use crate::metrics::PassMetrics;
 use crate::model::cluster::Cluster;
 use crate::model::config::Config;
 use crate::model::status::Status;
+use crate::model::tables::MANY_PEERS;
+use crate::resource::fast_path::FastPath;
 use crate::source::changes::{self, HostChange};
 
 /// How often the things that no event announces are looked at.

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use tokio::sync::watch;
 
-use crate::files::Stored;
 use crate::model::config::Config;
 use crate::model::plan::Tunnel;
 use crate::model::problem::{Problem, Severity};
 use crate::model::status::Status;
 use crate::model::subnet::listed;
+use crate::state::Stored;
 
 pub fn publish(mut status: Status, config: &Config, published: &watch::Sender<Status>) {
     const CANNOT_SAVE: &str = "CannotSaveStatus";

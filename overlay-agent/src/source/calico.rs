@@ -7,7 +7,7 @@ use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::api::dynamic;
-use crate::files;
+use crate::kernel::files;
 use crate::model::calico::{Block, Pool};
 use crate::model::config::Config;
 use crate::model::lease::Delegate;

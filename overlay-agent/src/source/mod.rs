@@ -9,6 +9,7 @@ mod follow;
 pub mod node_json;
 pub mod node_list;
 pub mod nodes_file;
+pub(crate) mod origin;
 pub mod text_file;
 
 use anyhow::Result;

@@ -4,6 +4,7 @@
 mod cluster;
 mod counts;
 pub mod guards;
+pub mod live;
 pub mod paths;
 pub mod services;
 mod streams;

@@ -6,7 +6,6 @@
 mod frames;
 
 mod agreement;
-mod checks;
 mod checksums;
 mod coexistence;
 mod damage;
@@ -27,3 +26,5 @@ mod soak_traffic;
 mod storage;
 mod underlays;
 mod wire;
+
+use overlay_tests::checks::live as checks;

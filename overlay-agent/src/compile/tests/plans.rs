@@ -8,8 +8,6 @@ use proptest::sample::select;
 
 use crate::compile::compile;
 use crate::compile::revision::{Fingerprints, Revision};
-use crate::compile::ruleset::{Element, Ruleset};
-use crate::compile::tables::{MapTables, TunnelTables};
 use crate::model::cluster::{Cluster, Listing};
 use crate::model::config::{Config, Masquerade};
 use crate::model::host::{Device, Host};
@@ -17,6 +15,8 @@ use crate::model::node::Node;
 use crate::model::paths::{Paths, PinDir, StateDir};
 use crate::model::plan::{Peer, Plan};
 use crate::model::subnet::Subnet;
+use crate::model::tables::{MapTables, TunnelTables};
+use crate::resource::ruleset::{Element, Ruleset};
 
 fn strings<const N: usize>(texts: [&str; N]) -> Vec<String> {
     texts.map(str::to_owned).into()

@@ -1,15 +1,15 @@
 //! The pass for a change of a few Nodes among many: it compiles and writes only those.
 
 use super::{Inputs, Reconciler};
-use crate::apply::changes::Changes;
-use crate::apply::tunnel;
 use crate::compile::compile;
-use crate::compile::diff::patch;
 use crate::compile::revision::Revision;
-use crate::compile::ruleset::Ruleset;
-use crate::compile::tables::{MANY_PEERS, MapTables, TunnelTables};
+use crate::model::diff::patch;
 use crate::model::plan::{Local, Peer};
 use crate::model::status::Status;
+use crate::model::tables::{MANY_PEERS, MapTables, TunnelTables};
+use crate::resource::changes::Changes;
+use crate::resource::ruleset::Ruleset;
+use crate::resource::tunnel;
 
 impl Reconciler {
     /// Brings the last pass's status up to date. `None` calls for a whole pass.

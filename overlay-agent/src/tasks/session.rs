@@ -1,7 +1,7 @@
 //! The agent's dealings with the API server, and its memory of them for when there is none.
 
 use std::collections::BTreeSet;
-use std::fs::{self, File};
+use std::fs::File;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
@@ -12,13 +12,15 @@ use nix::sys::socket::{SockaddrIn, SockaddrIn6, SockaddrStorage, getpeername, ge
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use crate::apply::{claims, node_status};
-use crate::files::{self, Stored};
+use super::{claims, node_status};
+use crate::kernel::files;
 use crate::model::cluster::Cluster;
 use crate::model::config::{Config, SubnetSource};
 use crate::model::status::Status;
 use crate::source::api::{self, Access, Interest};
 use crate::source::changes::{self, HostChange};
+use crate::state;
+use crate::state::Stored;
 
 /// How long a start waits for the API before it uses the saved table.
 const RESTORE_AFTER: Duration = Duration::from_secs(3);
@@ -95,7 +97,7 @@ async fn remember(path: PathBuf, cluster: watch::Sender<Cluster>) {
         match Cluster::load(&path) {
             Ok(None) => {}
             Ok(Some(saved)) => {
-                let age = age(&path).unwrap_or_default().as_secs();
+                let age = state::age(&path).unwrap_or_default().as_secs();
                 tracing::warn!("the API does not answer; using the table saved {age} s ago");
                 cluster.send_modify(|cluster| cluster.restore(saved));
             }
@@ -123,9 +125,4 @@ async fn remember(path: PathBuf, cluster: watch::Sender<Cluster>) {
         }
         let _ = timeout(TOUCH_PERIOD, changes.changed()).await;
     }
-}
-
-/// How long ago the API last confirmed the saved table.
-pub fn age(path: &std::path::Path) -> Option<Duration> {
-    fs::metadata(path).ok()?.modified().ok()?.elapsed().ok()
 }

@@ -8,9 +8,8 @@ use tracing::Level;
 use super::changes::Changes;
 use super::pods::RunningPods;
 use super::tunnel::Indexes;
-use super::{flow_sweep, map_rows, pod};
-use crate::compile::tables::{MapTables, settings};
-use crate::files;
+use super::{map_rows, pod, stack_flows};
+use crate::kernel::files;
 use crate::kernel::hooks::{Hook, Role, has_tcx};
 use crate::kernel::loader::{KernelTypes, Loaded};
 use crate::kernel::maps::{self, Flows, SweptAt, Tables};
@@ -20,6 +19,7 @@ use crate::model::mac::Mac;
 use crate::model::paths::PinDir;
 use crate::model::plan::Local;
 use crate::model::problem::Problem;
+use crate::model::tables::{MapTables, settings};
 
 const NEWER_KERNEL: &str = "run the agent as root on Linux 5.13 or later, with eBPF allowed";
 
@@ -72,7 +72,7 @@ impl FastPath {
     /// Call with the lease store locked, so that no plugin attaches programs before their maps are
     /// filled.
     pub fn apply(&mut self, wanted: &Wanted, changes: &mut Changes) -> Result<InUse> {
-        let _no_sweep = flow_sweep::EXCLUSION.lock();
+        let _no_sweep = stack_flows::EXCLUSION.lock();
         let local = wanted.local;
         if local.datapath == Some(Datapath::Kernel) {
             return self.fall_back(None, changes);
@@ -124,7 +124,7 @@ impl FastPath {
         self.hooks = hooks;
         // Flows may have been translated while a hook or a pod's entry was missing.
         if is_fresh || is_off || unseen > 0 {
-            flow_sweep::sweep(&tables, &mut flows)?;
+            stack_flows::sweep(&tables, &mut flows)?;
         }
         Ok(in_use)
     }

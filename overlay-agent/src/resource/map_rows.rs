@@ -10,11 +10,11 @@ use overlay_common::tables::{Pod, Settings};
 
 use super::pod::{add_to_map, map_entry};
 use super::pods::RunningPods;
-use crate::compile::diff::Diff;
-use crate::compile::tables::MapTables;
 use crate::kernel::maps::{Flows, Tables};
 use crate::kernel::system::coarse_now;
+use crate::model::diff::Diff;
 use crate::model::plan::Local;
+use crate::model::tables::MapTables;
 
 pub fn read_peers(tables: &Tables) -> Result<MapTables> {
     Ok(MapTables {

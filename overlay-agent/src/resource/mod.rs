@@ -2,17 +2,16 @@
 //! it deletes. Nothing is undone on exit.
 
 pub mod changes;
-pub mod claims;
 pub mod cni_files;
 pub mod fast_path;
 pub mod firewall;
-pub mod flow_sweep;
 pub mod forward_rules;
 pub mod map_rows;
-pub mod node_status;
 pub mod pod;
 pub mod pod_repair;
 pub mod pods;
+pub mod ruleset;
+pub mod stack_flows;
 pub mod sysctl;
 pub mod tunnel;
 pub mod uninstall;

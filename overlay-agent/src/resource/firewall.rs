@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 
-use crate::compile::diff::{Diff, patch};
-use crate::compile::ruleset::{Element, Ruleset, TABLE};
 use crate::kernel::nft;
+use crate::model::diff::{Diff, patch};
+use crate::resource::ruleset::{Element, Ruleset, TABLE};
 
 #[derive(Default)]
 pub struct Firewall {

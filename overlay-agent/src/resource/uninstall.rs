@@ -6,11 +6,9 @@ use anyhow::{Result, ensure};
 use rtnetlink::{LinkBridge, LinkUnspec};
 
 use super::{fast_path, firewall, forward_rules, pod, pods, sysctl};
-use crate::agent;
-use crate::compile::tables::PeerRoute;
-use crate::files::{self, Stored};
 use crate::ipam::host_local::HostLocal;
 use crate::ipam::store::Store;
+use crate::kernel::files;
 use crate::kernel::hooks::Hook;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::routes::Target;
@@ -20,6 +18,9 @@ use crate::model::host::FLANNEL_BRIDGE;
 use crate::model::lease::PodSetup;
 use crate::model::paths::Paths;
 use crate::model::subnet::counted;
+use crate::model::tables::PeerRoute;
+use crate::state::Stored;
+use crate::state::lock;
 
 /// Returns what the operator should know. Where overlay took over from flannel or Calico, the
 /// tunnel and the running pods stay, for that network to take back.
@@ -29,7 +30,7 @@ pub async fn run(paths: &Paths) -> Result<Vec<String>> {
         "uninstalling needs root; use sudo"
     );
     ensure!(
-        !agent::is_running(&paths.state),
+        !lock::is_running(&paths.state),
         "overlay-agent is running here, and would put everything back; stop it first"
     );
     let netlink = Netlink::open()?;

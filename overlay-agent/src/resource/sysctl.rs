@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use crate::files;
+use crate::kernel::files;
 use crate::kernel::system::boot_id;
 use crate::model::family::Family;
 use crate::model::footprint::Footprint;

@@ -6,11 +6,11 @@ use std::net::IpAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
-use overlay_tests::{
+use crate::{
     Agent, Connection, Datapath, EchoServer, Fabric, Host, Member, NIC, NODES_FILE, Node, NodeSpec,
     Protocol, wait_for, wait_until,
 };
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 pub const PATIENCE: Duration = Duration::from_secs(30);

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use aya::Pod;
@@ -19,11 +19,6 @@ use crate::kernel::conntrack::{self, Connection, Direction};
 use crate::kernel::maps::{FlowMaps, Flows, Tables, unless_absent};
 use crate::kernel::system::coarse_now;
 use crate::model::family::Family;
-use crate::model::paths::PinDir;
-
-const PERIOD: Duration = Duration::from_secs(30);
-/// While a pod waits to return to the fast path.
-const HURRIED_PERIOD: Duration = Duration::from_secs(2);
 
 /// Held by a sweep, and by whoever must not have one turn the fast path on meanwhile.
 pub static EXCLUSION: Mutex<()> = Mutex::new(());
@@ -34,31 +29,6 @@ static RECORDED_FLOWS: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
 /// The map's size when the last sweep began. Counting takes a system call for each entry.
 pub fn recorded_flows(family: Family) -> usize {
     RECORDED_FLOWS[family.pick(0, 1)].load(Ordering::Relaxed)
-}
-
-/// Sweeps from time to time, for ever.
-pub fn run(pins: &PinDir) {
-    let mut swept = Instant::now();
-    loop {
-        sleep(HURRIED_PERIOD);
-        let _alone = EXCLUSION.lock();
-        // Without maps this node is on the kernel path.
-        let (Ok(tables), Ok(mut flows)) = (Tables::open(pins), Flows::open(pins)) else {
-            continue;
-        };
-        // Turning the fast path on is for the code that attaches the hooks.
-        if !flows.swept_at.get().is_ok_and(|time| time != 0) {
-            continue;
-        }
-        let mut pods = tables.pods.rows().unwrap_or_default().into_keys();
-        let is_waiting = pods.any(|pod| flows.is_spilled(pod).unwrap_or(false));
-        if is_waiting || swept.elapsed() >= PERIOD {
-            swept = Instant::now();
-            if let Err(error) = sweep(&tables, &mut flows) {
-                tracing::warn!("cannot sweep the flow map: {error:#}");
-            }
-        }
-    }
 }
 
 pub fn sweep(tables: &Tables, flows: &mut Flows) -> Result<()> {

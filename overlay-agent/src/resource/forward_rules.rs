@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 
-use crate::compile::ruleset::TABLE;
 use crate::kernel::iptables::Backend;
 use crate::kernel::nft;
 use crate::model::lease::POD_DEVICE_PREFIX;
 use crate::model::plan::Local;
 use crate::model::problem::Problem;
 use crate::model::subnet::listed;
+use crate::resource::ruleset::TABLE;
 
 pub const DROPS_FORWARDING: &str = "FirewallDropsForwarding";
 const ENDING: &str = "-m comment --comment overlay -j ACCEPT";

@@ -8,14 +8,14 @@ use anyhow::{Context, Result, bail};
 use ipnetwork::IpNetwork;
 use rtnetlink::{LinkMessageBuilder, LinkUnspec, LinkVxlan};
 
-use crate::compile::diff::Diff;
-use crate::compile::tables::{Exit, PeerRoute, TunnelTables};
 use crate::kernel::netlink::Netlink;
 use crate::kernel::routes::Target;
 use crate::model::config::SubnetSource;
+use crate::model::diff::Diff;
 use crate::model::family::{Family, is_link_local};
 use crate::model::host::{Device, Host, TUNNEL_ALIAS, VxlanSettings};
 use crate::model::plan::{Local, Tunnel};
+use crate::model::tables::{Exit, PeerRoute, TunnelTables};
 
 /// The index of the device over each underlay.
 pub type Indexes = BTreeMap<Family, u32>;

@@ -7,7 +7,7 @@ use std::{env, fs};
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use crate::files::{self, Durability, Stored};
+use crate::kernel::files::{self, Durability};
 use crate::kernel::system::boot_id;
 use crate::model::config::{Config, SubnetSource};
 use crate::model::footprint::Footprint;
@@ -15,6 +15,7 @@ use crate::model::lease::{NETWORK_NAME, PodSetup};
 use crate::model::paths::{PLUGIN_NAME, Paths};
 use crate::model::plan::Local;
 use crate::source::calico;
+use crate::state::Stored;
 
 /// Beside the agent: other projects' plugins, for hosts that lack them.
 const BUNDLED_PLUGINS: &str = "cni-plugins";

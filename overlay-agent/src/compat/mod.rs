@@ -1,0 +1,35 @@
+//! The library's released paths, for items that live elsewhere now or that newer code replaces.
+//! Only other people's programs use these. `cargo xtask compat` checks that none is missing.
+
+pub mod apply;
+
+pub mod agent {
+    pub use crate::kernel::runtime::block_on;
+    pub use crate::source::origin::NodeSource;
+    pub use crate::state::lock::is_running;
+}
+
+pub mod compile {
+    pub mod diff {
+        pub use crate::model::diff::{Diff, patch};
+    }
+
+    pub mod ruleset {
+        pub use crate::resource::ruleset::{Element, Ruleset, TABLE};
+    }
+
+    pub mod tables {
+        pub use crate::model::tables::{
+            Exit, MANY_PEERS, MapTables, PeerRoute, TunnelTables, settings,
+        };
+    }
+}
+
+pub mod files {
+    pub use crate::kernel::files::{Durability, has_content, list, remove, replace};
+    pub use crate::state::Stored;
+}
+
+pub mod http {
+    pub use crate::tasks::http::serve;
+}

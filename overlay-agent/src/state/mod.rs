@@ -1,0 +1,67 @@
+//! The files in the state directory, and the version of each.
+
+pub mod lock;
+mod stored;
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Result;
+
+pub use self::stored::Stored;
+use crate::kernel::files::Durability;
+use crate::model::cluster::Cluster;
+use crate::model::footprint::Footprint;
+use crate::model::health::Health;
+use crate::model::lease::{Lease, PodSetup};
+use crate::model::paths::StateDir;
+use crate::model::status::Status;
+
+impl Stored for Cluster {
+    const VERSION: u32 = 1;
+    const DURABILITY: Durability = Durability::Synced;
+}
+
+impl Stored for Footprint {
+    const VERSION: u32 = 1;
+    const DURABILITY: Durability = Durability::Synced;
+}
+
+impl Stored for Health {
+    const VERSION: u32 = 1;
+}
+
+impl Stored for Lease {
+    const VERSION: u32 = 1;
+}
+
+impl Stored for PodSetup {
+    const VERSION: u32 = 1;
+}
+
+impl Stored for Status {
+    const VERSION: u32 = 1;
+}
+
+impl Footprint {
+    /// A damaged file must not keep pods off the network; it only makes removal less exact.
+    pub fn read(state: &StateDir) -> Self {
+        Self::load(&state.footprint())
+            .ok()
+            .flatten()
+            .unwrap_or_default()
+    }
+
+    /// Call before making the change that it records.
+    pub fn record(state: &StateDir, change: impl FnOnce(&mut Self)) -> Result<()> {
+        let mut footprint = Self::read(state);
+        change(&mut footprint);
+        footprint.save(&state.footprint()).map(drop)
+    }
+}
+
+/// How long ago the API last confirmed the saved table.
+pub fn age(path: &Path) -> Option<Duration> {
+    fs::metadata(path).ok()?.modified().ok()?.elapsed().ok()
+}
