@@ -14,6 +14,7 @@ use crate::metrics::Metrics;
 use crate::model::cluster::Cluster;
 use crate::model::config::Config;
 use crate::model::health::Health;
+use crate::model::heartbeat::Heartbeat;
 use crate::model::status::Status;
 use crate::probe;
 use crate::reconcile::{self, Inputs};
@@ -64,19 +65,26 @@ pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -
     }
     let metrics = Metrics::new(status.clone(), health, config.paths.state.clone());
     let passes = metrics.passes.clone();
-    tokio::spawn(http::serve(listener, status, metrics));
+    let heartbeat = Heartbeat::new();
+    tokio::spawn(http::serve(
+        listener,
+        status,
+        metrics,
+        Some(heartbeat.clone()),
+    ));
     let pins = config.paths.pins.clone();
     thread::spawn(move || sweep::run(&pins));
 
     // Applying blocks on locks, the verifier and nft. On its own thread it delays no probe.
     let (stopped_sender, stopped) = oneshot::channel();
     thread::spawn(move || {
-        let reconcile = reconcile::run(
+        let reconcile = reconcile::run_with_heartbeat(
             config,
             fast_path,
             Inputs { cluster, path_mtus },
             status_sender,
             passes,
+            heartbeat,
         );
         stopped_sender.send(block_on(reconcile).flatten())
     });

@@ -31,5 +31,14 @@ pub mod files {
 }
 
 pub mod http {
-    pub use crate::tasks::http::serve;
+    use tokio::net::TcpListener;
+    use tokio::sync::watch;
+
+    use crate::metrics::Metrics;
+    use crate::model::status::Status;
+
+    /// Serves `/healthz`, `/readyz` and `/metrics`. With no loop to watch, `/healthz` always passes.
+    pub async fn serve(listener: TcpListener, status: watch::Receiver<Status>, metrics: Metrics) {
+        crate::tasks::http::serve(listener, status, metrics, None).await
+    }
 }

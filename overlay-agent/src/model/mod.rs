@@ -9,6 +9,7 @@ pub mod family;
 pub mod flannel;
 pub mod footprint;
 pub mod health;
+pub(crate) mod heartbeat;
 pub mod host;
 pub mod lease;
 pub mod mac;

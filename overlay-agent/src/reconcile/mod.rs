@@ -15,6 +15,7 @@ use crate::compile::underlay::PathMtus;
 use crate::metrics::PassMetrics;
 use crate::model::cluster::Cluster;
 use crate::model::config::Config;
+use crate::model::heartbeat::Heartbeat;
 use crate::model::status::Status;
 use crate::model::tables::MANY_PEERS;
 use crate::resource::fast_path::FastPath;
@@ -40,9 +41,28 @@ pub struct Inputs {
 pub async fn run(
     config: Config,
     fast_path: FastPath,
+    inputs: Inputs,
+    published: watch::Sender<Status>,
+    metrics: PassMetrics,
+) -> Result<()> {
+    run_with_heartbeat(
+        config,
+        fast_path,
+        inputs,
+        published,
+        metrics,
+        Heartbeat::new(),
+    )
+    .await
+}
+
+pub(crate) async fn run_with_heartbeat(
+    config: Config,
+    fast_path: FastPath,
     mut inputs: Inputs,
     published: watch::Sender<Status>,
     metrics: PassMetrics,
+    heartbeat: Heartbeat,
 ) -> Result<()> {
     let mut host_changes = changes::subscribe(&changes::EVERYTHING)?;
     let mut reconciler = Reconciler::new(config, fast_path)?;
@@ -57,6 +77,7 @@ pub async fn run(
         }
     };
     loop {
+        heartbeat.beat();
         if let Some(scope) = now.take() {
             let began = Instant::now();
             let is_large = scope < Scope::Everything && published.borrow().peers.len() > MANY_PEERS;
