@@ -12,6 +12,7 @@ use crate::model::paths::{
     DEFAULT_SYSCTL_DIR, Paths, PinDir, StateDir,
 };
 use crate::model::subnet::Subnet;
+use crate::model::text::printable;
 use crate::source::api::Access;
 use crate::source::origin::NodeSource;
 
@@ -159,10 +160,7 @@ impl PathFlags {
 /// Prints an error on one line, with its causes.
 pub fn exit_code(program: &str, result: Result<ExitCode>) -> ExitCode {
     result.unwrap_or_else(|error| {
-        eprintln!(
-            "{program}: {}",
-            crate::ctl::render::printable(&format!("{error:#}"))
-        );
+        eprintln!("{program}: {}", printable(&format!("{error:#}")));
         ExitCode::FAILURE
     })
 }

@@ -7,7 +7,8 @@ use comfy_table::Table;
 use comfy_table::presets::NOTHING;
 use serde::Serialize;
 
-use crate::model::problem::{Problem, Severity, steers_terminal};
+use crate::model::problem::{Problem, Severity};
+pub use crate::model::text::printable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -111,15 +112,6 @@ pub fn table<const N: usize>(
         column.set_padding((0, 2));
     }
     table.trim_fmt()
-}
-
-/// Text from the cluster must not steer the terminal.
-pub fn printable(text: &str) -> String {
-    let escaped = |c: char| match steers_terminal(c) {
-        true => c.escape_default().to_string(),
-        false => c.to_string(),
-    };
-    text.chars().map(escaped).collect()
 }
 
 pub fn or_dash(text: String) -> String {

@@ -3,6 +3,7 @@
 pub mod annotations;
 pub mod calico;
 pub mod cluster;
+pub(crate) mod code;
 pub mod config;
 pub(crate) mod diff;
 pub mod family;
@@ -22,3 +23,4 @@ pub mod problem;
 pub mod status;
 pub mod subnet;
 pub(crate) mod tables;
+pub(crate) mod text;

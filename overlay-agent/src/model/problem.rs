@@ -4,6 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::text::printable;
+pub use super::text::steers_terminal;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
@@ -61,13 +64,8 @@ impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let text = format!("{}. Fix: {}", self.message, self.fix);
         // It quotes the cluster, and logs are read on terminals.
-        f.write_str(&text.replace(steers_terminal, "\u{fffd}"))
+        f.write_str(&printable(&text))
     }
-}
-
-/// Control characters, and those that reorder text.
-pub fn steers_terminal(character: char) -> bool {
-    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 impl std::error::Error for Problem {}

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 
 use super::node_list;
 use crate::model::cluster::Cluster;
-use crate::model::problem::Problem;
+use crate::model::code::Code;
 
 /// Polling follows renames, symlink swaps and network file systems alike.
 const POLL: Duration = Duration::from_millis(100);
@@ -53,10 +53,8 @@ fn publish(path: &Path, cluster: &watch::Sender<Cluster>) {
             let message = format!("cannot use the nodes file {}: {error:#}", path.display());
             let fix = "save it again with `kubectl get nodes -o yaml`";
             cluster.problems = vec![match cluster.nodes.items {
-                None => Problem::error("BadNodesFile", message, fix),
-                Some(_) => {
-                    Problem::warning("BadNodesFile", message + "; the last good one stays", fix)
-                }
+                None => Code::BadNodesFile.error(message, fix),
+                Some(_) => Code::BadNodesFile.warning(message + "; the last good one stays", fix),
             }];
         }
     });
