@@ -18,6 +18,9 @@ use crate::model::family::Family;
 use crate::model::paths::PinDir;
 use crate::model::subnet::Subnet;
 
+/// The flag of an update that fails if the key is absent.
+const BPF_EXIST: u32 = 2;
+
 /// The one map whose name and layout never change: any release can turn another's fast path off.
 const SWEPT_AT: &str = "swept_at";
 
@@ -79,13 +82,17 @@ pub struct Tables {
 
 impl Tables {
     pub fn open(pins: &PinDir) -> Result<Self> {
-        let directory = pins.tables();
+        Self::open_in(&pins.tables())
+    }
+
+    /// Opens the tables directory of any release whose layouts match this build's.
+    pub(crate) fn open_in(directory: &Path) -> Result<Self> {
         Ok(Self {
-            settings: open(&directory, "settings")?,
-            peers: Twins::open(&directory, "peers")?,
-            nodes: Twins::open(&directory, "nodes")?,
-            pods: Twins::open(&directory, "pods")?,
-            counters: open(&directory, "counters")?,
+            settings: open(directory, "settings")?,
+            peers: Twins::open(directory, "peers")?,
+            nodes: Twins::open(directory, "nodes")?,
+            pods: Twins::open(directory, "pods")?,
+            counters: open(directory, "counters")?,
         })
     }
 
@@ -140,6 +147,16 @@ impl<V: Pod> ByAddress<V> {
             IpAddr::V4(address) => self.v4.insert(Ipv4::from(address), value, 0),
             IpAddr::V6(address) => self.v6.insert(Ipv6::from(address), value, 0),
         }
+    }
+
+    /// Changes a row, but never brings back one that has been removed.
+    #[allow(dead_code)]
+    pub(crate) fn replace(&mut self, address: IpAddr, value: V) -> Result<(), MapError> {
+        let flags = BPF_EXIST.into();
+        unless_absent(match address {
+            IpAddr::V4(address) => self.v4.insert(Ipv4::from(address), value, flags),
+            IpAddr::V6(address) => self.v6.insert(Ipv6::from(address), value, flags),
+        })
     }
 
     pub fn remove(&mut self, address: IpAddr) -> Result<(), MapError> {

@@ -3,8 +3,8 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -16,12 +16,15 @@ use overlay_common::ip::IpHeader;
 use overlay_common::wire::{PROTOCOL_TCP, PROTOCOL_UDP};
 
 use crate::kernel::conntrack::{self, Connection, Direction};
-use crate::kernel::maps::{FlowMaps, Flows, Tables, unless_absent};
+use crate::kernel::maps::{FlowMaps, Flows, SweptAt, Tables, unless_absent};
 use crate::kernel::system::coarse_now;
 use crate::model::family::Family;
 
 /// Held by a sweep, and by whoever must not have one turn the fast path on meanwhile.
 pub static EXCLUSION: Mutex<()> = Mutex::new(());
+
+/// How often this process has stopped the fast path. Held only while `swept_at` is written.
+static STOPS: Mutex<u64> = Mutex::new(0);
 
 /// By family.
 static RECORDED_FLOWS: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
@@ -31,14 +34,58 @@ pub fn recorded_flows(family: Family) -> usize {
     RECORDED_FLOWS[family.pick(0, 1)].load(Ordering::Relaxed)
 }
 
+fn lock_stops() -> MutexGuard<'static, u64> {
+    STOPS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Read this before deciding that the fast path may be on, and pass it to [`sweep_unless_stopped`].
+pub fn stops() -> u64 {
+    *lock_stops()
+}
+
+/// Hands every packet to the kernel path. It does not wait for a running sweep, and that sweep
+/// will not undo it.
+#[allow(dead_code)]
+pub fn stop_fast_path(swept_at: &mut SweptAt) -> Result<()> {
+    let mut stops = lock_stops();
+    *stops += 1;
+    swept_at.stop_fast_path()
+}
+
+/// Sweeps and turns the fast path on. The caller may hold [`EXCLUSION`].
 pub fn sweep(tables: &Tables, flows: &mut Flows) -> Result<()> {
+    sweep_and_start(tables, flows, stops())
+}
+
+/// Waits for other sweeps, sweeps, and turns the fast path on if [`stops`] is still `stops_seen`.
+#[allow(dead_code)]
+pub fn sweep_unless_stopped(tables: &Tables, flows: &mut Flows, stops_seen: u64) -> Result<()> {
+    let _alone = EXCLUSION.lock();
+    sweep_and_start(tables, flows, stops_seen)
+}
+
+/// Sweeps, but never turns the fast path on: that is for the code that attaches the hooks.
+pub fn sweep_if_on(tables: &Tables, flows: &mut Flows) -> Result<()> {
+    let _alone = EXCLUSION.lock();
+    let stops_seen = stops();
+    match flows.swept_at.get()? {
+        0 => Ok(()),
+        _ => sweep_and_start(tables, flows, stops_seen),
+    }
+}
+
+fn sweep_and_start(tables: &Tables, flows: &mut Flows, stops_seen: u64) -> Result<()> {
     let began = next_tick()?;
     let mut unrecorded = sweep_family(tables, &mut flows.v4, began)?;
     unrecorded.extend(sweep_family(tables, &mut flows.v6, began)?);
     for pod in unrecorded {
         flows.spill(pod, coarse_now()?)?;
     }
-    flows.swept_at.set(began)
+    let stops = lock_stops();
+    if *stops == stops_seen {
+        flows.swept_at.set(began)?;
+    }
+    Ok(())
 }
 
 /// Returns the pods that have a flow for which there was no room.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crate::kernel::maps::{Flows, Tables};
 use crate::model::paths::PinDir;
-use crate::resource::stack_flows::{EXCLUSION, sweep};
+use crate::resource::stack_flows::sweep_if_on;
 
 const PERIOD: Duration = Duration::from_secs(30);
 /// While a pod waits to return to the fast path.
@@ -16,20 +16,15 @@ pub fn run(pins: &PinDir) {
     let mut swept = Instant::now();
     loop {
         sleep(HURRIED_PERIOD);
-        let _alone = EXCLUSION.lock();
         // Without maps this node is on the kernel path.
         let (Ok(tables), Ok(mut flows)) = (Tables::open(pins), Flows::open(pins)) else {
             continue;
         };
-        // Turning the fast path on is for the code that attaches the hooks.
-        if !flows.swept_at.get().is_ok_and(|time| time != 0) {
-            continue;
-        }
         let mut pods = tables.pods.rows().unwrap_or_default().into_keys();
         let is_waiting = pods.any(|pod| flows.is_spilled(pod).unwrap_or(false));
         if is_waiting || swept.elapsed() >= PERIOD {
             swept = Instant::now();
-            if let Err(error) = sweep(&tables, &mut flows) {
+            if let Err(error) = sweep_if_on(&tables, &mut flows) {
                 tracing::warn!("cannot sweep the flow map: {error:#}");
             }
         }
