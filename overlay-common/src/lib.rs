@@ -10,6 +10,8 @@ pub mod ecn;
 pub mod flows;
 pub mod ip;
 pub mod outcome;
+#[doc(hidden)]
+pub mod sweep;
 pub mod tables;
 pub mod tap;
 pub mod wire;

@@ -14,6 +14,7 @@ use crate::deliver::{self, Accepted};
 use crate::maps::{self, Family};
 use crate::packet::{Bytes, Skb, XdpBuffer};
 use crate::route::{self, NotRemote};
+use crate::shared::Shared;
 use crate::{Verdict, kernel};
 
 /// Where each header of a tunnel packet begins.
@@ -28,8 +29,12 @@ impl<Outer: Family> Offsets for Outer {}
 
 /// `None` if the packet is not a tunnel packet of ours.
 #[inline(always)]
-pub fn by_tc<Outer: Family>(skb: &Skb, settings: &Settings) -> Option<Result<Verdict, Outcome>> {
-    let bytes = skb.headers(Outer::INNER_IP);
+pub fn by_tc<Outer: Family>(
+    skb: &mut Skb,
+    settings: &Shared<Settings>,
+) -> Option<Result<Verdict, Outcome>> {
+    skb.pull(Outer::INNER_IP);
+    let bytes = skb.bytes();
     recognise::<Outer>(bytes, settings)?;
     Some(match inner_is_v6::<Outer>(bytes) {
         Ok(false) => strip_skb::<Outer, Ipv4>(skb, settings),
@@ -39,10 +44,14 @@ pub fn by_tc<Outer: Family>(skb: &Skb, settings: &Settings) -> Option<Result<Ver
 }
 
 #[inline(always)]
-fn strip_skb<Outer: Family, A: Family>(skb: &Skb, settings: &Settings) -> Result<Verdict, Outcome> {
-    let bytes = skb.headers(Outer::INNER_IP + A::Header::LEN + Tcp::LEN);
+fn strip_skb<Outer: Family, A: Family>(
+    skb: &mut Skb,
+    settings: &Shared<Settings>,
+) -> Result<Verdict, Outcome> {
+    skb.pull(Outer::INNER_IP + A::Header::LEN + Tcp::LEN);
+    let bytes = skb.bytes();
     let accepted = inspect::<Outer, A>(bytes, skb.length(), settings)?;
-    if !skb.strip_vxlan::<Outer, A>(settings.shrink_flags) {
+    if !skb.strip_vxlan::<Outer, A>(settings.get().shrink_flags) {
         return Err(Outcome::CannotResize);
     }
     accepted.deliver::<A>(skb, Outcome::Decap)
@@ -51,11 +60,13 @@ fn strip_skb<Outer: Family, A: Family>(skb: &Skb, settings: &Settings) -> Result
 /// XDP cannot deliver into a veth that has no NAPI, and would lose GRO if it did. So it strips the
 /// headers, signs the frame with a source MAC, and leaves the last step to [`deliver_from_xdp`].
 #[inline(always)]
-pub fn by_xdp(buffer: &XdpBuffer) -> Option<Result<(), Outcome>> {
-    let settings = maps::node_settings().filter(|settings| settings.uses_xdp())?;
+pub fn by_xdp(buffer: &mut XdpBuffer) -> Option<Result<(), Outcome>> {
+    let settings = maps::node_settings().filter(|settings| settings.get().uses_xdp())?;
     let ethernet: &Ethernet = buffer.bytes().at(0)?;
     match ethernet.ethertype {
-        _ if ethernet.source.matches(&settings.xdp_signature) => Some(Err(Outcome::UnknownNode)),
+        _ if ethernet.source.matches(&settings.get().xdp_signature) => {
+            Some(Err(Outcome::UnknownNode))
+        }
         ETHERTYPE_IPV4 => by_xdp_over::<Ipv4>(buffer, settings),
         ETHERTYPE_IPV6 => by_xdp_over::<Ipv6>(buffer, settings),
         _ => None,
@@ -64,8 +75,8 @@ pub fn by_xdp(buffer: &XdpBuffer) -> Option<Result<(), Outcome>> {
 
 #[inline(always)]
 fn by_xdp_over<Outer: Family>(
-    buffer: &XdpBuffer,
-    settings: &Settings,
+    buffer: &mut XdpBuffer,
+    settings: &Shared<Settings>,
 ) -> Option<Result<(), Outcome>> {
     let bytes = buffer.bytes();
     recognise::<Outer>(bytes, settings)?;
@@ -78,54 +89,55 @@ fn by_xdp_over<Outer: Family>(
 
 #[inline(always)]
 fn strip_buffer<Outer: Family, A: Family>(
-    buffer: &XdpBuffer,
-    settings: &Settings,
+    buffer: &mut XdpBuffer,
+    settings: &Shared<Settings>,
 ) -> Result<(), Outcome> {
     let bytes = buffer.bytes();
     let accepted = inspect::<Outer, A>(bytes, buffer.length(), settings)?;
     let arrived: &Ethernet = bytes.at(0).ok_or(Outcome::Malformed)?;
-    let signed = Ethernet::carrying::<A>(settings.xdp_signature, arrived.destination);
+    let signed = Ethernet::carrying::<A>(settings.get().xdp_signature, arrived.destination);
     if !buffer.strip_vxlan::<Outer>() {
         return Err(Outcome::CannotResize);
     }
-    accepted.forward::<A>(buffer.bytes(), signed)
+    accepted.forward::<A>(&mut buffer.bytes_mut(), signed)
 }
 
 #[inline(always)]
-pub fn deliver_from_xdp<A: Family>(skb: &Skb, settings: &Settings) -> Option<i32> {
-    if !settings.uses_xdp() {
+pub fn deliver_from_xdp<A: Family>(skb: &mut Skb, settings: &Shared<Settings>) -> Option<i32> {
+    if !settings.get().uses_xdp() {
         return None;
     }
-    let bytes = skb.headers(Ethernet::LEN + A::Header::LEN);
-    let ip: &A::Header = bytes.at(Ethernet::LEN)?;
+    skb.pull(Ethernet::LEN + A::Header::LEN);
+    let mut bytes = skb.bytes_mut();
+    let destination = bytes.at::<A::Header>(Ethernet::LEN)?.destination();
     let ethernet: &mut Ethernet = bytes.at(0)?;
-    if !ethernet.source.matches(&settings.xdp_signature) {
+    if !ethernet.source.matches(&settings.get().xdp_signature) {
         return None;
     }
-    let pod = ip.destination().pod()?;
-    *ethernet = Ethernet::carrying::<A>(pod.host_mac, pod.mac);
+    let pod = destination.pod()?;
+    *ethernet = Ethernet::carrying::<A>(pod.get().host_mac, pod.get().mac);
     // The NIC judged the outer checksum, not the inner one.
-    skb.distrust_checksum();
-    Some(kernel::deliver(pod.ifindex))
+    skb.reset_checksum_level();
+    Some(kernel::deliver(pod.get().ifindex))
 }
 
 /// Whether an IP frame is VXLAN for this node's address, port and VNI.
 #[inline(always)]
-fn recognise<Outer: Family>(bytes: Bytes, settings: &Settings) -> Option<()> {
+fn recognise<Outer: Family>(bytes: Bytes, settings: &Shared<Settings>) -> Option<()> {
     let vxlan: &Vxlan = bytes.at(Outer::VXLAN)?;
     let udp: &Udp = bytes.at(Outer::UDP)?;
     let outer: &Outer::Header = bytes.at(Ethernet::LEN)?;
     let is_ours = outer.protocol() == PROTOCOL_UDP
-        && udp.destination == settings.port.to_be()
+        && udp.destination == settings.get().port.to_be()
         && outer.has_transport_next()
-        && outer.destination().matches(&settings.endpoint_in())
-        && vxlan.vni() == settings.vni;
+        && outer.destination().matches(&settings.get().endpoint_in())
+        && vxlan.vni() == settings.get().vni;
     is_ours.then_some(())
 }
 
 /// What a node sent gets `outcome`. What anyone else sent is dropped.
 #[inline(always)]
-fn unless_stranger<Outer: Family>(bytes: Bytes, outcome: Outcome) -> Outcome {
+fn unless_unknown_node<Outer: Family>(bytes: Bytes, outcome: Outcome) -> Outcome {
     match bytes.at::<Outer::Header>(Ethernet::LEN) {
         Some(outer) if outer.source().is_node() => outcome,
         _ => Outcome::UnknownNode,
@@ -146,7 +158,7 @@ fn inner_is_v6<Outer: Family>(bytes: Bytes) -> Result<bool, Outcome> {
         Some(_) => Outcome::OtherProtocol,
         None => Outcome::Malformed,
     };
-    Err(unless_stranger::<Outer>(bytes, outcome))
+    Err(unless_unknown_node::<Outer>(bytes, outcome))
 }
 
 /// Decides whether a recognised packet may take the fast path. It changes nothing in the packet.
@@ -154,11 +166,11 @@ fn inner_is_v6<Outer: Family>(bytes: Bytes) -> Result<bool, Outcome> {
 fn inspect<Outer: Family, A: Family>(
     bytes: Bytes,
     length: u32,
-    settings: &Settings,
+    settings: &Shared<Settings>,
 ) -> Result<Accepted, Outcome> {
     let outer: &Outer::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::Malformed)?;
     let inner = check_sender::<Outer, A>(bytes, outer)
-        .map_err(|outcome| unless_stranger::<Outer>(bytes, outcome))?;
+        .map_err(|outcome| unless_unknown_node::<Outer>(bytes, outcome))?;
     let pod = inner.destination().pod().ok_or(Outcome::NotToPod)?;
     check_framing::<Outer>(bytes, length, inner.length(), settings)?;
     deliver::admit::<A>(bytes, Outer::INNER_IP, inner, pod)?;
@@ -168,13 +180,13 @@ fn inspect<Outer: Family, A: Family>(
 
 /// The inner source must lie in a subnet of the node that the packet came from.
 #[inline(always)]
-fn check_sender<Outer: Family, A: Family>(
-    bytes: Bytes,
+fn check_sender<'packet, Outer: Family, A: Family>(
+    bytes: Bytes<'packet>,
     outer: &Outer::Header,
-) -> Result<&'static A::Header, Outcome> {
+) -> Result<&'packet A::Header, Outcome> {
     let inner: &A::Header = bytes.at(Outer::INNER_IP).ok_or(Outcome::Malformed)?;
     match route::to(&inner.source(), kernel::now()) {
-        Ok(route) if route.peer.is_at(&outer.source()) => Ok(inner),
+        Ok(route) if route.peer().get().is_at(&outer.source()) => Ok(inner),
         Ok(_) | Err(NotRemote::InOwnSubnet) => Err(Outcome::WrongNode),
         Err(NotRemote::InNoSubnet) => Err(Outcome::NotFromPod),
     }
@@ -187,7 +199,7 @@ fn check_framing<Outer: Family>(
     bytes: Bytes,
     length: u32,
     inner_length: u32,
-    settings: &Settings,
+    settings: &Shared<Settings>,
 ) -> Result<(), Outcome> {
     let malformed = Outcome::Malformed;
     let ethernet: &Ethernet = bytes.at(Outer::INNER_ETHERNET).ok_or(malformed)?;
@@ -197,14 +209,14 @@ fn check_framing<Outer: Family>(
     let is_sound = outer.length() + Ethernet::LEN as u32 == length
         && u32::from(u16::from_be(udp.length)) + Outer::UDP as u32 == length
         && inner_length + overhead::<Outer>() as u32 == outer.length()
-        && *vxlan == Vxlan::new(settings.vni)
+        && *vxlan == Vxlan::new(settings.get().vni)
         && outer.checksum_is_valid();
     if !is_sound {
         return Err(malformed);
     }
     if !ethernet
         .destination
-        .matches(settings.vtep_mac_in::<Outer>())
+        .matches(settings.get().vtep_mac_in::<Outer>())
     {
         return Err(Outcome::WrongVtepMac);
     }

@@ -7,13 +7,14 @@ use overlay_common::tables::Pod;
 use overlay_common::wire::Ethernet;
 
 use crate::maps::Family;
-use crate::packet::{Bytes, Skb};
+use crate::packet::{Bytes, BytesMut, Skb};
+use crate::shared::Shared;
 use crate::transport::Flow;
 use crate::{Verdict, kernel, stack_flows};
 
 /// A packet that may go straight to a pod.
 pub struct Accepted {
-    pub pod: &'static Pod,
+    pub pod: &'static Shared<Pod>,
     /// The packet's TOS byte, with any congestion mark of the underlay.
     pub tos: u8,
 }
@@ -24,7 +25,7 @@ pub fn admit<A: Family>(
     bytes: Bytes,
     offset: usize,
     ip: &A::Header,
-    pod: &Pod,
+    pod: &Shared<Pod>,
 ) -> Result<(), Outcome> {
     let flow = Flow::<A>::of_plain_packet(bytes, offset, ip)?;
     if stack_flows::contains(&flow) {
@@ -40,7 +41,11 @@ pub fn admit<A: Family>(
 impl Accepted {
     /// Makes the bare packet look as if the host had routed it.
     #[inline(always)]
-    pub fn forward<A: Family>(&self, bytes: Bytes, ethernet: Ethernet) -> Result<(), Outcome> {
+    pub fn forward<A: Family>(
+        &self,
+        bytes: &mut BytesMut,
+        ethernet: Ethernet,
+    ) -> Result<(), Outcome> {
         let ip: &mut A::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::RewriteFailed)?;
         ip.decrement_ttl();
         ip.set_tos(self.tos);
@@ -49,20 +54,21 @@ impl Accepted {
     }
 
     #[inline(always)]
-    pub fn deliver<A: Family>(&self, skb: &Skb, outcome: Outcome) -> Result<Verdict, Outcome> {
-        let (pod, bytes) = (self.pod, skb.bytes());
-        let sum_of_start = || {
+    pub fn deliver<A: Family>(&self, skb: &mut Skb, outcome: Outcome) -> Result<Verdict, Outcome> {
+        let (pod, mut bytes) = (self.pod.get(), skb.bytes_mut());
+        let sum_of_start = |bytes: Bytes| {
             bytes
                 .at::<[u32; 2]>(Ethernet::LEN)
                 .map_or(0, |words| fold(halves(words[0]) + halves(words[1])))
         };
-        let before = sum_of_start();
-        self.forward::<A>(bytes, Ethernet::carrying::<A>(pod.host_mac, pod.mac))?;
+        let before = sum_of_start(bytes.as_bytes());
+        self.forward::<A>(&mut bytes, Ethernet::carrying::<A>(pod.host_mac, pod.mac))?;
         // An IPv4 header's own checksum makes up for the change.
         if A::IS_V6 {
-            skb.add_to_nic_checksum(u32::from(!before) + u32::from(sum_of_start()));
+            let after = sum_of_start(bytes.as_bytes());
+            skb.add_to_nic_checksum(u32::from(!before) + u32::from(after));
         }
-        let code = kernel::deliver(pod.ifindex);
+        let code = kernel::deliver(self.pod.get().ifindex);
         Ok(Verdict { outcome, code })
     }
 }

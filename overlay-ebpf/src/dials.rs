@@ -9,19 +9,20 @@ use overlay_common::wire::PROTOCOL_UDP;
 use crate::kernel::{self, Connection};
 use crate::maps::{self, Family};
 use crate::packet::Skb;
+use crate::shared::Shared;
 use crate::transport::Flow;
 
 /// As long as conntrack would remember a UDP flow.
 const UDP_PORT_LIFETIME: u64 = 180_000_000_000;
 
 #[inline(always)]
-fn dial_of<A: Family>(flow: &Flow<A>, pod: &Pod) -> Dial<A> {
+fn dial_of<A: Family>(flow: &Flow<A>, pod: &Shared<Pod>) -> Dial<A> {
     Dial {
         pod: flow.source.address,
         remote: flow.destination.address,
         pod_port: flow.source.port,
         remote_port: flow.destination.port,
-        netns_id: pod.netns_id,
+        netns_id: pod.get().netns_id,
     }
 }
 
@@ -30,21 +31,21 @@ fn has_same_source<A: Family>(one: &Dial<A>, other: &Dial<A>) -> bool {
     one.pod.matches(&other.pod) && one.pod_port == other.pod_port
 }
 
-/// Notes a packet that a pod sends straight to another pod. False if it opens a connection that
+/// Records a packet that a pod sends straight to another pod. False if it opens a connection that
 /// cannot be remembered, which conntrack must then see whole.
 #[inline(always)]
-pub fn note_direct<A: Family>(skb: &Skb, flow: &Flow<A>, pod: &Pod, now: u64) -> bool {
+pub fn record_direct<A: Family>(skb: &Skb, flow: &Flow<A>, pod: &Shared<Pod>, now: u64) -> bool {
     if flow.protocol == PROTOCOL_UDP
         && let Some(used_at) = maps::udp_port_used_at(flow.source)
-        && *used_at != now
+        && used_at.load() != now
     {
-        *used_at = now;
+        used_at.set(now);
     }
-    !flow.opens_connection || remember(skb, flow, pod)
+    !flow.opens_connection || record_dial(skb, flow, pod)
 }
 
 #[inline(always)]
-fn remember<A: Family>(skb: &Skb, flow: &Flow<A>, pod: &Pod) -> bool {
+fn record_dial<A: Family>(skb: &Skb, flow: &Flow<A>, pod: &Shared<Pod>) -> bool {
     let dial = dial_of(flow, pod);
     // A sandboxed pod has no socket in this kernel, so nothing would tell when the flow is over.
     if kernel::connection(skb, &dial) == Connection::Absent {
@@ -53,12 +54,13 @@ fn remember<A: Family>(skb: &Skb, flow: &Flow<A>, pod: &Pod) -> bool {
     let Some(dials) = A::dials(flow.source) else {
         return false;
     };
-    for way in &mut dials.ways {
+    for place in dials.ways() {
+        let way = &place.get();
         let is_same = has_same_source(way, &dial)
             && way.remote.matches(&dial.remote)
             && way.remote_port == dial.remote_port;
         if is_same || way.pod_port == 0 || kernel::connection(skb, way) == Connection::Absent {
-            *way = dial;
+            place.set(dial);
             return true;
         }
     }
@@ -70,19 +72,21 @@ fn remember<A: Family>(skb: &Skb, flow: &Flow<A>, pod: &Pod) -> bool {
 pub fn source_port_is_in_direct_use<A: Family>(
     skb: &Skb,
     flow: &Flow<A>,
-    pod: &Pod,
+    pod: &Shared<Pod>,
     now: u64,
 ) -> bool {
     if flow.protocol == PROTOCOL_UDP {
         return maps::udp_port_used_at(flow.source)
-            .is_some_and(|used_at| *used_at != 0 && now < *used_at + UDP_PORT_LIFETIME);
+            .map(Shared::load)
+            .is_some_and(|used_at| used_at != 0 && now < used_at + UDP_PORT_LIFETIME);
     }
     if !flow.opens_connection {
         return false;
     }
     let dial = dial_of(flow, pod);
     A::dials(flow.source).is_some_and(|dials| {
-        dials.ways.iter().any(|way| {
+        dials.ways().iter().any(|place| {
+            let way = &place.get();
             has_same_source(way, &dial) && kernel::connection(skb, way) != Connection::Absent
         })
     })
@@ -90,6 +94,6 @@ pub fn source_port_is_in_direct_use<A: Family>(
 
 /// Whether a translated SYN has come out with the addresses and ports of an open connection.
 #[inline(always)]
-pub fn would_reset_a_connection<A: Family>(skb: &Skb, flow: &Flow<A>, pod: &Pod) -> bool {
+pub fn would_reset_a_connection<A: Family>(skb: &Skb, flow: &Flow<A>, pod: &Shared<Pod>) -> bool {
     flow.opens_connection && kernel::connection(skb, &dial_of(flow, pod)) == Connection::Open
 }

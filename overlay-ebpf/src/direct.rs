@@ -8,14 +8,15 @@ use overlay_common::wire::{Ethernet, Tcp};
 use crate::deliver::{self, Accepted};
 use crate::maps::Family;
 use crate::packet::Skb;
+use crate::shared::Shared;
 use crate::{Verdict, kernel, route};
 
 /// `None` if the packet is not from such a node's pod to one of ours.
 #[inline(always)]
-pub fn receive<A: Family>(skb: &Skb) -> Option<Result<Verdict, Outcome>> {
+pub fn receive<A: Family>(skb: &mut Skb) -> Option<Result<Verdict, Outcome>> {
     let ip: &A::Header = skb.bytes().at(Ethernet::LEN)?;
     let pod = ip.destination().pod()?;
-    let peer = &route::to(&ip.source(), kernel::now()).ok()?.peer;
+    let peer = route::to(&ip.source(), kernel::now()).ok()?.peer().get();
     if peer.kind != Peer::DIRECT {
         return None;
     }
@@ -27,8 +28,9 @@ pub fn receive<A: Family>(skb: &Skb) -> Option<Result<Verdict, Outcome>> {
 }
 
 #[inline(always)]
-fn to_pod<A: Family>(skb: &Skb, pod: &'static Pod) -> Result<Verdict, Outcome> {
-    let bytes = skb.headers(Ethernet::LEN + A::Header::LEN + Tcp::LEN);
+fn to_pod<A: Family>(skb: &mut Skb, pod: &'static Shared<Pod>) -> Result<Verdict, Outcome> {
+    skb.pull(Ethernet::LEN + A::Header::LEN + Tcp::LEN);
+    let bytes = skb.bytes();
     let ip: &A::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::Malformed)?;
     // A short frame is padded on the wire, which the pod's own stack trims.
     if ip.length() + Ethernet::LEN as u32 > skb.length() {

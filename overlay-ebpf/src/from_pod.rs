@@ -1,28 +1,29 @@
-//! Decides the way of each packet that a pod sends.
+//! Decides the path of each packet that a pod sends.
 
 use overlay_common::abi::MARK_REMAP_PORT;
 use overlay_common::address::{Ipv4, Ipv6};
 use overlay_common::ip::IpHeader;
 use overlay_common::outcome::Outcome;
-use overlay_common::tables::Pod;
+use overlay_common::tables::{Pod, Route};
 use overlay_common::wire::{ETHERTYPE_ARP, ETHERTYPE_IPV4, ETHERTYPE_IPV6, Ethernet, Tcp};
 
 use crate::maps::Family;
 use crate::packet::{Bytes, Skb};
+use crate::shared::Shared;
 use crate::transport::Flow;
 use crate::{Verdict, dials, encap, kernel, route, stack_flows};
 
 /// A packet whose source address is its sender's own.
 struct Sent<'a, A: Family> {
     skb: &'a Skb,
-    bytes: Bytes,
-    ip: &'a mut A::Header,
-    pod: &'a Pod,
+    bytes: Bytes<'a>,
+    ip: &'a A::Header,
+    pod: &'a Shared<Pod>,
     now: u64,
 }
 
 #[inline(always)]
-pub fn handle(skb: &Skb) -> Result<Verdict, Outcome> {
+pub fn handle(skb: &mut Skb) -> Result<Verdict, Outcome> {
     match skb.ethertype() {
         // The tag would end up on the outer frame, and let the pod choose the underlay's VLAN.
         _ if skb.has_vlan_tag() => Err(Outcome::NotIp),
@@ -36,18 +37,22 @@ pub fn handle(skb: &Skb) -> Result<Verdict, Outcome> {
 
 /// Neighbour discovery comes from such addresses, and the host forwards nothing that does.
 #[inline(always)]
-fn stays_on_link<A: Family>(source: &A) -> bool {
+fn is_link_local_or_unspecified<A: Family>(source: &A) -> bool {
     A::IS_V6
         && (u32::from_be(source.words()[0]) >> 22 == 0xfe80 >> 6 || source.matches(&A::default()))
 }
 
 #[inline(always)]
-fn handle_ip<A: Family>(skb: &Skb) -> Result<Verdict, Outcome> {
-    let bytes = skb.headers(Ethernet::LEN + A::Header::LEN + Tcp::LEN);
-    let ip: &mut A::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::NotIp)?;
+fn handle_ip<A: Family>(skb: &mut Skb) -> Result<Verdict, Outcome> {
+    skb.pull(Ethernet::LEN + A::Header::LEN + Tcp::LEN);
+    let bytes = skb.bytes();
+    let ip: &A::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::NotIp)?;
     let source = ip.source();
-    let Some(pod) = source.pod().filter(|pod| pod.ifindex == skb.ifindex()) else {
-        return Err(match stays_on_link(&source) {
+    let Some(pod) = source
+        .pod()
+        .filter(|pod| pod.get().ifindex == skb.ifindex())
+    else {
+        return Err(match is_link_local_or_unspecified(&source) {
             true => Outcome::OtherProtocol,
             false => Outcome::SpoofedSource,
         });
@@ -60,22 +65,33 @@ fn handle_ip<A: Family>(skb: &Skb) -> Result<Verdict, Outcome> {
         pod,
         now,
     };
-    forward(sent).inspect_err(|&outcome| stack_flows::note_hand_off(skb, outcome))
+    let result = match find_destination(&sent) {
+        Ok(Destination::Pod(pod)) => admit(&sent).and_then(|flow| to_same_node(skb, &flow, pod)),
+        Ok(Destination::Node(route)) => {
+            admit(&sent).and_then(|flow| encap::send(skb, &flow, route))
+        }
+        Err(outcome) => Err(outcome),
+    };
+    result.inspect_err(|&outcome| stack_flows::mark_hand_off(skb, outcome))
+}
+
+/// Where the fast path takes a packet.
+enum Destination<A: 'static> {
+    Pod(&'static Shared<Pod>),
+    Node(&'static Shared<Route<A>>),
 }
 
 #[inline(always)]
-fn forward<A: Family>(sent: Sent<A>) -> Result<Verdict, Outcome> {
+fn find_destination<A: Family>(sent: &Sent<A>) -> Result<Destination<A>, Outcome> {
     let destination = sent.ip.destination();
-    let route = match route::cached(&destination, sent.now) {
-        Some(route) => route,
-        None => {
-            if let Some(neighbour) = destination.pod() {
-                return to_same_node(sent, neighbour);
-            }
-            route::start(&destination, sent.now).map_err(|_| to_host_stack(&sent))?
-        }
-    };
-    encap::send(sent.skb, &admit(&sent)?, route)
+    if let Some(route) = route::cached(&destination, sent.now) {
+        return Ok(Destination::Node(route));
+    }
+    if let Some(neighbour) = destination.pod() {
+        return Ok(Destination::Pod(neighbour));
+    }
+    let route = route::start(&destination, sent.now).map_err(|_| to_host_stack(sent))?;
+    Ok(Destination::Node(route))
 }
 
 /// The checks that every pod-to-pod packet must pass to skip the host stack.
@@ -85,7 +101,7 @@ fn admit<A: Family>(sent: &Sent<A>) -> Result<Flow<A>, Outcome> {
     if stack_flows::contains(&flow) {
         return Err(Outcome::Translated);
     }
-    if !dials::note_direct(sent.skb, &flow, sent.pod, sent.now) {
+    if !dials::record_direct(sent.skb, &flow, sent.pod, sent.now) {
         return Err(Outcome::UntrackedDial);
     }
     stack_flows::check_pod(flow.source.address, sent.pod)?;
@@ -99,12 +115,17 @@ fn admit<A: Family>(sent: &Sent<A>) -> Result<Flow<A>, Outcome> {
 }
 
 #[inline(always)]
-fn to_same_node<A: Family>(sent: Sent<A>, neighbour: &Pod) -> Result<Verdict, Outcome> {
-    let flow = admit(&sent)?;
+fn to_same_node<A: Family>(
+    skb: &mut Skb,
+    flow: &Flow<A>,
+    neighbour: &Shared<Pod>,
+) -> Result<Verdict, Outcome> {
     stack_flows::check_pod(flow.destination.address, neighbour)?;
-    *sent.bytes.at(0).ok_or(Outcome::Malformed)? =
+    let (mut bytes, neighbour) = (skb.bytes_mut(), neighbour.get());
+    let ip: &mut A::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::Malformed)?;
+    ip.decrement_ttl();
+    *bytes.at(0).ok_or(Outcome::Malformed)? =
         Ethernet::carrying::<A>(neighbour.host_mac, neighbour.mac);
-    sent.ip.decrement_ttl();
     Ok(Verdict {
         outcome: Outcome::Local,
         code: kernel::deliver(neighbour.ifindex),

@@ -16,7 +16,7 @@ pub const NOT_FROM_STACK: u32 = 0x6f76;
 
 /// At a pod's veth or a VXLAN device.
 #[inline(always)]
-pub fn at_own_device(skb: &Skb) -> Result<(), Outcome> {
+pub fn at_own_device(skb: &mut Skb) -> Result<(), Outcome> {
     let mark = skb.mark();
     // The tunnel packet would inherit the marks.
     skb.set_mark(mark & !(MARK_UNTRANSLATED | MARK_REMAP_PORT));
@@ -30,7 +30,7 @@ pub fn at_own_device(skb: &Skb) -> Result<(), Outcome> {
 
 /// At the NIC, with direct routing. Most of what passes is not ours.
 #[inline(always)]
-pub fn at_nic(skb: &Skb) -> Result<(), Outcome> {
+pub fn at_nic(skb: &mut Skb) -> Result<(), Outcome> {
     if skb.tc_index() == NOT_FROM_STACK {
         skb.set_tc_index(0);
         return Ok(());
@@ -44,23 +44,25 @@ pub fn at_nic(skb: &Skb) -> Result<(), Outcome> {
 }
 
 #[inline(always)]
-fn is_between_pods<A: Family>(skb: &Skb) -> bool {
-    let bytes = skb.headers(Ethernet::LEN + A::Header::LEN);
+fn is_between_pods<A: Family>(skb: &mut Skb) -> bool {
+    skb.pull(Ethernet::LEN + A::Header::LEN);
+    let bytes = skb.bytes();
     let (Some(ip), Some(settings)) = (bytes.at::<A::Header>(Ethernet::LEN), maps::node_settings())
     else {
         return false;
     };
-    !ip.source().matches(&settings.endpoint_in())
+    !ip.source().matches(&settings.get().endpoint_in())
         && ip.source().pod().is_some()
         && route::to(&ip.destination(), kernel::now()).is_ok()
 }
 
 #[inline(always)]
-fn record<A: Family>(skb: &Skb) -> Result<(), Outcome> {
+fn record<A: Family>(skb: &mut Skb) -> Result<(), Outcome> {
     let Some((offset, protocol)) = find_transport::<A>(skb) else {
         return Ok(());
     };
-    let bytes = skb.headers(offset + Tcp::LEN);
+    skb.pull(offset + Tcp::LEN);
+    let bytes = skb.bytes();
     let Some(ip) = bytes.at::<A::Header>(Ethernet::LEN) else {
         return Ok(());
     };
@@ -84,8 +86,9 @@ fn record<A: Family>(skb: &Skb) -> Result<(), Outcome> {
 /// The offset and protocol of the transport header. Unlike the fast path, this takes options and
 /// first fragments: the reply may have neither.
 #[inline(always)]
-fn find_transport<A: Family>(skb: &Skb) -> Option<(usize, u8)> {
-    let bytes = skb.headers(Ethernet::LEN + A::Header::LEN);
+fn find_transport<A: Family>(skb: &mut Skb) -> Option<(usize, u8)> {
+    skb.pull(Ethernet::LEN + A::Header::LEN);
+    let bytes = skb.bytes();
     match A::IS_V6 {
         true => after_extension_headers(skb, bytes.at::<A::Header>(Ethernet::LEN)?.protocol()),
         false => after_options(bytes.at(Ethernet::LEN)?),
@@ -107,7 +110,7 @@ fn after_extension_headers(skb: &Skb, mut next: u8) -> Option<(usize, u8)> {
         if !is_fragment && !Ipv6Header::is_option_header(next) {
             break;
         }
-        let [following, eights, high, low] = skb.word_at(offset)?;
+        let [following, eights, high, low] = skb.copy_at(offset)?;
         if is_fragment && u16::from_be_bytes([high, low]) >> 3 != 0 {
             return None;
         }

@@ -1,5 +1,6 @@
 //! Safe forms of the kernel's helpers for time, routing, sockets and redirects.
 
+use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::{
     BPF_FIB_LKUP_RET_NO_NEIGH, BPF_FIB_LKUP_RET_SUCCESS, BPF_TCP_LISTEN, BPF_TCP_SYN_SENT,
     bpf_fib_lookup as FibLookup, bpf_redir_neigh,
@@ -84,7 +85,7 @@ impl NextHop {
         };
         let size = size_of::<FibLookup>() as i32;
         // SAFETY: the context is valid, and the size is the structure's.
-        let result = unsafe { bpf_fib_lookup(skb.as_context(), &raw mut lookup, size, 0) } as u32;
+        let result = unsafe { bpf_fib_lookup(skb.as_ptr(), &raw mut lookup, size, 0) } as u32;
         let resolved = result == BPF_FIB_LKUP_RET_SUCCESS;
         (resolved || result == BPF_FIB_LKUP_RET_NO_NEIGH).then_some(Self { lookup, resolved })
     }
@@ -154,7 +155,7 @@ pub fn connection<A: Address>(skb: &Skb, dial: &Dial<A>) -> Connection {
     // SAFETY: the size is the tuple's, and a socket that is found is read once and released.
     let state = unsafe {
         let socket = bpf_sk_lookup_tcp(
-            skb.as_context(),
+            skb.as_ptr(),
             (&raw mut tuple).cast(),
             size_of::<Tuple<A>>() as u32,
             dial.netns_id.into(),

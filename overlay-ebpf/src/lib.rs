@@ -2,6 +2,7 @@
 //! [`Outcome`] into a verdict for the kernel.
 
 #![no_std]
+#![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch))]
 
 mod decap;
 mod deliver;
@@ -15,7 +16,9 @@ mod maps;
 mod packet;
 mod report;
 mod route;
+mod shared;
 mod stack_flows;
+mod sweep;
 mod transport;
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
@@ -23,12 +26,14 @@ use aya_ebpf::macros::{classifier, xdp};
 use aya_ebpf::programs::{TcContext, XdpContext};
 use overlay_common::address::{Ipv4, Ipv6};
 use overlay_common::outcome::{Action, Outcome};
+use overlay_common::sweep::DONE;
 use overlay_common::tables::Settings;
 use overlay_common::wire::{ETHERTYPE_IPV4, ETHERTYPE_IPV6};
 
 use crate::maps::Family;
 use crate::packet::{Skb, XdpBuffer};
 use crate::report::Report;
+use crate::shared::Shared;
 
 /// `TC_ACT_UNSPEC`. Unlike `TC_ACT_OK`, it lets the next program on the hook see the packet.
 const NEXT: i32 = -1;
@@ -42,15 +47,15 @@ struct Verdict {
 
 impl Verdict {
     #[inline(always)]
-    fn conclude(self, context: &TcContext, length: u32, came_tunnelled: bool) -> i32 {
-        let (outcome, length_now) = (self.outcome, || Skb::new(context).length());
+    fn conclude(self, skb: &Skb, length: u32, came_tunnelled: bool) -> i32 {
+        let (outcome, length_now) = (self.outcome, || skb.length());
         Report {
             outcome,
             length,
             length_now,
             came_tunnelled,
         }
-        .send(context);
+        .send(skb);
         self.code
     }
 }
@@ -70,23 +75,23 @@ impl From<Outcome> for Verdict {
 /// TC ingress of a pod's veth.
 #[classifier]
 pub fn overlay_pod(context: TcContext) -> i32 {
-    let skb = Skb::new(&context);
+    let mut skb = Skb::new(context);
     let length = skb.length();
-    let verdict = from_pod::handle(&skb).unwrap_or_else(Verdict::from);
-    verdict.conclude(&context, length, false)
+    let verdict = from_pod::handle(&mut skb).unwrap_or_else(Verdict::from);
+    verdict.conclude(&skb, length, false)
 }
 
 /// TC ingress of the NIC.
 #[classifier]
 pub fn overlay_wire(context: TcContext) -> i32 {
-    let skb = Skb::new(&context);
+    let mut skb = Skb::new(context);
     let Some(settings) = maps::node_settings().filter(|_| skb.is_for_this_device()) else {
         return NEXT;
     };
     let length = skb.length();
     let arrival = match skb.ethertype() {
-        ETHERTYPE_IPV4 => from_wire::<Ipv4>(&skb, settings),
-        ETHERTYPE_IPV6 => from_wire::<Ipv6>(&skb, settings),
+        ETHERTYPE_IPV4 => from_wire::<Ipv4>(&mut skb, settings),
+        ETHERTYPE_IPV6 => from_wire::<Ipv6>(&mut skb, settings),
         _ => return NEXT,
     };
     let (result, is_tunnelled) = match arrival {
@@ -94,10 +99,10 @@ pub fn overlay_wire(context: TcContext) -> i32 {
         Arrival::Tunnelled(result) => (result, true),
         Arrival::Direct(result) => (result, false),
     };
-    let result = result.inspect_err(|&outcome| stack_flows::note_hand_off(&skb, outcome));
+    let result = result.inspect_err(|&outcome| stack_flows::mark_hand_off(&skb, outcome));
     result
         .unwrap_or_else(Verdict::from)
-        .conclude(&context, length, is_tunnelled)
+        .conclude(&skb, length, is_tunnelled)
 }
 
 enum Arrival {
@@ -108,12 +113,12 @@ enum Arrival {
 }
 
 #[inline(always)]
-fn from_wire<A: Family>(skb: &Skb, settings: &Settings) -> Arrival {
+fn from_wire<A: Family>(skb: &mut Skb, settings: &Shared<Settings>) -> Arrival {
     if let Some(code) = decap::deliver_from_xdp::<A>(skb, settings) {
         Arrival::Uncounted(code)
     } else if let Some(result) = decap::by_tc::<A>(skb, settings) {
         Arrival::Tunnelled(result)
-    } else if settings.direct_routing != 0
+    } else if settings.get().direct_routing != 0
         && let Some(result) = direct::receive::<A>(skb)
     {
         Arrival::Direct(result)
@@ -125,9 +130,9 @@ fn from_wire<A: Family>(skb: &Skb, settings: &Settings) -> Arrival {
 /// Native XDP on the NIC. What it does not strip or drop goes on to [`overlay_wire`], which counts it.
 #[xdp(frags)]
 pub fn overlay_xdp(context: XdpContext) -> u32 {
-    let buffer = XdpBuffer::new(&context);
+    let mut buffer = XdpBuffer::new(context);
     let length = buffer.length();
-    let (outcome, code) = match decap::by_xdp(&buffer) {
+    let (outcome, code) = match decap::by_xdp(&mut buffer) {
         Some(Ok(())) => (Outcome::DecapXdp, XDP_PASS),
         Some(Err(outcome)) if outcome.action() == Action::Drop => (outcome, XDP_DROP),
         _ => return XDP_PASS,
@@ -139,28 +144,39 @@ pub fn overlay_xdp(context: XdpContext) -> u32 {
         length_now,
         came_tunnelled: true,
     }
-    .send(&context);
+    .send(&buffer);
     code
 }
 
-/// TC egress of the VXLAN devices and of each pod's veth: the exits of the host stack.
+/// TC egress of the VXLAN devices and of each pod's veth: records NATed flows as they leave the
+/// host stack.
 #[classifier]
 pub fn overlay_stack(context: TcContext) -> i32 {
-    leave_stack(&context, from_stack::at_own_device(&Skb::new(&context)))
+    let mut skb = Skb::new(context);
+    let result = from_stack::at_own_device(&mut skb);
+    leave_stack(&skb, result)
 }
 
-/// TC egress of the NIC, which direct routing makes one more exit.
+/// TC egress of the NIC, where they also leave it with direct routing.
 #[classifier]
 pub fn overlay_direct(context: TcContext) -> i32 {
-    leave_stack(&context, from_stack::at_nic(&Skb::new(&context)))
+    let mut skb = Skb::new(context);
+    let result = from_stack::at_nic(&mut skb);
+    leave_stack(&skb, result)
 }
 
 #[inline(always)]
-fn leave_stack(context: &TcContext, result: Result<(), Outcome>) -> i32 {
+fn leave_stack(skb: &Skb, result: Result<(), Outcome>) -> i32 {
     match result {
         Ok(()) => NEXT,
-        Err(outcome) => Verdict::from(outcome).conclude(context, Skb::new(context).length(), false),
+        Err(outcome) => Verdict::from(outcome).conclude(skb, skb.length(), false),
     }
+}
+
+/// Attached nowhere: the agent runs it on a request, in place of a packet.
+#[classifier]
+pub fn overlay_sweep(context: TcContext) -> i32 {
+    sweep::serve(&Skb::new(context)).map_or(SHOT, |()| DONE as i32)
 }
 
 #[cfg(target_arch = "bpf")]

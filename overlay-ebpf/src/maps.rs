@@ -1,5 +1,4 @@
-//! The maps, and the only code that touches their memory. Other CPUs may write the same values at
-//! any time; each user tolerates reading an old one.
+//! The maps, and the only code that looks values up in them.
 
 #![expect(
     non_upper_case_globals,
@@ -7,7 +6,7 @@
 )]
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::bindings::{BPF_ANY, BPF_F_NO_PREALLOC};
+use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST};
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, PerCpuArray, PerfEventArray};
 use aya_ebpf::macros::btf_map;
@@ -21,6 +20,10 @@ use overlay_common::outcome::Outcome;
 use overlay_common::tables::{Count, Peer, Pod, Route, Settings};
 use overlay_common::tap::{CAPTURE, Tap, TapEvent};
 
+use crate::packet::Plain;
+use crate::shared::{Shared, Stamp};
+
+const EEXIST: i32 = 17;
 const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
 
 #[btf_map]
@@ -71,33 +74,38 @@ static spills: Array<u64, SPILL_SLOTS> = Array::new();
 static swept_at: Array<u64, 1> = Array::new();
 
 #[inline(always)]
-fn value<T>(pointer: Option<*mut T>) -> Option<&'static mut T> {
-    // SAFETY: the kernel keeps a looked-up value alive, and aligned, until the program returns.
-    pointer.map(|pointer| unsafe { &mut *pointer })
+fn value<T: Copy>(pointer: Option<*mut T>) -> Option<&'static Shared<T>> {
+    // SAFETY: the kernel keeps a looked-up value's memory valid, and aligned, until the program
+    // returns. A hash map may give that memory to another key meanwhile.
+    pointer.map(|pointer| unsafe { Shared::at(pointer) })
 }
 
 #[inline(always)]
-pub fn node_settings() -> Option<&'static Settings> {
-    settings.get(0)
+pub fn node_settings() -> Option<&'static Shared<Settings>> {
+    value(settings.get_ptr_mut(0))
 }
 
 /// The maps that exist once for each address family.
-pub trait Family: Address {
-    fn peer(&self) -> Option<&'static Peer>;
+pub trait Family: Address<Header: Plain> {
+    fn peer(&self) -> Option<&'static Shared<Peer>>;
     fn is_node(&self) -> bool;
-    fn pod(&self) -> Option<&'static Pod>;
-    fn route_slot(&self) -> Option<&'static mut Route<Self>>;
-    fn stack_flow(key: &FlowKey<Self>) -> Option<&'static mut u64>;
+    fn pod(&self) -> Option<&'static Shared<Pod>>;
+    fn route_slot(&self) -> Option<&'static Shared<Route<Self>>>;
+    fn stack_flow(key: &FlowKey<Self>) -> Option<&'static Stamp>;
+    /// Whether the map now holds the key. It never replaces an entry.
     fn insert_stack_flow(key: &FlowKey<Self>, now: u64) -> bool;
-    fn dials(from: Socket<Self>) -> Option<&'static mut Dials<Self>>;
+    fn remove_stack_flow(key: &FlowKey<Self>) -> bool;
+    fn dials(from: Socket<Self>) -> Option<&'static Shared<Dials<Self>>>;
 }
 
 macro_rules! family {
     ($address:ty: $peers:ident, $nodes:ident, $pods:ident, $routes:ident, $flows:ident, $dials:ident) => {
         impl Family for $address {
             #[inline(always)]
-            fn peer(&self) -> Option<&'static Peer> {
-                $peers.get(&Key::new(size_of::<Self>() as u32 * 8, self.octets))
+            fn peer(&self) -> Option<&'static Shared<Peer>> {
+                let peer = $peers.get(&Key::new(size_of::<Self>() as u32 * 8, self.octets));
+                // aya offers no pointer into a trie.
+                value(peer.map(|peer| core::ptr::from_ref(peer).cast_mut()))
             }
 
             #[inline(always)]
@@ -106,12 +114,12 @@ macro_rules! family {
             }
 
             #[inline(always)]
-            fn pod(&self) -> Option<&'static Pod> {
-                value($pods.get_ptr_mut(self)).map(|pod| &*pod)
+            fn pod(&self) -> Option<&'static Shared<Pod>> {
+                value($pods.get_ptr_mut(self))
             }
 
             #[inline(always)]
-            fn route_slot(&self) -> Option<&'static mut Route<Self>> {
+            fn route_slot(&self) -> Option<&'static Shared<Route<Self>>> {
                 let number = self.number();
                 // Pods on different nodes often end in the same byte.
                 let slot = number.wrapping_add((number >> 8).wrapping_mul(37));
@@ -119,17 +127,23 @@ macro_rules! family {
             }
 
             #[inline(always)]
-            fn stack_flow(key: &FlowKey<Self>) -> Option<&'static mut u64> {
+            fn stack_flow(key: &FlowKey<Self>) -> Option<&'static Stamp> {
                 value($flows.get_ptr_mut(key))
             }
 
             #[inline(always)]
             fn insert_stack_flow(key: &FlowKey<Self>, now: u64) -> bool {
-                $flows.insert(key, now, BPF_ANY.into()).is_ok()
+                let inserted = $flows.insert(key, now, BPF_NOEXIST.into());
+                inserted.is_ok() || inserted == Err(-EEXIST)
             }
 
             #[inline(always)]
-            fn dials(from: Socket<Self>) -> Option<&'static mut Dials<Self>> {
+            fn remove_stack_flow(key: &FlowKey<Self>) -> bool {
+                $flows.remove(key).is_ok()
+            }
+
+            #[inline(always)]
+            fn dials(from: Socket<Self>) -> Option<&'static Shared<Dials<Self>>> {
                 value($dials.get_ptr_mut(from.dial_slot()))
             }
         }
@@ -139,28 +153,33 @@ family!(Ipv4: peers_v4, nodes_v4, pods_v4, routes_v4, stack_flows_v4, dials_v4);
 family!(Ipv6: peers_v6, nodes_v6, pods_v6, routes_v6, stack_flows_v6, dials_v6);
 
 #[inline(always)]
-pub fn counter(outcome: Outcome) -> Option<&'static mut Count> {
+pub fn counter(outcome: Outcome) -> Option<&'static Shared<Count>> {
     value(counters.get_ptr_mut(outcome as u32))
 }
 
 #[inline(always)]
-pub fn udp_port_used_at(from: Socket<impl Address>) -> Option<&'static mut u64> {
+pub fn udp_port_used_at(from: Socket<impl Address>) -> Option<&'static Stamp> {
     value(udp_ports.get_ptr_mut(from.port_slot()))
 }
 
 #[inline(always)]
-pub fn spilled_at(pod: impl Address) -> Option<&'static mut u64> {
-    value(spills.get_ptr_mut(spill_slot(pod)))
+pub fn spilled_at(pod: impl Address) -> Option<&'static Stamp> {
+    spill_in_slot(spill_slot(pod))
+}
+
+#[inline(always)]
+pub fn spill_in_slot(slot: u32) -> Option<&'static Stamp> {
+    value(spills.get_ptr_mut(slot))
 }
 
 #[inline(always)]
 pub fn last_sweep() -> u64 {
-    swept_at.get(0).copied().unwrap_or(0)
+    value(swept_at.get_ptr_mut(0)).map_or(0, Stamp::load)
 }
 
 #[inline(always)]
-pub fn tap(index: u32) -> Option<&'static Tap> {
-    taps.get(index)
+pub fn tap(index: u32) -> Option<&'static Shared<Tap>> {
+    value(taps.get_ptr_mut(index))
 }
 
 /// The kernel appends the packet's bytes.

@@ -1,5 +1,9 @@
 //! Bounds-checked access to a packet, and the helpers that resize it.
 
+use core::marker::PhantomData;
+use core::mem::MaybeUninit;
+
+use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::bpf_adj_room_mode::BPF_ADJ_ROOM_MAC;
 use aya_ebpf::bindings::{
     __sk_buff, BPF_CSUM_LEVEL_DEC, BPF_CSUM_LEVEL_RESET, BPF_F_ADJ_ROOM_DECAP_L3_IPV4,
@@ -13,7 +17,12 @@ use aya_ebpf::helpers::{
 };
 use aya_ebpf::programs::{TcContext, XdpContext};
 use overlay_common::address::Address;
-use overlay_common::wire::{Ethernet, overhead};
+use overlay_common::flows::FlowKey;
+use overlay_common::ip::{Ipv4Header, Ipv6Header};
+use overlay_common::sweep::Request;
+use overlay_common::wire::{Ethernet, Icmp, Tcp, Udp, Vxlan, overhead};
+
+use crate::maps::Family;
 
 /// Reads a field of a program's context. The verifier only accepts a plain load at a constant
 /// offset, so the compiler must not merge or move it.
@@ -24,44 +33,92 @@ macro_rules! field {
     };
 }
 
-/// A stretch of packet memory. Resizing or pulling the packet voids it, which the verifier enforces.
+/// A type that may be read from a packet, and written to one.
+///
+/// # Safety
+///
+/// It must be made of integers, with no padding.
+pub unsafe trait Plain: Copy {}
+
+macro_rules! plain {
+    ($($type:ty),+) => {$(
+        // SAFETY: it is `repr(C)`, and its integers leave no gaps.
+        unsafe impl Plain for $type {}
+    )+};
+}
+plain!(Ethernet, Ipv4Header, Ipv6Header, Tcp, Udp, Icmp, Vxlan);
+plain!(Request, [u8; 4], [u32; 2]);
+
+// SAFETY: overlay-common asserts its size in both families.
+unsafe impl<A: Family> Plain for FlowKey<A> {}
+
+/// The part of a packet that can be read in place. It borrows the packet, which therefore cannot be
+/// written, pulled or resized meanwhile.
 #[derive(Clone, Copy)]
-pub struct Bytes {
+pub struct Bytes<'packet> {
     start: usize,
     end: usize,
+    packet: PhantomData<&'packet [u8]>,
 }
 
-impl Bytes {
+impl<'packet> Bytes<'packet> {
     #[inline(always)]
     fn new(start: u32, end: u32) -> Self {
-        let (start, end) = (start as usize, end as usize);
-        Self { start, end }
+        Self {
+            start: start as usize,
+            end: end as usize,
+            packet: PhantomData,
+        }
     }
 
     #[inline(always)]
-    pub fn at<T>(self, offset: usize) -> Option<&'static mut T> {
+    fn pointer<T: Plain>(self, offset: usize) -> Option<*mut T> {
         let address = self.start + offset;
         if address + size_of::<T>() > self.end {
             return None;
         }
-        // SAFETY: the range is inside the packet, and callers name header types, for which any
-        // bytes are valid. x86-64 and arm64 load them at any alignment.
-        Some(unsafe { &mut *(address as *mut T) })
+        Some(address as *mut T)
+    }
+
+    #[inline(always)]
+    pub fn at<T: Plain>(self, offset: usize) -> Option<&'packet T> {
+        // SAFETY: the range is inside the packet, which is borrowed, and any bytes are a valid `T`.
+        // x86-64 and arm64 load them at any alignment.
+        Some(unsafe { &*self.pointer(offset)? })
+    }
+}
+
+/// The same for writing, one header at a time.
+pub struct BytesMut<'packet>(Bytes<'packet>);
+
+impl BytesMut<'_> {
+    #[inline(always)]
+    pub fn as_bytes(&self) -> Bytes<'_> {
+        self.0
+    }
+
+    #[inline(always)]
+    pub fn at<T: Plain>(&mut self, offset: usize) -> Option<&mut T> {
+        // SAFETY: as for reading, and the packet is borrowed exclusively.
+        Some(unsafe { &mut *self.0.pointer(offset)? })
     }
 }
 
 /// A packet at a TC hook.
 pub struct Skb(*mut __sk_buff);
 
-impl Skb {
+impl EbpfContext for Skb {
     #[inline(always)]
-    pub fn new(context: &TcContext) -> Self {
-        Self(context.skb.skb)
-    }
-
-    #[inline(always)]
-    pub fn as_context(&self) -> *mut core::ffi::c_void {
+    fn as_ptr(&self) -> *mut core::ffi::c_void {
         self.0.cast()
+    }
+}
+
+impl Skb {
+    /// Takes the context, so that there is no second way to the packet.
+    #[inline(always)]
+    pub fn new(context: TcContext) -> Self {
+        Self(context.skb.skb)
     }
 
     #[inline(always)]
@@ -121,25 +178,32 @@ impl Skb {
         unsafe { (&raw mut (*self.0).tc_index).write_volatile(index) }
     }
 
-    /// Copies four bytes from anywhere in the packet.
+    /// Copies from anywhere in the packet.
     #[inline(always)]
-    pub fn word_at(&self, offset: usize) -> Option<[u8; 4]> {
-        let mut word = [0; 4];
-        // SAFETY: the context is valid, and the size is the buffer's.
-        let failure = unsafe {
-            bpf_skb_load_bytes(self.0.cast(), offset as u32, word.as_mut_ptr().cast(), 4)
-        };
-        (failure == 0).then_some(word)
+    pub fn copy_at<T: Plain>(&self, offset: usize) -> Option<T> {
+        let (mut copy, size) = (MaybeUninit::<T>::uninit(), size_of::<T>() as u32);
+        // SAFETY: the context is valid, and the size is the buffer's. On success the helper has
+        // filled it, and any bytes are a valid `T`.
+        unsafe {
+            let buffer = copy.as_mut_ptr().cast();
+            (bpf_skb_load_bytes(self.0.cast(), offset as u32, buffer, size) == 0)
+                .then(|| copy.assume_init())
+        }
     }
 
     #[inline(always)]
-    pub fn bytes(&self) -> Bytes {
+    pub fn bytes(&self) -> Bytes<'_> {
         Bytes::new(field!(self.0, data), field!(self.0, data_end))
     }
 
-    /// The packet, with its first `wanted` bytes readable even if the driver left them in pages.
     #[inline(always)]
-    pub fn headers(&self, wanted: usize) -> Bytes {
+    pub fn bytes_mut(&mut self) -> BytesMut<'_> {
+        BytesMut(self.bytes())
+    }
+
+    /// Makes the first `wanted` bytes readable, even if the driver left them in pages.
+    #[inline(always)]
+    pub fn pull(&mut self, wanted: usize) {
         // Each piece of such a packet, as SCTP makes them, is a packet of its own. After a pull
         // from one, the kernel panics when it cuts them apart.
         const GSO_BY_FRAGS: u32 = 0xffff;
@@ -149,12 +213,11 @@ impl Skb {
             // SAFETY: the context is valid. On failure the caller's bounds checks fail.
             unsafe { bpf_skb_pull_data(self.0, wanted as u32) };
         }
-        self.bytes()
     }
 
     /// Makes room for the tunnel headers after the Ethernet header, and tells GSO about them.
     #[inline(always)]
-    pub fn grow_for_vxlan<Outer: Address>(&self) -> bool {
+    pub fn grow_for_vxlan<Outer: Address>(&mut self) -> bool {
         const INNER_L2_LENGTH_SHIFT: u32 = 56;
         // The pod's MTU already leaves room, so segments keep their size.
         let flags = BPF_F_ADJ_ROOM_FIXED_GSO
@@ -174,7 +237,7 @@ impl Skb {
 
     /// Removes the tunnel headers after the Ethernet header.
     #[inline(always)]
-    pub fn strip_vxlan<Outer: Address, Inner: Address>(&self, more_flags: u32) -> bool {
+    pub fn strip_vxlan<Outer: Address, Inner: Address>(&mut self, more_flags: u32) -> bool {
         // A kernel that lacks these flags refuses, and the packet takes the kernel path.
         let family = match (Outer::IS_V6, Inner::IS_V6) {
             (true, false) => BPF_F_ADJ_ROOM_DECAP_L3_IPV4,
@@ -210,7 +273,7 @@ impl Skb {
 
     /// Makes the receiver verify checksums itself.
     #[inline(always)]
-    pub fn distrust_checksum(&self) {
+    pub fn reset_checksum_level(&self) {
         // SAFETY: the context is valid.
         unsafe { bpf_csum_level(self.0, BPF_CSUM_LEVEL_RESET.into()) };
     }
@@ -219,9 +282,16 @@ impl Skb {
 /// A packet at the XDP hook.
 pub struct XdpBuffer(*mut xdp_md);
 
+impl EbpfContext for XdpBuffer {
+    #[inline(always)]
+    fn as_ptr(&self) -> *mut core::ffi::c_void {
+        self.0.cast()
+    }
+}
+
 impl XdpBuffer {
     #[inline(always)]
-    pub fn new(context: &XdpContext) -> Self {
+    pub fn new(context: XdpContext) -> Self {
         Self(context.ctx)
     }
 
@@ -232,13 +302,18 @@ impl XdpBuffer {
     }
 
     #[inline(always)]
-    pub fn bytes(&self) -> Bytes {
+    pub fn bytes(&self) -> Bytes<'_> {
         Bytes::new(field!(self.0, data), field!(self.0, data_end))
+    }
+
+    #[inline(always)]
+    pub fn bytes_mut(&mut self) -> BytesMut<'_> {
+        BytesMut(self.bytes())
     }
 
     /// Removes the outer headers, which leaves the inner Ethernet header first.
     #[inline(always)]
-    pub fn strip_vxlan<Outer: Address>(&self) -> bool {
+    pub fn strip_vxlan<Outer: Address>(&mut self) -> bool {
         // SAFETY: the context is valid.
         unsafe { bpf_xdp_adjust_head(self.0, overhead::<Outer>() as i32) == 0 }
     }

@@ -3,6 +3,7 @@
 use aya_ebpf::EbpfContext;
 use aya_log_ebpf::debug;
 use overlay_common::outcome::{Action, Outcome};
+use overlay_common::tables::Count;
 use overlay_common::tap::{self, TapEvent};
 
 use crate::{kernel, maps};
@@ -23,8 +24,11 @@ impl<L: Fn() -> u32> Report<L> {
             outcome, length, ..
         } = self;
         if let Some(count) = maps::counter(outcome) {
-            count.packets += 1;
-            count.bytes += u64::from(length);
+            let Count { packets, bytes } = count.get();
+            count.set(Count {
+                packets: packets + 1,
+                bytes: bytes + u64::from(length),
+            });
         }
         if outcome.action() == Action::Fast {
             self.copy(context, tap::CAPTURE, outcome == Outcome::Encap);
@@ -37,8 +41,8 @@ impl<L: Fn() -> u32> Report<L> {
 
     #[inline(always)]
     fn copy(&self, context: &impl EbpfContext, index: u32, is_tunnelled: bool) {
-        let Some(tap) = maps::tap(index).filter(|tap| tap.until != 0 && tap.until > kernel::now())
-        else {
+        let is_on = |until| until != 0 && until > kernel::now();
+        let Some(tap) = maps::tap(index).filter(|tap| is_on(tap.get().until)) else {
             return;
         };
         let length = (self.length_now)();
@@ -46,7 +50,7 @@ impl<L: Fn() -> u32> Report<L> {
             time: kernel::exact_now(),
             outcome: self.outcome as u32,
             length,
-            copied: length.min(tap.snap_length as u32),
+            copied: length.min(tap.get().snap_length as u32),
             is_tunnelled: is_tunnelled.into(),
         };
         maps::send_tap_event(context, index, &event);

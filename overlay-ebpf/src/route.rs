@@ -4,6 +4,7 @@ use overlay_common::tables::{Peer, Route};
 
 use crate::kernel;
 use crate::maps::Family;
+use crate::shared::Shared;
 
 /// Why an address has no route.
 pub enum NotRemote {
@@ -13,31 +14,31 @@ pub enum NotRemote {
 
 /// The route to `remote_pod`, if this CPU looked it up during this tick.
 #[inline(always)]
-pub fn cached<A: Family>(remote_pod: &A, now: u64) -> Option<&'static mut Route<A>> {
+pub fn cached<A: Family>(remote_pod: &A, now: u64) -> Option<&'static Shared<Route<A>>> {
     let slot = remote_pod.route_slot();
-    slot.filter(|route| route.tick == now && route.remote_pod.matches(remote_pod))
+    slot.filter(|route| route.tick().get() == now && route.remote_pod().get().matches(remote_pod))
 }
 
 /// Starts a route from the peer table. Sending adds the next hop.
 #[inline(always)]
-pub fn start<A: Family>(remote_pod: &A, now: u64) -> Result<&'static mut Route<A>, NotRemote> {
+pub fn start<A: Family>(remote_pod: &A, now: u64) -> Result<&'static Shared<Route<A>>, NotRemote> {
     let peer = remote_pod.peer().ok_or(NotRemote::InNoSubnet)?;
-    if peer.kind == Peer::LOCAL {
+    if peer.get().kind == Peer::LOCAL {
         return Err(NotRemote::InOwnSubnet);
     }
     let route = remote_pod.route_slot().ok_or(NotRemote::InNoSubnet)?;
-    if !route.remote_pod.matches(remote_pod) {
-        route.next_id = kernel::random() as u16;
+    if !route.remote_pod().get().matches(remote_pod) {
+        route.next_id().set(kernel::random() as u16);
     }
-    route.tick = now;
-    route.remote_pod = *remote_pod;
-    route.peer = *peer;
-    route.ifindex = 0;
+    route.tick().set(now);
+    route.remote_pod().set(*remote_pod);
+    route.peer().set(peer.get());
+    route.ifindex().set(0);
     Ok(route)
 }
 
 #[inline(always)]
-pub fn to<A: Family>(remote_pod: &A, now: u64) -> Result<&'static mut Route<A>, NotRemote> {
+pub fn to<A: Family>(remote_pod: &A, now: u64) -> Result<&'static Shared<Route<A>>, NotRemote> {
     match cached(remote_pod, now) {
         Some(route) => Ok(route),
         None => start(remote_pod, now),

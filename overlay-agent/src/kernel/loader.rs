@@ -6,10 +6,12 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::programs::{ProgramError, ProgramType, SchedClassifier, Xdp};
 use aya::sys::is_program_supported;
+use aya::util::KernelVersion;
 use aya::{Ebpf, EbpfLoader, include_bytes_aligned};
 use nix::mount::{MsFlags, mount};
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
+use overlay_common::sweep;
 
 use super::hooks::Role;
 use super::maps;
@@ -67,6 +69,9 @@ impl Loaded {
             .take()
             .unwrap_or_else(loader_without_relocations);
         loader.override_global("AYA_LOG_LEVEL", &level, true);
+        if !has_cmpxchg() {
+            loader.override_global("HAS_CMPXCHG", &0_u8, true);
+        }
         for directory in [pins.tables(), pins.flows()] {
             fs::create_dir_all(&directory)
                 .with_context(|| format!("cannot create {}", directory.display()))?;
@@ -77,11 +82,10 @@ impl Loaded {
         }
         let object = loader.load(OBJECT).context("cannot create the maps")?;
         let mut loaded = Self { object };
-        for role in Role::TC {
-            loaded
-                .classifier(role)?
-                .load()
-                .map_err(|e| refused(role, e))?;
+        let names = Role::TC.map(Role::program);
+        for name in names.into_iter().chain([sweep::PROGRAM]) {
+            let program: &mut SchedClassifier = loaded.program(name)?.try_into()?;
+            program.load().map_err(|error| refused(name, error))?;
         }
         Ok(loaded)
     }
@@ -89,30 +93,44 @@ impl Loaded {
     pub fn load_xdp(&mut self) -> Result<()> {
         self.xdp()?
             .load()
-            .map_err(|error| refused(Role::Xdp, error))
+            .map_err(|error| refused(Role::Xdp.program(), error))
     }
 
     pub fn classifier(&mut self, role: Role) -> Result<&mut SchedClassifier> {
-        Ok(self.program(role)?.try_into()?)
+        Ok(self.program(role.program())?.try_into()?)
     }
 
     pub fn xdp(&mut self) -> Result<&mut Xdp> {
-        Ok(self.program(Role::Xdp)?.try_into()?)
+        Ok(self.program(Role::Xdp.program())?.try_into()?)
     }
 
     /// Makes a loaded program the one that the agent and the plugin attach from now on.
     pub fn pin(&mut self, role: Role, pins: &PinDir) -> Result<()> {
-        let path = pins.tables().join(role.program());
+        // It removes what this role's program records, and the two must be of one build.
+        if role == Role::Stack {
+            self.pin_named(sweep::PROGRAM, pins)?;
+        }
+        self.pin_named(role.program(), pins)
+    }
+
+    fn pin_named(&mut self, name: &str, pins: &PinDir) -> Result<()> {
+        let path = pins.tables().join(name);
         let draft = pins.tables().join("draft");
         files::remove(&draft)?;
-        self.program(role)?.pin(&draft)?;
+        self.program(name)?.pin(&draft)?;
         fs::rename(&draft, &path).with_context(|| format!("cannot pin {}", path.display()))
     }
 
-    fn program(&mut self, role: Role) -> Result<&mut aya::programs::Program> {
-        let program = self.object.program_mut(role.program());
-        program.with_context(|| format!("the eBPF object has no {}", role.program()))
+    fn program(&mut self, name: &str) -> Result<&mut aya::programs::Program> {
+        let program = self.object.program_mut(name);
+        program.with_context(|| format!("the eBPF object has no {name}"))
     }
+}
+
+/// Whether the kernel can compile an atomic compare-and-swap.
+fn has_cmpxchg() -> bool {
+    let is_old = |version| version < KernelVersion::new(5, 18, 0);
+    !(cfg!(target_arch = "aarch64") && KernelVersion::current().is_ok_and(is_old))
 }
 
 /// Where they may not, aya's own probes fail, and it would blame whatever it tried next.
@@ -124,14 +142,14 @@ fn ensure_programs_may_load() -> Result<()> {
 }
 
 /// The verifier's log runs to thousands of lines, of which the last few give the cause.
-fn refused(role: Role, error: ProgramError) -> anyhow::Error {
+fn refused(name: &str, error: ProgramError) -> anyhow::Error {
     let cause = match error {
         ProgramError::LoadError {
             io_error,
             verifier_log,
         } => {
             let log = verifier_log.to_string();
-            tracing::debug!("the verifier's log for {}:\n{log}", role.program());
+            tracing::debug!("the verifier's log for {name}:\n{log}");
             let is_cause = |line: &&str| !line.starts_with("verification time");
             let lines: Vec<&str> = log.lines().take_while(is_cause).collect();
             let last = &lines[lines.len().saturating_sub(3)..];
@@ -139,7 +157,7 @@ fn refused(role: Role, error: ProgramError) -> anyhow::Error {
         }
         other => other.to_string(),
     };
-    anyhow!("the kernel refused {}: {}", role.program(), cause.trim())
+    anyhow!("the kernel refused {name}: {}", cause.trim())
 }
 
 /// Mounts the BPF file system on its usual place, if the host has not.

@@ -14,6 +14,7 @@ use overlay_common::flows::{Dials, FlowKey, spill_slot};
 use overlay_common::outcome::Outcome;
 use overlay_common::tables::{self, Count, Peer, Settings};
 
+use super::sweep_program::SweepProgram;
 use crate::model::family::Family;
 use crate::model::paths::PinDir;
 use crate::model::subnet::Subnet;
@@ -216,6 +217,7 @@ pub struct Flows {
     pub v6: FlowMaps<Ipv6>,
     spills: Array<MapData, u64>,
     pub swept_at: SweptAt,
+    tables_directory: PathBuf,
 }
 
 pub struct FlowMaps<A>
@@ -244,12 +246,22 @@ impl Flows {
             },
             spills: open(&directory, "spills")?,
             swept_at: SweptAt::open(&directory)?,
+            tables_directory: pins.tables(),
         })
     }
 
-    /// Keeps a pod off the fast path until a sweep that begins after `time` has finished.
+    pub(crate) fn sweep_program(&self) -> Option<SweepProgram> {
+        SweepProgram::open(&self.tables_directory)
+    }
+
+    /// Keeps a pod off the fast path until a sweep that begins after `time` has finished. It
+    /// never replaces a later time.
     pub fn spill(&mut self, pod: IpAddr, time: u64) -> Result<()> {
-        Ok(self.spills.set(spill_slot_of(pod), time, 0)?)
+        let slot = spill_slot_of(pod);
+        match self.sweep_program() {
+            Some(program) => program.spill(slot, time),
+            None => Ok((self.spills).set(slot, self.spills.get(&slot, 0)?.max(time), 0)?),
+        }
     }
 
     pub fn is_spilled(&self, pod: IpAddr) -> Result<bool> {
@@ -257,7 +269,7 @@ impl Flows {
     }
 }
 
-fn spill_slot_of(pod: IpAddr) -> u32 {
+pub(crate) fn spill_slot_of(pod: IpAddr) -> u32 {
     match pod {
         IpAddr::V4(pod) => spill_slot(Ipv4::from(pod)),
         IpAddr::V6(pod) => spill_slot(Ipv6::from(pod)),

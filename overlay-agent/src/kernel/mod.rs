@@ -14,5 +14,6 @@ pub mod nft;
 pub mod program_log;
 pub mod routes;
 pub(crate) mod runtime;
+pub(crate) mod sweep_program;
 pub mod system;
 pub mod tap;

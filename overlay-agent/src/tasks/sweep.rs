@@ -9,13 +9,13 @@ use crate::resource::stack_flows::sweep_if_on;
 
 const PERIOD: Duration = Duration::from_secs(30);
 /// While a pod waits to return to the fast path.
-const HURRIED_PERIOD: Duration = Duration::from_secs(2);
+const SHORT_PERIOD: Duration = Duration::from_secs(2);
 
 /// Never returns.
 pub fn run(pins: &PinDir) {
     let mut swept = Instant::now();
     loop {
-        sleep(HURRIED_PERIOD);
+        sleep(SHORT_PERIOD);
         // Without maps this node is on the kernel path.
         let (Ok(tables), Ok(mut flows)) = (Tables::open(pins), Flows::open(pins)) else {
             continue;

@@ -31,7 +31,7 @@ fn stack_to_pod(pod: LocalPod, packet: &Packet) -> Input {
     .gets(pod.downlink().frame(packet))
 }
 
-fn from_birch(lane: &Lane, hook: Hook, packet: &Packet) -> Input {
+pub fn from_birch(lane: &Lane, hook: Hook, packet: &Packet) -> Input {
     hook.gets(lane.tunnel_from(lane.birch).frame(packet))
 }
 

@@ -18,6 +18,7 @@ mod outer;
 mod peers;
 mod program;
 mod rig;
+mod sweep;
 mod table;
 
 use overlay_common::outcome::Outcome;

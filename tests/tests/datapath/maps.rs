@@ -25,7 +25,7 @@ pub fn flows_directory() -> PathBuf {
     format!("/sys/fs/bpf/overlay/flows-v{FLOWS_VERSION}").into()
 }
 
-fn open<M: TryFrom<Map, Error = MapError>>(directory: &Path, name: &str) -> M {
+pub fn open<M: TryFrom<Map, Error = MapError>>(directory: &Path, name: &str) -> M {
     MapData::from_pin(directory.join(name))
         .and_then(Map::from_map_data)
         .and_then(M::try_from)
@@ -107,7 +107,7 @@ pub fn forget_flows(pods: impl Iterator<Item = IpAddr>) {
     }
 }
 
-fn flow_map<A: Address>() -> &'static str {
+pub fn flow_map<A: Address>() -> &'static str {
     if A::IS_V6 {
         "stack_flows_v6"
     } else {

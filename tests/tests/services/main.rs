@@ -4,3 +4,4 @@ mod full_map;
 mod hand_offs;
 mod port_clashes;
 mod sources;
+mod sweeps;

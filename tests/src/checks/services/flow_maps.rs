@@ -138,10 +138,15 @@ impl FlowMaps {
         (PROTOCOL_UDP, ends)
     }
 
+    /// Makes the agent sweep soon.
+    pub fn ask_for_sweep(&mut self) {
+        self.set_spill_time(self.idler.address, coarse_now());
+    }
+
     /// Returns once a sweep that began after this call has ended.
     pub fn sweep(&mut self) {
         let now = coarse_now();
-        self.set_spill_time(self.idler.address, now);
+        self.ask_for_sweep();
         wait_until("a sweep", PATIENCE, || {
             self.swept_at.get(&0, 0).unwrap() > now
         });
@@ -156,7 +161,8 @@ fn key<A: Address>((protocol, ends): Flow) -> FlowKey<A> {
     FlowKey::new(protocol, from, to)
 }
 
-fn coarse_now() -> u64 {
+/// The clock of the stamps in the maps.
+pub fn coarse_now() -> u64 {
     let mut time = libc::timespec {
         tv_sec: 0,
         tv_nsec: 0,

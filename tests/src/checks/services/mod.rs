@@ -7,7 +7,7 @@ pub mod sources;
 
 use std::time::Duration;
 
-pub use flow_maps::FlowMaps;
+pub use flow_maps::{FlowMaps, coarse_now};
 pub use site::{ECHO_PORT, PendingReply, QUIET_PORT, Site, assert_close_cleanly, assert_work};
 
 /// For one answer. Nothing is sent twice over UDP, so patience hides no loss.
