@@ -1,15 +1,19 @@
 //! Prometheus metrics. No label names a peer or a pod, so their number does not grow with the
 //! cluster. The names are a stable interface.
 
+mod cached;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Add;
+use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use overlay_common::abi::{MAX_NODES, MAX_PODS, MAX_STACK_FLOWS, MAX_SUBNETS};
 use overlay_common::outcome::{Action, Outcome};
+use overlay_common::tables::Count;
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric};
+use prometheus_client::encoding::{DescriptorEncoder, EncodeMetric, prometheus_text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::gauge::ConstGauge;
@@ -17,6 +21,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 
+use self::cached::Cached;
 use crate::ipam::store::Store;
 use crate::kernel::maps::{Tables, name_in};
 use crate::kernel::nft;
@@ -30,6 +35,11 @@ use crate::resource::stack_flows;
 
 /// The classic text format, which every Prometheus and `promtool` read.
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// Scrapes share one reading of the nftables counters for this long.
+const NFT_INTERVAL: Duration = Duration::from_secs(1);
+/// If a reading takes longer, scrapes get the one before.
+const NFT_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Metrics {
     registry: Registry,
@@ -62,34 +72,29 @@ impl Metrics {
         let mut registry = Registry::with_prefix("overlay");
         registry.register(
             "reconcile_duration_seconds",
-            "Time for one pass from sources to kernel",
+            "Duration of one reconcile pass",
             passes.seconds.clone(),
         );
         registry.register(
             "reconcile_errors",
-            "Passes that failed",
+            "Reconcile passes that failed",
             passes.errors.clone(),
         );
         registry.register_collector(Box::new(AtScrape {
             status,
             health,
             state,
+            nft_drops: Mutex::new(Cached::new(|| nft::counters(TABLE), NFT_INTERVAL, NFT_WAIT)),
         }));
         Self { registry, passes }
     }
 
+    /// Blocks while it reads maps, files and nftables counters.
     pub fn encode(&self) -> String {
         let mut text = String::new();
         // Writing to a String does not fail.
-        let _ = prometheus_client::encoding::text::encode_registry(&mut text, &self.registry);
-        // The library writes OpenMetrics, which differs here: it leaves `_total` off a counter's
-        // HELP and TYPE lines.
-        let counters: Vec<&str> = (text.lines())
-            .filter_map(|line| line.strip_prefix("# TYPE ")?.strip_suffix(" counter"))
-            .collect();
-        counters.iter().fold(text.clone(), |text, name| {
-            text.replace(&format!(" {name} "), &format!(" {name}_total "))
-        })
+        let _ = prometheus_text::encode(&mut text, &self.registry);
+        text
     }
 }
 
@@ -99,6 +104,7 @@ struct AtScrape {
     status: watch::Receiver<Status>,
     health: watch::Receiver<Health>,
     state: StateDir,
+    nft_drops: Mutex<Cached<Vec<(String, Count)>>>,
 }
 
 type Labels<'a> = Vec<(&'static str, &'a str)>;
@@ -155,14 +161,19 @@ impl Families<'_> {
 
 impl Collector for AtScrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
-        let (mut out, status) = (Families(encoder), self.status.borrow());
+        // What may be slow comes first: while the status is borrowed, the reconciler cannot publish.
+        let nft_drops = (self.nft_drops.lock())
+            .unwrap_or_else(PoisonError::into_inner)
+            .get()
+            .clone();
         let pods = Store::new(&self.state)
             .addresses()
             .unwrap_or_default()
             .len();
+        let (mut out, status) = (Families(encoder), self.status.borrow());
         node_metrics(&mut out, &status, pods)?;
         peer_metrics(&mut out, &status, &self.health.borrow())?;
-        packet_metrics(&mut out, &status)
+        packet_metrics(&mut out, &status, &nft_drops)
     }
 }
 
@@ -192,14 +203,14 @@ fn node_metrics(out: &mut Families, status: &Status, pods: usize) -> fmt::Result
     let problems = problems
         .into_iter()
         .map(|(code, count)| (vec![("code", code)], count));
-    out.gauges("problems", "Standing problems, by code.", problems)?;
+    out.gauges("problems", "Current problems, by code.", problems)?;
     let repairs = ConstCounter::new(
         status
             .last_repair
             .as_ref()
             .map_or(0, |repair| repair.number),
     );
-    let help = "Times that the agent undid someone else's change.";
+    let help = "Times that the agent restored state that something else had changed.";
     repairs.encode(
         out.0
             .encode_descriptor("repairs", help, None, MetricType::Counter)?,
@@ -250,7 +261,7 @@ fn node_metrics(out: &mut Families, status: &Status, pods: usize) -> fmt::Result
     )?;
     out.gauge(
         "pod_network_addresses_capacity",
-        "Addresses in the pod network; 0 if it is not declared.",
+        "Addresses in the pod network; 0 if its range is unknown.",
         size,
     )?;
 
@@ -301,7 +312,7 @@ fn node_metrics(out: &mut Families, status: &Status, pods: usize) -> fmt::Result
         .map(|(map, _, most)| (vec![("map", map.as_str())], *most));
     out.gauges(
         "map_capacity",
-        "The most that each eBPF map holds.",
+        "Maximum entries of each eBPF map.",
         capacities,
     )
 }
@@ -319,7 +330,7 @@ fn peer_metrics(out: &mut Families, status: &Status, health: &Health) -> fmt::Re
     let narrow = peers.clone().filter(|peer| peer.path_mtu.is_some()).count();
     out.gauge(
         "peers_narrow",
-        "Peers whose path carries less than the NIC's MTU.",
+        "Peers whose path MTU is below the NIC's MTU.",
         narrow as f64,
     )?;
     let slowest = peers
@@ -333,7 +344,11 @@ fn peer_metrics(out: &mut Families, status: &Status, health: &Health) -> fmt::Re
     )
 }
 
-fn packet_metrics(out: &mut Families, status: &Status) -> fmt::Result {
+fn packet_metrics(
+    out: &mut Families,
+    status: &Status,
+    nft_drops: &[(String, Count)],
+) -> fmt::Result {
     let tables = Tables::open(&status.pin_dir).ok();
     let count = |outcome| {
         tables
@@ -360,21 +375,20 @@ fn packet_metrics(out: &mut Families, status: &Status) -> fmt::Result {
     let carried = with(&[Action::Fast, Action::Kernel]);
     out.counters(
         "packets",
-        "Packets that the programs carried or handed on.",
+        "Packets that the eBPF programs forwarded or passed to the kernel.",
         carried.clone().map(|(o, c)| (path(o), c.packets)),
     )?;
     out.counters(
         "bytes",
-        "Bytes that the programs carried or handed on.",
+        "Bytes that the eBPF programs forwarded or passed to the kernel.",
         carried.map(|(o, c)| (path(o), c.bytes)),
     )?;
     out.counters(
         "drops",
-        "Packets that the programs dropped.",
+        "Packets that the eBPF programs dropped.",
         with(&[Action::Drop]).map(|(o, c)| (reason(o), c.packets)),
     )?;
-    let by_rules = nft::counters(TABLE).unwrap_or_default();
-    let by_rules = by_rules
+    let by_rules = nft_drops
         .iter()
         .map(|(name, count)| (vec![("reason", name.as_str())], count.packets));
     out.counters(
@@ -384,7 +398,7 @@ fn packet_metrics(out: &mut Families, status: &Status) -> fmt::Result {
     )?;
     out.counters(
         "notes",
-        "Events that did not decide a packet's way.",
+        "Datapath events that neither forwarded nor dropped a packet.",
         with(&[Action::Note]).map(|(o, c)| (reason(o), c.packets)),
     )
 }
