@@ -1,12 +1,11 @@
-//! Starts the agent's parts, and keeps them running until a signal.
+//! Starts the agent's parts, and keeps them running until a signal. If any ends, so does the agent.
 
 use std::net::SocketAddr;
-use std::thread;
 
 use anyhow::{Context, Result};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 
 pub use crate::compat::agent::{NodeSource, block_on, is_running};
 use crate::kernel::files;
@@ -22,7 +21,9 @@ use crate::resource::fast_path::FastPath;
 use crate::source::nodes_file;
 use crate::state::Stored;
 use crate::state::lock;
-use crate::tasks::{http, session, sweep};
+use crate::tasks::session::Session;
+use crate::tasks::supervisor::Supervisor;
+use crate::tasks::{http, saved_cluster, sweep};
 
 pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
@@ -44,40 +45,56 @@ pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -
     limit_retained_memory();
     let fast_path = FastPath::new(config.paths.pins.clone());
 
+    let (path_mtus_sender, path_mtus) = watch::channel(Default::default());
+    // Held so that the end of one task does not end others, which might then be reported first.
+    let _open_channels = (
+        status_sender.clone(),
+        cluster_sender.clone(),
+        cluster.clone(),
+        path_mtus_sender.clone(),
+    );
+
+    let mut tasks = Supervisor::default();
     match source {
         NodeSource::File(path) => {
             cluster_sender.send_replace(Cluster::offline());
-            thread::spawn(move || nodes_file::follow(&path, &cluster_sender));
+            tasks.spawn_thread("nodes file", move || {
+                nodes_file::follow(&path, &cluster_sender);
+                Ok(())
+            })?;
         }
-        NodeSource::Api(access) => session::start(access, &config, cluster_sender, &status).await?,
+        NodeSource::Api(access) => {
+            let session = Session::new(access).await?;
+            let save = saved_cluster::run(config.paths.state.cluster(), cluster_sender.clone());
+            tasks.spawn_fallible("saved cluster state", save);
+            let session = session.run(config.clone(), cluster_sender, status.clone());
+            tasks.spawn_fallible("API client", session);
+        }
     }
     let (health_sender, health) = watch::channel(Health::default());
-    let (path_mtus_sender, path_mtus) = watch::channel(Default::default());
     // A result from before this start would be out of date.
     let _ = files::remove(&config.paths.state.health());
     if config.peer_probes {
         let outputs = probe::Outputs {
             health: health_sender,
-            path_mtus: path_mtus_sender.clone(),
+            path_mtus: path_mtus_sender,
             file: Some(config.paths.state.health()),
         };
-        tokio::spawn(probe::run(status.clone(), outputs));
+        tasks.spawn("peer probes", probe::run(status.clone(), outputs));
     }
     let metrics = Metrics::new(status.clone(), health, config.paths.state.clone());
     let passes = metrics.passes.clone();
     let heartbeat = Heartbeat::new();
-    tokio::spawn(http::serve(
-        listener,
-        status,
-        metrics,
-        Some(heartbeat.clone()),
-    ));
+    let serve = http::serve(listener, status, metrics, Some(heartbeat.clone()));
+    tasks.spawn("HTTP server", serve);
     let pins = config.paths.pins.clone();
-    thread::spawn(move || sweep::run(&pins));
+    tasks.spawn_thread("flow sweep", move || {
+        sweep::run(&pins);
+        Ok(())
+    })?;
 
     // Applying blocks on locks, the verifier and nft. On its own thread it delays no probe.
-    let (stopped_sender, stopped) = oneshot::channel();
-    thread::spawn(move || {
+    tasks.spawn_thread("reconciler", move || {
         let reconcile = reconcile::run_with_heartbeat(
             config,
             fast_path,
@@ -86,10 +103,10 @@ pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -
             passes,
             heartbeat,
         );
-        stopped_sender.send(block_on(reconcile).flatten())
-    });
+        block_on(reconcile).flatten()
+    })?;
     tokio::select! {
-        result = stopped => return result.context("the reconciler crashed")?,
+        failure = tasks.first_failure() => return Err(failure),
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
@@ -97,7 +114,7 @@ pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -
     Ok(())
 }
 
-/// By default glibc keeps what one thread frees from the others, and keeps large buffers for good.
+/// By default glibc has an arena for each thread, and does not return large freed buffers.
 fn limit_retained_memory() {
     #[cfg(target_env = "gnu")]
     // SAFETY: these only tune the allocator.

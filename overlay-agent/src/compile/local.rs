@@ -7,6 +7,7 @@ use super::member::{Wire, advertised_address, internal_ips, optional_address};
 use super::nic;
 use crate::model::calico;
 use crate::model::cluster::{Cluster, Failure};
+use crate::model::code::Code;
 use crate::model::config::{Config, Datapath, NicChoice, SubnetSource, TunnelChoice, Vni};
 use crate::model::family::Family;
 use crate::model::flannel::{self, BackendData};
@@ -41,7 +42,7 @@ pub fn predecessor(host: &Host, node: Option<&Node>, source: SubnetSource) -> Op
                 // Only an MTU that was chosen, so that a derived one goes on following the NIC.
                 mtu: lower.filter(|lower| mtu < lower.mtu).map(|_| mtu),
             },
-            // The Node's own address needs no remembering, and may change.
+            // The Node's own address is not saved, because it may change.
             address: settings.local.filter(|own| !internal_ips.contains(own)),
             address_v6: (host
                 .device(&names[1])
@@ -74,8 +75,8 @@ fn device_name(source: SubnetSource, vni: Vni, underlay: Family) -> String {
     }
 }
 
-/// What is known of this node before it is judged against the others.
-pub struct Draft<'a> {
+/// What is known of this node before it is checked for conflicts with the others.
+pub struct LocalInputs<'a> {
     config: &'a Config,
     node: &'a Node,
     wire: Wire,
@@ -84,7 +85,7 @@ pub struct Draft<'a> {
     nics: Vec<(Nic, IpAddr)>,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> LocalInputs<'a> {
     pub fn new(
         config: &'a Config,
         node: &'a Node,
@@ -92,7 +93,7 @@ impl<'a> Draft<'a> {
         wire: Wire,
         predecessor: Option<Predecessor>,
     ) -> Result<Self, Problem> {
-        let mut draft = Self {
+        let mut inputs = Self {
             config,
             node,
             wire,
@@ -100,24 +101,24 @@ impl<'a> Draft<'a> {
             nics: Vec::new(),
         };
         let has_ipv4 = internal_ips(node).map_or(true, |own| own[0].is_ipv4());
-        match draft.find_nic(Family::V4, &config.nic, host) {
+        match inputs.find_nic(Family::V4, &config.nic, host) {
             Ok(first) => {
                 // Flags that chose one NIC must not leave a second tunnel on another.
                 let is_allowed =
                     |(nic, _): &(Nic, IpAddr)| config.nic.is_empty() || nic.index == first.0.index;
-                let second = draft
+                let second = inputs
                     .find_nic(Family::V6, &NicChoice::default(), host)
                     .ok()
                     .filter(is_allowed);
-                draft.nics = [first].into_iter().chain(second).collect();
+                inputs.nics = [first].into_iter().chain(second).collect();
             }
             Err(problem) if has_ipv4 && config.nic.is_empty() => return Err(problem),
             Err(problem) => {
-                let only = draft.find_nic(Family::V6, &config.nic, host);
-                draft.nics = vec![only.map_err(|other| if has_ipv4 { problem } else { other })?];
+                let only = inputs.find_nic(Family::V6, &config.nic, host);
+                inputs.nics = vec![only.map_err(|other| if has_ipv4 { problem } else { other })?];
             }
         }
-        Ok(draft)
+        Ok(inputs)
     }
 
     fn find_nic(
@@ -195,15 +196,7 @@ impl<'a> Draft<'a> {
             mtu,
             datapath,
             masquerade: self.config.masquerade,
-            opt_outs: OptOuts {
-                policies_unknown: cluster.policies.items.is_none(),
-                namespaces_with_policy: cluster.policies.values().cloned().collect(),
-                annotated_pods: cluster
-                    .opted_out_pods
-                    .iter()
-                    .map(|(pod, ())| pod.clone())
-                    .collect(),
-            },
+            opt_outs: opt_outs(cluster),
             predecessor: self.predecessor,
         })
     }
@@ -225,8 +218,7 @@ impl<'a> Draft<'a> {
         if mtu >= smallest {
             return Ok(mtu);
         }
-        Err(Problem::error(
-            "MtuTooSmall",
+        Err(Code::MtuTooSmall.error(
             format!(
                 "an MTU of {underlay} on {} leaves {mtu} for pods",
                 tunnel.nic.name
@@ -268,27 +260,15 @@ impl<'a> Draft<'a> {
     }
 }
 
-/// The fast path must not silently skip what the agent is not allowed to learn about.
-pub fn unread_opt_outs(cluster: &Cluster) -> impl Iterator<Item = Problem> {
-    [
-        (
-            &cluster.policies.failure,
-            "networkpolicies",
-            "pods take the kernel path",
-        ),
-        (
-            &cluster.opted_out_pods.failure,
-            "pods",
-            "their datapath annotations are not seen",
-        ),
-    ]
-    .into_iter()
-    .filter(|(failure, ..)| matches!(failure, Some(Failure::Forbidden(_))))
-    .map(|(_, kind, effect)| {
-        Problem::warning(
-            "MissingPermission",
-            format!("the agent may not list {kind}, so {effect}"),
-            format!("let its account list and watch {kind}, as deploy/overlay.yaml does"),
-        )
-    })
+/// Needs no plan, so that policy takes effect even while this node has none.
+pub(super) fn opt_outs(cluster: &Cluster) -> OptOuts {
+    let policies = &cluster.policies;
+    // A saved copy may hold the list from before a refusal.
+    let is_forbidden = matches!(policies.failure, Some(Failure::Forbidden(_)));
+    let annotated = cluster.opted_out_pods.iter();
+    OptOuts {
+        policies_unknown: policies.items.is_none() || is_forbidden,
+        namespaces_with_policy: policies.values().cloned().collect(),
+        annotated_pods: annotated.map(|(pod, ())| pod.clone()).collect(),
+    }
 }

@@ -2,6 +2,7 @@
 //! [`Problem`], and the others still converge.
 
 pub mod allocation;
+mod api_problems;
 pub mod assignment;
 mod capacity;
 mod local;
@@ -17,11 +18,12 @@ mod tests;
 pub mod underlay;
 
 use self::assignment::Assignment;
-use self::local::Draft;
+use self::local::LocalInputs;
 use self::member::Wire;
 use self::ownership::Owners;
 pub use crate::compat::compile::{diff, ruleset, tables};
-use crate::model::cluster::{Cluster, Failure};
+use crate::model::cluster::Cluster;
+use crate::model::code::Code;
 use crate::model::config::{Config, SubnetSource};
 use crate::model::host::Host;
 use crate::model::node::Node;
@@ -34,7 +36,7 @@ pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
         problems: cluster.problems.clone(),
         ..Plan::default()
     };
-    plan.problems.extend(api_problem(cluster));
+    plan.problems.extend(api_problems::find(cluster));
     if !cluster.is_complete() {
         return plan;
     }
@@ -50,19 +52,19 @@ pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
     let own = cluster.node(&config.node_name);
     let predecessor = local::predecessor(host, own, source);
     let wire = Wire::resolve(config, predecessor, source, cluster);
-    let draft = own
+    let inputs = own
         .ok_or_else(|| node_not_found(&config.node_name, cluster))
-        .and_then(|node| Draft::new(config, node, host, wire, predecessor));
-    plan.problems.extend(draft.as_ref().err().cloned());
+        .and_then(|node| LocalInputs::new(config, node, host, wire, predecessor));
+    plan.problems.extend(inputs.as_ref().err().cloned());
 
     let mut owners = Owners::new(host, &networks, cluster);
     for node in by_seniority(cluster) {
         let is_local = node.name == config.node_name;
-        let member = match (is_local, &draft) {
+        let member = match (is_local, &inputs) {
             (false, _) => member::peer(node, &assignment, wire, cluster),
-            (true, Ok(draft)) => assignment
+            (true, Ok(inputs)) => assignment
                 .await_every_family(node, &networks)
-                .and_then(|()| member::local(node, &assignment, &draft.public_addresses(), host)),
+                .and_then(|()| member::local(node, &assignment, &inputs.public_addresses(), host)),
             (true, Err(_)) => continue,
         };
         let mut report = |problem: Problem| {
@@ -83,10 +85,10 @@ pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
         networks::outside(&member, &networks)
             .into_iter()
             .for_each(&mut report);
-        match (is_local, &draft) {
+        match (is_local, &inputs) {
             (true, Ok(_)) if member.tunnel_addresses.is_empty() => plan.needs_tunnel_address = true,
-            (true, Ok(draft)) => {
-                let local = draft.finish(member, networks.clone(), cluster);
+            (true, Ok(inputs)) => {
+                let local = inputs.finish(member, networks.clone(), cluster);
                 plan.local = local.map_err(report).ok();
             }
             _ => plan.peers.push(member),
@@ -96,40 +98,10 @@ pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
         plan.problems
             .extend(capacity::nearly_full(&config.node_name, &networks, cluster));
     }
-    plan.problems.extend(local::unread_opt_outs(cluster));
     pairing::fit(&mut plan);
     plan.peers.sort_unstable_by(|a, b| a.name.cmp(&b.name));
     plan.problems.sort();
     plan
-}
-
-fn api_problem(cluster: &Cluster) -> Option<Problem> {
-    let unanswered = [&cluster.policies.failure, &cluster.opted_out_pods.failure]
-        .into_iter()
-        .chain([&cluster.claims.failure, &cluster.calico_blocks.failure])
-        .filter(|failure| {
-            !cluster.is_complete() && matches!(failure, Some(Failure::Unavailable(_)))
-        });
-    let why = match [&cluster.nodes.failure]
-        .into_iter()
-        .chain(unanswered)
-        .flatten()
-        .next()?
-    {
-        Failure::Forbidden(why) | Failure::Unavailable(why) => why,
-        Failure::NotInstalled => "the server is no Kubernetes API",
-    };
-    let message = format!("cannot follow the API: {why}");
-    let fix = "check that the API server is reachable from this host (--api-server gives a direct \
-               address), and that the agent's account may list and watch nodes";
-    Some(match cluster.is_complete() {
-        true => Problem::warning(
-            "ApiUnavailable",
-            message + "; the last known table stays",
-            fix,
-        ),
-        false => Problem::error("ApiUnavailable", message, fix),
-    })
 }
 
 fn node_not_found(name: &str, cluster: &Cluster) -> Problem {
@@ -138,10 +110,9 @@ fn node_not_found(name: &str, cluster: &Cluster) -> Problem {
     let others = match names.clone().count() {
         0 => "there are no Nodes".to_owned(),
         1..=SHOWN => format!("the Nodes are {}", listed(names)),
-        _ => format!("the Nodes begin {}", listed(names.take(SHOWN))),
+        _ => format!("the first Nodes are {}", listed(names.take(SHOWN))),
     };
-    Problem::error(
-        "NodeNotFound",
+    Code::NodeNotFound.error(
         format!("no Node is named {name:?}; {others}"),
         "set --node-name to this node's name, or wait for its kubelet to register",
     )

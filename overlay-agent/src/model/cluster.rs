@@ -49,11 +49,12 @@ impl Cluster {
         }
     }
 
-    /// Whether every source has answered once, if only with a refusal.
+    /// Whether every source has answered once, if only with a refusal. Any failure of the policies
+    /// counts, because a node can run without them: its pods then use the kernel path.
     pub fn is_complete(&self) -> bool {
         self.nodes.items.is_some()
             && self.declared.is_some()
-            && self.policies.has_answered()
+            && (self.policies.items.is_some() || self.policies.failure.is_some())
             && self.opted_out_pods.has_answered()
             && self.claims.has_answered()
             && self.calico_blocks.has_answered()

@@ -9,7 +9,7 @@ use super::lease::Lease;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct OptOuts {
-    /// The agent may not read NetworkPolicies, so any pod might have one.
+    /// The agent cannot read NetworkPolicies, so any pod might have one.
     pub policies_unknown: bool,
     pub namespaces_with_policy: BTreeSet<String>,
     /// As `namespace/name`.
@@ -26,7 +26,7 @@ impl OptOuts {
         } else if self.namespaces_with_policy.contains(namespace) {
             Some("its namespace has a NetworkPolicy")
         } else if self.policies_unknown {
-            Some("the agent may not list NetworkPolicies")
+            Some("the agent cannot read NetworkPolicies")
         } else if namespace.is_empty() && !self.namespaces_with_policy.is_empty() {
             Some("its namespace is unknown, and may have a NetworkPolicy")
         } else {

@@ -4,13 +4,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use kube::api::{ApiResource, DynamicObject};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use super::follow::Follower;
+use super::follow::{Follower, WhenStale};
 use super::node_json::NodeObject;
 use super::{calico, claims, discovery};
 use crate::model::cluster::{Cluster, Listing};
@@ -28,6 +30,14 @@ pub struct Access {
 }
 
 pub async fn connect(access: &Access) -> Result<Client> {
+    client(client_config(access).await?)
+}
+
+pub(crate) fn client(config: kube::Config) -> Result<Client> {
+    Client::try_from(config).context("cannot use the kubeconfig; check its certificates and keys")
+}
+
+pub(crate) async fn client_config(access: &Access) -> Result<kube::Config> {
     let options = KubeConfigOptions::default();
     let mut config = match &access.kubeconfig {
         Some(path) => {
@@ -48,13 +58,14 @@ pub async fn connect(access: &Access) -> Result<Client> {
             .parse::<hyper::Uri>()
             .ok()
             .filter(|url| url.scheme().is_some());
-        config.cluster_url = url
-            .with_context(|| format!("--api-server {server:?} is no URL like https://host:6443"))?;
+        config.cluster_url = url.with_context(|| {
+            format!("--api-server {server:?} is not a URL like https://host:6443")
+        })?;
     }
     config.connect_timeout = Some(Duration::from_secs(5));
     // Watches end after a minute, so a longer silence is a dead connection.
     config.read_timeout = Some(Duration::from_secs(70));
-    Client::try_from(config).context("cannot make a client from the kubeconfig; check its keys")
+    Ok(config)
 }
 
 /// A kind by its `apiVersion` and plural, which is all that reading needs.
@@ -87,115 +98,136 @@ pub fn follow(
     interest: Interest,
     cluster: &watch::Sender<Cluster>,
 ) -> JoinSet<()> {
-    let mut tasks = JoinSet::new();
+    let watches = watches(client, interest, cluster).into_iter();
+    watches.map(|(_, watch)| watch).collect()
+}
+
+/// A future that never ends, with its name.
+type Task = (String, BoxFuture<'static, ()>);
+
+/// Futures that keep `cluster` current while they run.
+pub(crate) fn watches(
+    client: &Client,
+    interest: Interest,
+    cluster: &watch::Sender<Cluster>,
+) -> Vec<Task> {
     let (own_node, source) = match interest {
         Interest::Agent(node, source) => (Some(node), source),
         Interest::Survey => (None, None),
     };
     let nodes = Follower {
-        apis: vec![Api::<NodeObject>::all(client.clone())],
+        apis: |client| vec![Api::<NodeObject>::all(client.clone())],
         field_selector: None,
         read: |object| Some(object.node),
         listing: |cluster| &mut cluster.nodes,
+        when_stale: WhenStale::Keep,
     };
-    tasks.spawn(nodes.run(cluster.clone()));
-    tasks.spawn(discovery::run(client.clone(), cluster.clone()));
+    let nodes = nodes.run(client.clone(), cluster.clone());
+    let discovery = discovery::run(client.clone(), cluster.clone());
+    let mut watches = Watches {
+        client,
+        cluster,
+        tasks: vec![
+            ("watch nodes".into(), nodes.boxed()),
+            ("network discovery".into(), discovery.boxed()),
+        ],
+    };
 
-    let config_maps =
-        Api::namespaced_with(client.clone(), NAMESPACE, &resource("v1", "configmaps"));
-    start(
-        &mut tasks,
-        cluster,
-        true,
-        Follower {
-            apis: vec![config_maps],
-            field_selector: Some("metadata.name=overlay".into()),
-            read: |map| Some(map.data["data"]["pod-network"].as_str()?.to_owned()),
-            listing: |cluster| &mut cluster.added_networks,
+    let config_map = Follower {
+        apis: |client| {
+            let kind = resource("v1", "configmaps");
+            vec![Api::namespaced_with(client.clone(), NAMESPACE, &kind)]
         },
-    );
-    start(
-        &mut tasks,
-        cluster,
-        own_node.is_some(),
-        Follower {
-            apis: vec![dynamic(client, "networking.k8s.io/v1", "networkpolicies")],
-            field_selector: None,
-            read: |policy| policy.namespace(),
-            listing: |cluster| &mut cluster.policies,
+        field_selector: Some("metadata.name=overlay".into()),
+        read: |map: DynamicObject| Some(map.data["data"]["pod-network"].as_str()?.to_owned()),
+        listing: |cluster| &mut cluster.added_networks,
+        when_stale: WhenStale::Keep,
+    };
+    watches.add("configmaps", true, config_map);
+
+    let policies = Follower {
+        apis: |client| vec![dynamic(client, "networking.k8s.io/v1", "networkpolicies")],
+        field_selector: None,
+        read: |policy| policy.namespace(),
+        listing: |cluster| &mut cluster.policies,
+        when_stale: WhenStale::FailClosed {
+            probe_node: own_node.unwrap_or_default().to_owned(),
         },
-    );
-    start(
-        &mut tasks,
-        cluster,
-        own_node.is_some(),
-        Follower {
-            apis: vec![dynamic(client, "v1", "pods")],
-            field_selector: own_node.map(|node| format!("spec.nodeName={node}")),
-            read: |pod| {
-                let value = pod.annotations().get(node::DATAPATH)?;
-                value.trim().eq_ignore_ascii_case("kernel").then_some(())
-            },
-            listing: |cluster| &mut cluster.opted_out_pods,
+    };
+    watches.add("networkpolicies", own_node.is_some(), policies);
+
+    let pods = Follower {
+        apis: |client| vec![dynamic(client, "v1", "pods")],
+        field_selector: own_node.map(|node| format!("spec.nodeName={node}")),
+        read: |pod| {
+            let value = pod.annotations().get(node::DATAPATH)?;
+            value.trim().eq_ignore_ascii_case("kernel").then_some(())
         },
-    );
-    start(
-        &mut tasks,
-        cluster,
-        own_node.is_none() || source == Some(SubnetSource::Allocate),
-        Follower {
-            apis: vec![claims::api(client)],
-            field_selector: None,
-            read: claims::read,
-            listing: |cluster| &mut cluster.claims,
-        },
-    );
-    let wants_calico = matches!(source, None | Some(SubnetSource::Calico));
-    start(
-        &mut tasks,
-        cluster,
-        wants_calico,
-        Follower {
-            apis: calico::apis(client, "ipamblocks"),
+        listing: |cluster| &mut cluster.opted_out_pods,
+        when_stale: WhenStale::Keep,
+    };
+    watches.add("pods", own_node.is_some(), pods);
+
+    let claims = Follower {
+        apis: |client| vec![claims::api(client)],
+        field_selector: None,
+        read: claims::read,
+        listing: |cluster| &mut cluster.claims,
+        when_stale: WhenStale::Keep,
+    };
+    let wants_claims = own_node.is_none() || source == Some(SubnetSource::Allocate);
+    watches.add("subnetclaims", wants_claims, claims);
+
+    watches.add_calico(matches!(source, None | Some(SubnetSource::Calico)));
+    watches.tasks
+}
+
+struct Watches<'a> {
+    client: &'a Client,
+    cluster: &'a watch::Sender<Cluster>,
+    tasks: Vec<Task>,
+}
+
+impl Watches<'_> {
+    /// A kind that is not wanted counts as listed and empty.
+    fn add<T: PartialEq + Send + 'static>(
+        &mut self,
+        plural: &str,
+        is_wanted: bool,
+        follower: Follower<DynamicObject, T>,
+    ) {
+        if is_wanted {
+            let task = follower.run(self.client.clone(), self.cluster.clone());
+            self.tasks.push((format!("watch {plural}"), task.boxed()));
+        } else {
+            (self.cluster).send_modify(|cluster| *(follower.listing)(cluster) = Listing::empty());
+        }
+    }
+
+    fn add_calico(&mut self, is_wanted: bool) {
+        let blocks = Follower {
+            apis: |client| calico::apis(client, "ipamblocks"),
             field_selector: None,
             read: |object| calico::block(&object.data["spec"]),
             listing: |cluster| &mut cluster.calico_blocks,
-        },
-    );
-    start(
-        &mut tasks,
-        cluster,
-        wants_calico,
-        Follower {
-            apis: calico::apis(client, "blockaffinities"),
+            when_stale: WhenStale::Keep,
+        };
+        self.add("ipamblocks", is_wanted, blocks);
+        let affinities = Follower {
+            apis: |client| calico::apis(client, "blockaffinities"),
             field_selector: None,
             read: |object| calico::affinity(&object.data["spec"]),
             listing: |cluster| &mut cluster.calico_affinities,
-        },
-    );
-    start(
-        &mut tasks,
-        cluster,
-        wants_calico,
-        Follower {
-            apis: calico::apis(client, "ippools"),
+            when_stale: WhenStale::Keep,
+        };
+        self.add("blockaffinities", is_wanted, affinities);
+        let pools = Follower {
+            apis: |client| calico::apis(client, "ippools"),
             field_selector: None,
             read: |object| calico::pool(&object.data["spec"]),
             listing: |cluster| &mut cluster.calico_pools,
-        },
-    );
-    tasks
-}
-
-fn start<T: PartialEq + Send + 'static>(
-    tasks: &mut JoinSet<()>,
-    cluster: &watch::Sender<Cluster>,
-    is_wanted: bool,
-    follower: Follower<DynamicObject, T>,
-) {
-    if is_wanted {
-        tasks.spawn(follower.run(cluster.clone()));
-    } else {
-        cluster.send_modify(|cluster| *(follower.listing)(cluster) = Listing::empty());
+            when_stale: WhenStale::Keep,
+        };
+        self.add("ippools", is_wanted, pools);
     }
 }

@@ -21,7 +21,7 @@ use crate::model::subnet::Subnet;
 
 #[derive(Clone, Copy, Debug)]
 pub enum HostChange {
-    /// A device or address, or more than the socket could hold.
+    /// A device or address, or events were lost because the socket was full.
     Device,
     AddressRemoved(IpAddr),
     PodDevice,
@@ -59,6 +59,7 @@ pub const EVERYTHING: [MulticastGroup; 9] = [
     MulticastGroup::Tc,
 ];
 
+/// The stream ends if the connection fails, which callers must treat as an error.
 pub fn subscribe(
     groups: &[MulticastGroup],
 ) -> Result<impl Stream<Item = HostChange> + Unpin + use<>> {
@@ -104,7 +105,7 @@ fn change(message: Message) -> Option<HostChange> {
 }
 
 fn route(message: &RouteMessage, exists: bool) -> Option<HostChange> {
-    // The local table only echoes the addresses.
+    // The local table only repeats the address events.
     const LOCAL_TABLE: u8 = RouteHeader::RT_TABLE_MAIN + 1;
     let is_link_local = message.attributes.iter().any(|attribute| {
         matches!(attribute, RouteAttribute::Destination(RouteAddress::Inet6(to)) if to.is_unicast_link_local())

@@ -8,25 +8,46 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 use super::api::{dynamic, resource};
+use super::tracker::jittered;
 use crate::model::cluster::{Cluster, Declared};
 use crate::model::net_conf::NetConf;
 use crate::model::subnet::Subnet;
 
 const PERIOD: Duration = Duration::from_secs(120);
-const RETRY: Duration = Duration::from_secs(1);
+const RETRY: Duration = Duration::from_secs(2);
+/// A restarting API server answers 403 for about 5 s, which reads as "no such ConfigMap". So a
+/// setting is dropped only if a second reading lacks it too.
+const RECHECK: Duration = Duration::from_secs(20);
 
 pub async fn run(client: Client, cluster: watch::Sender<Cluster>) {
+    let mut is_rechecking = false;
     loop {
         let found = discover(&client).await;
-        let pause = if found.is_ok() { PERIOD } else { RETRY };
-        match found {
+        let held = cluster.borrow().declared.clone().unwrap_or_default();
+        let was_rechecking = std::mem::take(&mut is_rechecking);
+        let pause = match found {
+            Ok(found) if !was_rechecking && loses_any(&held, &found) => {
+                is_rechecking = true;
+                RECHECK
+            }
             Ok(found) => {
                 cluster.send_if_modified(|c| c.declared.replace(found) != c.declared);
+                PERIOD
             }
-            Err(error) => tracing::debug!("cannot read the cluster's configuration: {error}"),
-        }
-        tokio::time::sleep(pause).await;
+            Err(error) => {
+                tracing::debug!("cannot read the cluster's configuration: {error}");
+                RETRY
+            }
+        };
+        tokio::time::sleep(jittered(pause)).await;
     }
+}
+
+fn loses_any(held: &Declared, found: &Declared) -> bool {
+    let shrinks = |held: &[Subnet], found: &[Subnet]| held.iter().any(|s| !found.contains(s));
+    shrinks(&held.pod_networks, &found.pod_networks)
+        || shrinks(&held.service_networks, &found.service_networks)
+        || (held.direct_routing && !found.direct_routing)
 }
 
 async fn discover(client: &Client) -> kube::Result<Declared> {
@@ -104,4 +125,39 @@ async fn service_cidrs(client: &Client) -> kube::Result<Vec<Subnet>> {
         .iter()
         .filter_map(|object| object.data["spec"]["cidrs"].as_array());
     Ok(cidrs.flatten().flat_map(ranges).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+
+    use kube::client::Body;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn one_round_of_refusals_does_not_drop_the_known_ranges() {
+        let (requests, mut seen) = watch::channel(0);
+        let refuse = tower::service_fn(move |_: hyper::Request<Body>| {
+            requests.send_modify(|count| *count += 1);
+            let response = hyper::Response::builder().status(403).body(Body::empty());
+            std::future::ready(Ok::<_, Infallible>(response.unwrap()))
+        });
+        let client = Client::new(refuse, "default");
+        assert_eq!(discover(&client).await.unwrap(), Declared::default());
+        let round = *seen.borrow();
+
+        let known = Cluster {
+            declared: Some(Declared {
+                pod_networks: vec!["10.71.0.0/16".parse().unwrap()],
+                ..Declared::default()
+            }),
+            ..Cluster::default()
+        };
+        let (sender, cluster) = watch::channel(known.clone());
+        tokio::spawn(run(client, sender));
+        seen.wait_for(|&count| count >= 2 * round).await.unwrap();
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        assert_eq!(*cluster.borrow(), known);
+    }
 }

@@ -2,29 +2,57 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
+use std::mem::take;
 use std::time::Duration;
 
 use futures::StreamExt;
+use kube::client::Body;
 use kube::runtime::watcher::{self, Event};
-use kube::{Api, Resource, ResourceExt};
+use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use tokio::sync::watch;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tower::BoxError;
 
-use crate::model::cluster::{Cluster, Failure, Listing};
+use super::node_json::NodeObject;
+use super::tracker::{Fault, Tracker};
+use crate::model::cluster::{Cluster, Listing};
 
-const FIRST_RETRY: Duration = Duration::from_millis(200);
-const SLOWEST_RETRY: Duration = Duration::from_secs(5);
-/// For a kind that the cluster does not have or does not show us, which is often for good.
-const SLOWEST_RETRY_IF_REFUSED: Duration = Duration::from_secs(60);
+/// How long the API server may take to begin its answer.
+const WATCH_TIMEOUT: Duration = Duration::from_secs(10);
+const LIST_TIMEOUT: Duration = Duration::from_secs(30);
+const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
+/// A watch works once it has been open this long: the server sends missed events and errors first.
+const CATCH_UP: Duration = Duration::from_secs(1);
 
 pub struct Follower<K, T> {
     /// Tried in turn, for a kind that has moved between API groups.
-    pub apis: Vec<Api<K>>,
+    pub apis: fn(&Client) -> Vec<Api<K>>,
     pub field_selector: Option<String>,
     /// `None` leaves the object out.
     pub read: fn(K) -> Option<T>,
     pub listing: fn(&mut Cluster) -> &mut Listing<T>,
+    pub when_stale: WhenStale,
+}
+
+/// What becomes of the last list when the watch keeps failing.
+#[derive(PartialEq)]
+pub enum WhenStale {
+    Keep,
+    /// It becomes unknown, unless the whole API is down. A request for this Node tells.
+    FailClosed {
+        probe_node: String,
+    },
+}
+
+/// A [`Follower`] at work.
+struct Running<K, T> {
+    follower: Follower<K, T>,
+    client: Client,
+    cluster: watch::Sender<Cluster>,
+    tracker: Tracker<T>,
+    /// Changes whenever the server accepts a watch request.
+    accepted: watch::Receiver<()>,
 }
 
 impl<K, T> Follower<K, T>
@@ -33,98 +61,148 @@ where
     T: PartialEq,
 {
     /// Publishes every change that `read` lets through; a status heartbeat is none.
-    pub async fn run(self, cluster: watch::Sender<Cluster>) {
-        let mut retry = FIRST_RETRY;
+    pub async fn run(self, client: Client, cluster: watch::Sender<Cluster>) {
+        let (on_accepted, accepted) = watch::channel(());
+        let apis = (self.apis)(&observed(client.clone(), on_accepted));
+        let mut running = Running {
+            tracker: Tracker::new(self.when_stale != WhenStale::Keep),
+            follower: self,
+            client,
+            cluster,
+            accepted,
+        };
         loop {
-            let mut failure = Failure::NotInstalled;
-            for api in &self.apis {
-                failure = self.watch(api, &cluster, &mut retry).await;
-                if failure != Failure::NotInstalled {
+            let mut fault = Some(Fault::NotInstalled);
+            for api in &apis {
+                fault = running.list_and_watch(api.clone()).await;
+                if fault != Some(Fault::NotInstalled) {
                     break;
                 }
             }
-            tracing::debug!(
-                "watching {} failed: {failure:?}",
-                self.apis[0].resource_url()
-            );
-            let slowest = match failure {
-                Failure::Unavailable(_) => SLOWEST_RETRY,
-                _ => SLOWEST_RETRY_IF_REFUSED,
-            };
-            cluster.send_if_modified(|cluster| {
-                let listing = (self.listing)(cluster);
-                if failure == Failure::NotInstalled {
-                    listing.items = None;
-                }
-                // The first error of a kind says the most, and one report is enough.
-                let held = listing.failure.as_ref().map(std::mem::discriminant);
-                // An outage does not undo the answer that a kind is absent or forbidden.
-                let keeps_refusal = listing.items.is_none()
-                    && listing.has_answered()
-                    && matches!(failure, Failure::Unavailable(_));
-                let is_new = held != Some(std::mem::discriminant(&failure)) && !keeps_refusal;
-                if is_new {
-                    listing.failure = Some(failure);
-                }
-                is_new
-            });
-            sleep(retry).await;
-            retry = slowest.min(retry * 2);
+            running.back_off(fault).await;
         }
     }
+}
 
-    /// Lists, then watches until something fails. A resumed watch would be silent until an object
-    /// changes, so only a new listing can show that the API is back.
-    async fn watch(
-        &self,
-        api: &Api<K>,
-        cluster: &watch::Sender<Cluster>,
-        retry: &mut Duration,
-    ) -> Failure {
+impl<K, T> Running<K, T>
+where
+    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+    T: PartialEq,
+{
+    /// Returns when the watch cannot be resumed; with no fault if it has only expired.
+    async fn list_and_watch(&mut self, api: Api<K>) -> Option<Fault> {
         let config = watcher::Config {
-            field_selector: self.field_selector.clone(),
+            field_selector: self.follower.field_selector.clone(),
             // Bounds the memory that a page of Nodes takes.
             page_size: Some(250),
+            // The server checks permissions only when a watch starts.
             timeout: Some(60),
             ..Default::default()
         };
-        let mut events = watcher::watcher(api.clone(), config).boxed();
-        let mut listed = BTreeMap::new();
-        while let Some(event) = events.next().await {
+        let url = api.resource_url().to_owned();
+        let mut events = watcher::watcher(api, config).boxed();
+        let (mut listed, read) = (BTreeMap::new(), self.follower.read);
+        let mut caught_up_at = None;
+        loop {
+            let event = tokio::select! {
+                event = events.next() => event?,
+                Ok(()) = self.accepted.changed() => {
+                    caught_up_at = Some(Instant::now() + CATCH_UP);
+                    continue;
+                }
+                Some(()) = async { sleep_until(caught_up_at?).await; Some(()) } => {
+                    caught_up_at = None;
+                    self.update(Tracker::watching);
+                    continue;
+                }
+            };
             match event {
                 Ok(Event::Init) => listed.clear(),
                 Ok(Event::InitApply(object)) => {
                     let key = key(&object);
-                    listed.extend((self.read)(object).map(|item| (key, item)));
+                    listed.extend(read(object).map(|item| (key, item)));
                 }
                 Ok(Event::InitDone) => {
-                    *retry = FIRST_RETRY;
-                    let fresh = Listing::of(std::mem::take(&mut listed));
-                    cluster.send_if_modified(|cluster| {
-                        let listing = (self.listing)(cluster);
-                        std::mem::replace(listing, fresh) != *listing
-                    });
+                    self.update(|tracker, listing| tracker.listed(listing, take(&mut listed)));
                 }
-                Ok(Event::Apply(object)) => self.set(cluster, key(&object), (self.read)(object)),
-                Ok(Event::Delete(object)) => self.set(cluster, key(&object), None),
-                // The API has forgotten where the watch was. The watcher lists again by itself.
-                Err(watcher::Error::WatchError(status)) if status.code == 410 => {}
-                Err(error) => return failure(&error),
+                Ok(Event::Apply(object)) => {
+                    let (key, item) = (key(&object), read(object));
+                    self.update(|tracker, listing| tracker.set(listing, key, item));
+                }
+                Ok(Event::Delete(object)) => {
+                    self.update(|tracker, listing| tracker.set(listing, key(&object), None));
+                }
+                Err(error) => {
+                    tracing::debug!("watching {url} failed: {error}");
+                    self.accepted.mark_unchanged();
+                    caught_up_at = None;
+                    if !can_resume(&error) {
+                        return fault(&error);
+                    }
+                    self.back_off(fault(&error)).await;
+                }
             }
         }
-        Failure::Unavailable("the watch ended".into())
     }
 
-    fn set(&self, cluster: &watch::Sender<Cluster>, key: String, item: Option<T>) {
-        cluster.send_if_modified(|cluster| {
-            let items = (self.listing)(cluster).items.get_or_insert_default();
-            let changed = items.get(&key) != item.as_ref();
-            match item {
-                Some(item) => items.insert(key, item),
-                None => items.remove(&key),
-            };
+    fn update(&mut self, change: impl FnOnce(&mut Tracker<T>, &mut Listing<T>) -> bool) {
+        (self.cluster).send_if_modified(|cluster| {
+            change(&mut self.tracker, (self.follower.listing)(cluster))
+        });
+    }
+
+    /// Reports the fault, and waits until the next attempt is due.
+    async fn back_off(&mut self, fault: Option<Fault>) {
+        let fault = match (fault, &self.follower.when_stale) {
+            (Some(Fault::Unreachable(why)), WhenStale::FailClosed { probe_node })
+                if is_api_up(&self.client, probe_node).await =>
+            {
+                Some(Fault::Failing(why))
+            }
+            (fault, _) => fault,
+        };
+        let (now, mut delay) = (Instant::now().into_std(), Duration::ZERO);
+        self.update(|tracker, listing| {
+            let changed = fault.is_some_and(|fault| tracker.failed(listing, fault, now));
+            delay = tracker.next_retry(listing);
             changed
         });
+        sleep(delay).await;
+    }
+}
+
+/// Adds what kube's watcher hides: that a resumed watch is open, though silent until an object
+/// changes, and that a request hangs or is being retried.
+fn observed(client: Client, on_accepted: watch::Sender<()>) -> Client {
+    let namespace = client.default_namespace().to_owned();
+    let send = move |request: hyper::Request<Body>| {
+        let (client, on_accepted) = (client.clone(), on_accepted.clone());
+        let mut query = request.uri().query().unwrap_or_default().split('&');
+        let is_watch = query.any(|pair| pair == "watch=true");
+        let limit = if is_watch {
+            WATCH_TIMEOUT
+        } else {
+            LIST_TIMEOUT
+        };
+        async move {
+            let response = timeout(limit, client.send(request)).await;
+            let response =
+                response.map_err(|_| format!("no answer in {} s", limit.as_secs()))??;
+            if is_watch && response.status().is_success() {
+                on_accepted.send_replace(());
+            }
+            Ok::<_, BoxError>(response)
+        }
+    };
+    Client::new(tower::service_fn(send), namespace)
+}
+
+/// A refusal is an answer too. The Nodes' own watch can take a minute to notice a dead server.
+async fn is_api_up(client: &Client, node: &str) -> bool {
+    let nodes = Api::<NodeObject>::all(client.clone());
+    match timeout(PROBE_TIMEOUT, nodes.get(node)).await {
+        Ok(Err(kube::Error::Api(status))) => matches!(status.code, 401 | 403 | 404),
+        answer => matches!(answer, Ok(Ok(_))),
     }
 }
 
@@ -135,17 +213,35 @@ fn key(object: &impl Resource) -> String {
     }
 }
 
-fn failure(error: &watcher::Error) -> Failure {
-    use watcher::Error::{InitialListFailed, WatchError, WatchStartFailed};
+/// Whether no event was lost, and the server may still know where the watch was.
+fn can_resume(error: &watcher::Error) -> bool {
+    use watcher::Error::{WatchFailed, WatchStartFailed};
+    match error {
+        WatchStartFailed(kube::Error::Api(status)) => !matches!(status.code, 404 | 410),
+        WatchStartFailed(_) | WatchFailed(kube::Error::ReadEvents(_)) => true,
+        _ => false,
+    }
+}
+
+/// `None` for a watch that has expired, which is routine.
+fn fault(error: &watcher::Error) -> Option<Fault> {
+    use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
     let status = match error {
         InitialListFailed(kube::Error::Api(status))
         | WatchStartFailed(kube::Error::Api(status))
+        | WatchFailed(kube::Error::Api(status))
         | WatchError(status) => status,
-        other => return Failure::Unavailable(other.to_string()),
+        other => {
+            // The outer errors only name the layers of the client.
+            let cause = anyhow::Chain::new(other).last().unwrap_or(other);
+            return Some(Fault::Unreachable(cause.to_string()));
+        }
     };
-    match status.code {
-        404 => Failure::NotInstalled,
-        403 => Failure::Forbidden(status.message.clone()),
-        _ => Failure::Unavailable(status.message.clone()),
-    }
+    Some(match status.code {
+        410 => return None,
+        404 => Fault::NotInstalled,
+        403 => Fault::Forbidden(status.message.clone()),
+        401 => Fault::Failing("the API server rejects the token or certificate (401)".into()),
+        code => Fault::Unreachable(format!("{} ({code})", status.message.trim())),
+    })
 }

@@ -11,6 +11,7 @@ pub mod node_list;
 pub mod nodes_file;
 pub(crate) mod origin;
 pub mod text_file;
+pub(crate) mod tracker;
 
 use anyhow::Result;
 

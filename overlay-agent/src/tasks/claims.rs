@@ -15,10 +15,10 @@ use crate::compile::networks;
 use crate::ipam::store::Store;
 use crate::kernel::netlink::Netlink;
 use crate::model::cluster::{Claim, Cluster};
+use crate::model::code::Code;
 use crate::model::config::Config;
 use crate::model::host::Host;
 use crate::model::node::Node;
-use crate::model::problem::Problem;
 use crate::source::claims;
 use crate::source::node_json::NodeObject;
 
@@ -27,7 +27,7 @@ const POLL: Duration = Duration::from_millis(200);
 const RETRY: Duration = Duration::from_secs(1);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How far the watch may lag behind this agent's own write.
-const WATCH_PATIENCE: Duration = Duration::from_secs(60);
+const MAX_WATCH_LAG: Duration = Duration::from_secs(60);
 
 pub async fn run(client: Client, config: Config, cluster: watch::Sender<Cluster>) {
     let store = Store::new(&config.paths.state);
@@ -41,7 +41,7 @@ pub async fn run(client: Client, config: Config, cluster: watch::Sender<Cluster>
             Err(error) => {
                 let fix = "apply deploy/overlay.yaml, which has the CRD and the permissions";
                 let message = format!("cannot update this node's SubnetClaims: {error:#}");
-                (Some(Problem::warning("CannotClaim", message, fix)), true)
+                (Some(Code::CannotClaim.warning(message, fix)), true)
             }
         };
         cluster.send_if_modified(|cluster| {
@@ -79,8 +79,8 @@ async fn take_step(
     };
     let name = Claim::name_for(subnet);
     let written = timeout(WRITE_TIMEOUT, write(client, &step, &name, &node)).await;
-    let patience = match written.context("the API server did not answer")? {
-        Ok(true) => WATCH_PATIENCE,
+    let max_lag = match written.context("the API server did not answer")? {
+        Ok(true) => MAX_WATCH_LAG,
         // A watch is behind.
         Ok(false) => {
             sleep(POLL).await;
@@ -102,7 +102,7 @@ async fn take_step(
             .and_then(|claims| claims.get(&name))
             != before
     };
-    let _ = timeout(patience, cluster.wait_for(has_moved)).await;
+    let _ = timeout(max_lag, cluster.wait_for(has_moved)).await;
     Ok(step)
 }
 

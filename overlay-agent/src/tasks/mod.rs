@@ -3,5 +3,7 @@
 pub mod claims;
 pub mod http;
 pub mod node_status;
+pub mod saved_cluster;
 pub mod session;
+pub mod supervisor;
 pub mod sweep;

@@ -14,6 +14,7 @@ use tokio::sync::watch;
 
 use crate::compile::member::announced_mac;
 use crate::model::cluster::Cluster;
+use crate::model::code::Code;
 use crate::model::family::Family;
 use crate::model::flannel;
 use crate::model::node::{DIRECT_ROUTING, Node, OVERLAY_IS_UP};
@@ -21,6 +22,7 @@ use crate::model::plan::Tunnel;
 use crate::model::problem::Problem;
 use crate::model::status::{Repair, Status};
 use crate::source::node_json::NodeObject;
+use crate::source::tracker::jittered;
 
 const RETRY: Duration = Duration::from_secs(2);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
@@ -46,7 +48,7 @@ pub async fn publish(
                     tracing::warn!("{failure}");
                     last_failure = failure;
                 }
-                tokio::time::sleep(RETRY).await;
+                tokio::time::sleep(jittered(RETRY)).await;
                 continue;
             }
         }
@@ -76,11 +78,13 @@ impl Update {
         else {
             return Self::default();
         };
-        // Each node reports its own problems, or one bad Node would draw an event from every other.
+        // Each node reports its own problems, or one bad Node would cause an event from every other.
         let own = status
             .problems
             .iter()
-            .filter(|problem| problem.peer.is_none());
+            .filter(|problem| problem.peer.is_none())
+            // Watches resume one by one, so each restart of the API server would cause these too.
+            .filter(|problem| problem.code != Code::ApiUnavailable.name());
         Self {
             node: node.clone(),
             patch: patch(status, node),
@@ -103,7 +107,7 @@ impl Update {
                 .patch_status(name, &PatchParams::default(), &patch)
                 .await)
                 .with_context(|| {
-                    format!("cannot annotate Node {name}; the agent needs to patch nodes/status")
+                    format!("cannot update Node {name} (the agent needs patch on nodes/status)")
                 })?;
         }
         announced.retain(|problem| self.problems.contains(problem));
@@ -113,7 +117,7 @@ impl Update {
             if !announced.contains(&problem) {
                 let event = event(&self.node, &problem);
                 (events.create(&PostParams::default(), &event).await)
-                    .context("cannot record a Node event; the agent needs to create events")?;
+                    .context("cannot create an Event (the agent needs create on events)")?;
                 announced.insert(problem);
             }
         }
@@ -123,7 +127,7 @@ impl Update {
 
 fn patch(status: &Status, node: &Node) -> Option<serde_json::Value> {
     let local = status.local.as_ref().filter(|_| status.is_ready())?;
-    // The reconciler is about to adopt it. Writing the old one back would make the two take turns.
+    // The reconciler is about to adopt it. Writing the old one back would make the value flap.
     let has_other_mac = |tunnel: &Tunnel| {
         announced_mac(node, local.subnet_source, tunnel.underlay())
             .is_some_and(|mac| mac != tunnel.mac)

@@ -1,128 +1,145 @@
-//! The agent's dealings with the API server, and its memory of them for when there is none.
+//! Runs the tasks that use the API server, and reconnects them when the host loses its address.
 
 use std::collections::BTreeSet;
-use std::fs::File;
 use std::net::IpAddr;
-use std::path::PathBuf;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use anyhow::Result;
-use futures::StreamExt;
-use nix::sys::socket::{SockaddrIn, SockaddrIn6, SockaddrStorage, getpeername, getsockname};
+use anyhow::{Context, Result, bail};
+use futures::{Stream, StreamExt};
+use hyper::Uri;
+use kube::Client;
+use tokio::net::lookup_host;
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
+use super::supervisor::Supervisor;
 use super::{claims, node_status};
-use crate::kernel::files;
+use crate::kernel::netlink::Netlink;
 use crate::model::cluster::Cluster;
 use crate::model::config::{Config, SubnetSource};
 use crate::model::status::Status;
 use crate::source::api::{self, Access, Interest};
 use crate::source::changes::{self, HostChange};
-use crate::state;
-use crate::state::Stored;
 
-/// How long a start waits for the API before it uses the saved table.
-const RESTORE_AFTER: Duration = Duration::from_secs(3);
-/// Bounds the disk writes of a busy cluster.
-const SAVE_PAUSE: Duration = Duration::from_secs(1);
-/// How often the saved table's date is moved on while the API confirms it.
-const TOUCH_PERIOD: Duration = Duration::from_secs(60);
+/// How often the route to the API server is looked up again.
+const ROUTE_PERIOD: Duration = Duration::from_secs(5);
+const DNS_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub async fn start(
+pub struct Session {
     access: Access,
-    config: &Config,
-    cluster: watch::Sender<Cluster>,
-    status: &watch::Receiver<Status>,
-) -> Result<()> {
-    let mut client = api::connect(&access).await?;
-    let mut address_changes = changes::subscribe(&changes::ADDRESSES)?;
-    tokio::spawn(remember(config.paths.state.cluster(), cluster.clone()));
-    let (config, status) = (config.clone(), status.clone());
-    tokio::spawn(async move {
+    client: Client,
+    /// The API server, or the proxy in front of it.
+    server: Uri,
+}
+
+impl Session {
+    /// Checks the configuration. It sends no request.
+    pub async fn new(access: Access) -> Result<Self> {
+        let config = api::client_config(&access).await?;
+        let server = config.proxy_url.as_ref().unwrap_or(&config.cluster_url);
+        Ok(Self {
+            access,
+            server: server.clone(),
+            client: api::client(config)?,
+        })
+    }
+
+    /// Returns only when one of its tasks has ended.
+    pub async fn run(
+        mut self,
+        config: Config,
+        cluster: watch::Sender<Cluster>,
+        status: watch::Receiver<Status>,
+    ) -> Result<()> {
+        let netlink = Netlink::open()?;
+        let mut address_changes = changes::subscribe(&changes::ADDRESSES)?;
         let mut announced = BTreeSet::new();
+        let source = config.addressing.source;
         loop {
-            let source = config.addressing.source;
-            let mut tasks = api::follow(
-                &client,
-                Interest::Agent(&config.node_name, source),
-                &cluster,
-            );
+            let (client, mut tasks) = (self.client.clone(), Supervisor::default());
+            let interest = Interest::Agent(&config.node_name, source);
+            for (name, watch) in api::watches(&client, interest, &cluster) {
+                tasks.spawn(&name, watch);
+            }
             if source == Some(SubnetSource::Allocate) {
-                tasks.spawn(claims::run(client.clone(), config.clone(), cluster.clone()));
+                let allocate = claims::run(client.clone(), config.clone(), cluster.clone());
+                tasks.spawn("subnet allocation", allocate);
             }
+            let publish =
+                node_status::publish(client, status.clone(), cluster.subscribe(), &mut announced);
             // A connection from an address that the host has lost hangs, and reports nothing.
-            let cut_off = async {
-                while let Some(change) = address_changes.next().await {
-                    if matches!(change, HostChange::AddressRemoved(lost) if is_connected_from(lost))
-                    {
-                        return;
-                    }
-                }
-                std::future::pending().await
-            };
-            let publish = node_status::publish(
-                client.clone(),
-                status.clone(),
-                cluster.subscribe(),
-                &mut announced,
-            );
+            let lost = source_address_lost(&self.server, &netlink, &mut address_changes);
             tokio::select! {
-                () = publish => return,
-                () = cut_off => tracing::info!("this host's address changed; connecting to the API again"),
+                failure = tasks.first_failure() => return Err(failure),
+                () = publish => bail!("the updates of this Node's status ended"),
+                lost = lost => tracing::info!("this host lost {}; reconnecting to the API server", lost?),
             }
-            client = api::connect(&access).await.unwrap_or(client);
-        }
-    });
-    Ok(())
-}
-
-/// Whether one of this process's connections has that local address.
-fn is_connected_from(address: IpAddr) -> bool {
-    let descriptors = files::list("/proc/self/fd".as_ref()).unwrap_or_default();
-    let mut descriptors = descriptors.iter().filter_map(|(name, _)| name.parse().ok());
-    descriptors.any(|fd| {
-        let is_from = getsockname::<SockaddrIn>(fd).is_ok_and(|local| local.ip() == address)
-            || getsockname::<SockaddrIn6>(fd).is_ok_and(|local| local.ip() == address);
-        is_from && getpeername::<SockaddrStorage>(fd).is_ok()
-    })
-}
-
-/// Restores the last known table if the API does not answer, and then keeps it saved.
-async fn remember(path: PathBuf, cluster: watch::Sender<Cluster>) {
-    let mut changes = cluster.subscribe();
-    let has_answer = |cluster: &Cluster| cluster.is_complete() || cluster.nodes.failure.is_some();
-    let _ = timeout(RESTORE_AFTER, changes.wait_for(has_answer)).await;
-    if !cluster.borrow().is_complete() {
-        match Cluster::load(&path) {
-            Ok(None) => {}
-            Ok(Some(saved)) => {
-                let age = state::age(&path).unwrap_or_default().as_secs();
-                tracing::warn!("the API does not answer; using the table saved {age} s ago");
-                cluster.send_modify(|cluster| cluster.restore(saved));
-            }
-            Err(error) => tracing::warn!("cannot restore the last known table: {error:#}"),
+            self = Self::new(self.access.clone()).await.unwrap_or(self);
         }
     }
-    let mut was_failing = false;
+}
+
+/// Waits until the host loses an address that connections to `server` may have as their source.
+async fn source_address_lost(
+    server: &Uri,
+    netlink: &Netlink,
+    changes: &mut (impl Stream<Item = HostChange> + Unpin),
+) -> Result<IpAddr> {
+    let (mut destinations, mut sources) = (Vec::new(), BTreeSet::new());
     loop {
-        let current = Some(changes.borrow_and_update())
-            .filter(|cluster| cluster.is_complete() && cluster.nodes.is_current())
-            .map(|cluster| cluster.encode());
-        if let Some(current) = current {
-            let path = path.clone();
-            let save = move || {
-                Cluster::save_encoded(&current?, &path)?;
-                anyhow::Ok(File::open(&path)?.set_modified(SystemTime::now())?)
-            };
-            let saved = tokio::task::spawn_blocking(save).await;
-            let failure = saved.ok().and_then(Result::err);
-            if let (Some(error), false) = (&failure, was_failing) {
-                tracing::warn!("a start without the API would have an old table: {error:#}");
-            }
-            was_failing = failure.is_some();
-            sleep(SAVE_PAUSE).await;
+        if destinations.is_empty() {
+            destinations = resolve(server).await.unwrap_or_default();
         }
-        let _ = timeout(TOUCH_PERIOD, changes.changed()).await;
+        for &destination in &destinations {
+            sources.extend(netlink.way_to(destination).await.map(|(_, source)| source));
+        }
+        let Ok(change) = timeout(ROUTE_PERIOD, changes.next()).await else {
+            continue;
+        };
+        // With no source known, a route may have appeared since the last lookup.
+        if let HostChange::AddressRemoved(lost) = change.context("netlink address events ended")?
+            && (sources.is_empty() || sources.contains(&lost))
+        {
+            return Ok(lost);
+        }
+    }
+}
+
+async fn resolve(server: &Uri) -> Option<Vec<IpAddr>> {
+    let host = server.host()?.trim_matches(['[', ']']);
+    let found = timeout(DNS_TIMEOUT, lookup_host((host, 0))).await.ok()?;
+    Some(found.ok()?.map(|address| address.ip()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_server_of_either_family_resolves_to_its_address() {
+        for (url, address) in [
+            ("https://192.0.2.1:6443", "192.0.2.1"),
+            ("https://[2001:db8::1]/prefix", "2001:db8::1"),
+        ] {
+            let found = resolve(&url.parse().unwrap()).await;
+            assert_eq!(found, Some(vec![address.parse().unwrap()]));
+        }
+    }
+
+    #[tokio::test]
+    async fn the_end_of_the_address_subscription_is_an_error() {
+        let server = "https://127.0.0.1".parse().unwrap();
+        let (netlink, mut ended) = (Netlink::open().unwrap(), futures::stream::empty());
+        let lost = source_address_lost(&server, &netlink, &mut ended).await;
+        assert!(lost.unwrap_err().to_string().contains("events ended"));
+    }
+
+    #[tokio::test]
+    async fn only_the_loss_of_the_source_address_reconnects() {
+        let server = "https://127.0.0.1".parse().unwrap();
+        let [other, source] = ["192.0.2.9", "127.0.0.1"].map(|text| text.parse().unwrap());
+        let mut changes = futures::stream::iter([other, source].map(HostChange::AddressRemoved));
+        let lost = source_address_lost(&server, &Netlink::open().unwrap(), &mut changes).await;
+        assert_eq!(lost.unwrap(), source);
     }
 }
