@@ -30,7 +30,9 @@ pub use fabric::Fabric;
 pub use family::{Family, Stack};
 pub use flannel::{Flannel, Vtep};
 pub use host::{DeviceCounters, Host, Offloads};
-pub use kubernetes::{ControlPlane, KubeProxy, ProxyMode, SERVICE_NETWORK, Service};
+pub use kubernetes::{
+    Answer, ControlPlane, KubeProxy, MockApi, ProxyMode, SERVICE_NETWORK, Service,
+};
 pub use namespace::Namespace;
 pub use network::{Member, Network};
 pub use node::{NIC, NODES_FILE, Node, NodeSpec, POD_NETWORK, VXLAN_DEVICE};

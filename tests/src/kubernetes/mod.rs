@@ -1,9 +1,11 @@
-//! Real Kubernetes: etcd, the API server, the controller manager and kube-proxy.
+//! Real Kubernetes: etcd, the API server, the controller manager and kube-proxy. And a mock API.
 
 mod control_plane;
+mod mock;
 mod objects;
 mod proxy;
 
 pub use control_plane::{ControlPlane, SERVICE_NETWORK};
+pub use mock::{Answer, MockApi};
 pub use objects::Service;
 pub use proxy::{KubeProxy, ProxyMode};

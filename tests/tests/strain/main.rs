@@ -1,1 +1,4 @@
 //! The agent under strain: hung children, held locks, broken disks and hostile amounts of input.
+
+mod api_faults;
+mod http_port;
