@@ -1,20 +1,22 @@
 //! The flags that the agent and `overlayctl` share.
 
-use std::path::{PathBuf, absolute};
+use std::path::{Path, PathBuf, absolute};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum, value_parser};
 
 use crate::model::config::{Addressing, SubnetSource};
+use crate::model::net_conf::NetConf;
 use crate::model::paths::{
     DEFAULT_CNI_BIN_DIR, DEFAULT_CNI_CONF_DIR, DEFAULT_PIN_DIR, DEFAULT_STATE_DIR,
     DEFAULT_SYSCTL_DIR, Paths, PinDir, StateDir,
 };
 use crate::model::subnet::Subnet;
-use crate::model::text::printable;
+use crate::model::{limits, text};
 use crate::source::api::Access;
 use crate::source::origin::NodeSource;
+use crate::source::text_file;
 
 #[derive(Args)]
 pub struct ClusterFlags {
@@ -157,10 +159,22 @@ impl PathFlags {
     }
 }
 
+/// For `overlay-agent`'s `main`; not part of the library.
+#[doc(hidden)]
+pub fn start_logging(level: &str, as_json: bool) -> Result<()> {
+    crate::logging::start(level, as_json)
+}
+
+/// For `overlay-agent`'s `main`; not part of the library.
+#[doc(hidden)]
+pub fn read_net_conf(path: &Path) -> Result<NetConf> {
+    NetConf::parse(&text_file::read_argument(path, limits::CONFIG)?)
+}
+
 /// Prints an error on one line, with its causes.
 pub fn exit_code(program: &str, result: Result<ExitCode>) -> ExitCode {
     result.unwrap_or_else(|error| {
-        eprintln!("{program}: {}", printable(&format!("{error:#}")));
+        eprintln!("{program}: {}", text::message(&format!("{error:#}")));
         ExitCode::FAILURE
     })
 }

@@ -12,6 +12,7 @@ pub mod doctor;
 pub mod flags;
 pub mod ipam;
 pub mod kernel;
+mod logging;
 pub mod metrics;
 pub mod model;
 pub mod probe;

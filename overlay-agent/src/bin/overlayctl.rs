@@ -212,7 +212,7 @@ async fn run(flags: Flags) -> Result<ExitCode> {
         }
         Command::Uninstall { stay } => {
             for note in uninstall::run(&paths).await? {
-                println!("{note}");
+                emit(&note, Format::Table)?;
             }
             println!("overlay is removed from this host.");
             if stay {

@@ -5,6 +5,7 @@ mod add;
 mod check;
 mod remove;
 mod request;
+mod streams;
 
 use std::process::ExitCode;
 
@@ -41,12 +42,10 @@ impl Fault {
 
 pub fn main() -> ExitCode {
     let about = concat!("overlay-cni ", env!("CARGO_PKG_VERSION"));
-    match Plugin::new(NEWEST, VERSIONS.into())
-        .msg(about)
-        .run(&Overlay)
-    {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(_already_printed) => ExitCode::FAILURE,
+    let plugin = Plugin::new(NEWEST, VERSIONS.into()).msg(about);
+    match streams::run(|| plugin.run(&Overlay)) {
+        true => ExitCode::SUCCESS,
+        false => ExitCode::FAILURE,
     }
 }
 

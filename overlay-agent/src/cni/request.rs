@@ -1,5 +1,6 @@
 //! One call from the runtime, and the host state that every verb needs.
 
+use std::env;
 use std::path::Path;
 
 use anyhow::{Result, bail};
@@ -12,6 +13,7 @@ use crate::ipam::store::Store;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::system::boot_id;
 use crate::model::lease::{Attachment, Delegate, Lease, PodSetup};
+use crate::model::limits;
 use crate::model::paths::{DEFAULT_PIN_DIR, DEFAULT_STATE_DIR, PinDir, StateDir};
 use crate::resource::pod::Sandbox;
 use crate::state::Stored;
@@ -92,7 +94,16 @@ impl Request {
         }
     }
 
+    /// For ADD. The other verbs take variables of any length, so that a refused pod can be deleted.
     pub fn lease(&self) -> Result<Lease> {
+        let limit = limits::CNI_VARIABLE;
+        for name in ["CNI_ARGS", "CNI_CONTAINERID", "CNI_NETNS"] {
+            if env::var_os(name).is_some_and(|value| value.len() > limit.0) {
+                bail!(Error::InvalidEnvValue(format!(
+                    "{name} is longer than the limit of {limit}; check what the container runtime passes in it"
+                )));
+            }
+        }
         let argument = |name: &str| {
             let pairs = self.args.args().unwrap_or_default().split(';');
             let mut values = pairs.filter_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));

@@ -5,16 +5,19 @@ use std::net::IpAddr;
 use super::assignment::{Assignment, reserved_range};
 use crate::model::calico;
 use crate::model::cluster::Cluster;
+use crate::model::code::Code;
 use crate::model::config::{Config, SubnetSource, Vni};
 use crate::model::family::Family;
 use crate::model::flannel::{self, BackendData};
 use crate::model::footprint::Predecessor;
 use crate::model::host::Host;
+use crate::model::limits;
 use crate::model::mac::Mac;
 use crate::model::node::{self, Node};
 use crate::model::plan::{End, Peer};
-use crate::model::problem::Problem;
+use crate::model::problem::{Problem, Severity};
 use crate::model::subnet::Subnet;
+use crate::model::text::{command_word, is_clipped};
 
 /// What both ends of a tunnel must agree on.
 #[derive(Clone, Copy)]
@@ -221,7 +224,7 @@ pub fn internal_ips(node: &Node) -> Result<Vec<IpAddr>, Problem> {
     }
     let has = match node.internal_ips.as_slice() {
         [] => String::new(),
-        others => format!(" (it has {others:?})"),
+        others => format!(" (it has {:?})", &others[..others.len().min(3)]),
     };
     Err(Problem::error(
         "NoNodeAddress",
@@ -242,8 +245,42 @@ fn bad_annotation(node: &Node, key: &str, why: &str) -> Problem {
     Problem::error(
         "BadAnnotation",
         format!("node {name}'s annotation {key} is unusable: {why}"),
-        format!("correct it, or remove it with `kubectl annotate node {name} {key}-`"),
+        format!(
+            "correct it, or remove it with `{}`",
+            remove_annotation(name, key)
+        ),
     )
+}
+
+pub(super) fn remove_annotation(node: &str, key: &str) -> String {
+    format!(
+        "kubectl annotate node {} {key}-",
+        command_word(node, "NODE")
+    )
+}
+
+/// Values that were too long to keep, on a Node that is routed without them.
+pub(super) fn oversized_fields(node: &Node) -> impl Iterator<Item = Problem> {
+    let annotations = node.annotations.oversized().map(|key| Problem {
+        severity: Severity::Warning,
+        ..bad_annotation(
+            node,
+            key,
+            &format!("it is longer than the limit of {}", limits::ANNOTATION),
+        )
+    });
+    let mut others =
+        (node.internal_ips.iter().chain(&node.external_ips)).chain([&node.uid, &node.created]);
+    let other = others.find(|value| is_clipped(value)).map(|value| {
+        Code::BadNode.warning(
+            format!(
+                "node {} has addresses or metadata that are too long, and ignored: {value}",
+                node.name
+            ),
+            "correct its status.addresses, metadata.uid or metadata.creationTimestamp",
+        )
+    });
+    annotations.chain(other)
 }
 
 fn annotated_address(
@@ -432,8 +469,9 @@ fn check_calico_pools(node: &Node, subnets: &[Subnet], cluster: &Cluster) -> Res
             node.name
         ),
         format!(
-            "kubectl patch ippool {name} --type=merge -p \
-             '{{\"spec\":{{\"ipipMode\":\"Never\",\"vxlanMode\":\"Always\"}}}}', or run overlay there"
+            "kubectl patch ippool {} --type=merge -p \
+             '{{\"spec\":{{\"ipipMode\":\"Never\",\"vxlanMode\":\"Always\"}}}}', or run overlay there",
+            command_word(name, "POOL")
         ),
     ))
 }

@@ -84,6 +84,7 @@ pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
         };
         networks::outside(&member, &networks)
             .into_iter()
+            .chain(member::oversized_fields(node))
             .for_each(&mut report);
         match (is_local, &inputs) {
             (true, Ok(_)) if member.tunnel_addresses.is_empty() => plan.needs_tunnel_address = true,

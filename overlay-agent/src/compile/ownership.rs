@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::rc::Rc;
 
 use super::assignment::replace_subnet;
-use super::member::internal_ips;
+use super::member::{internal_ips, remove_annotation};
 use crate::model::cluster::Cluster;
 use crate::model::family::Family;
 use crate::model::flannel;
@@ -160,10 +160,7 @@ impl<'a> Owners<'a> {
             Some(owner) => Err(Problem::error(
                 "DuplicateVtepMAC",
                 format!("nodes {owner} and {name} both have the tunnel MAC {vtep_mac}"),
-                format!(
-                    "kubectl annotate node {name} {}-",
-                    flannel::keys(end.underlay()).backend_data
-                ),
+                remove_annotation(name, flannel::keys(end.underlay()).backend_data),
             )),
             None => Ok(()),
         }

@@ -15,6 +15,7 @@ use crate::model::node::Node;
 use crate::model::plan::Networks;
 use crate::model::problem::Problem;
 use crate::model::subnet::{Subnet, listed};
+use crate::model::text::command_word;
 
 #[derive(Serialize)]
 pub struct Preview {
@@ -84,6 +85,7 @@ impl Preview {
                     .err()
                     .map(|p| p.of_peer(&node.name)),
             );
+            problems.extend(member::oversized_fields(node).map(|p| p.of_peer(&node.name)));
             nodes.push(NodePreview {
                 name: node.name.clone(),
                 pods: Subnet::primary(&subnets)
@@ -264,11 +266,7 @@ fn pod_cidr_commands(lacking: &[&Node], cluster: &Cluster, networks: &Networks) 
             )
         })
         .collect();
-    let is_plain = |node: &&&Node| {
-        node.name
-            .bytes()
-            .all(|b| b.is_ascii_alphanumeric() || b"-.".contains(&b))
-    };
+    let is_plain = |node: &&&Node| !command_word(&node.name, "").is_empty();
     // A name from a file could hold anything, and these lines get pasted into a shell.
     let commands: Vec<String> = (lacking.iter().filter(is_plain))
         .map_while(|node| {

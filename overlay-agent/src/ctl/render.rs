@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use crate::model::problem::{Problem, Severity};
 pub use crate::model::text::printable;
+use crate::model::text::printable_json;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -51,7 +52,7 @@ pub fn show<V: View>(read: impl Fn() -> Result<V>, format: Format, watch: bool) 
                 Format::Table if !shown.is_empty() => "\n",
                 _ => "",
             };
-            if !emit(&format!("{before}{text}"), format)? {
+            if !write(before, &text, format)? {
                 return Ok(());
             }
             shown = text;
@@ -60,14 +61,24 @@ pub fn show<V: View>(read: impl Fn() -> Result<V>, format: Format, watch: bool) 
     }
 }
 
-/// Writes a line or more. False if the reader, such as `head`, has what it wanted.
+/// Writes a line or more, with control characters escaped. False if the reader, such as `head`, has
+/// what it wanted.
 pub fn emit(text: &str, format: Format) -> Result<bool> {
+    write("", text, format)
+}
+
+/// Only `prefix` may steer the terminal.
+fn write(prefix: &str, text: &str, format: Format) -> Result<bool> {
+    let text = match format {
+        Format::Table => Vec::from_iter(text.split('\n').map(printable)).join("\n"),
+        Format::Json => printable_json(text),
+    };
     let wants_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     let text = match format == Format::Table && io::stdout().is_terminal() && wants_colour {
-        true => coloured(text),
-        false => text.to_owned(),
+        true => coloured(&text),
+        false => text,
     };
-    match writeln!(io::stdout(), "{}", text.trim_end()) {
+    match writeln!(io::stdout(), "{prefix}{}", text.trim_end()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
         other => Ok(other.map(|()| true)?),
     }

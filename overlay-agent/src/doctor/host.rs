@@ -1,17 +1,18 @@
 //! What else on the host can break pods: its NIC, firewall, CNI directory and leases.
 
-use std::fs;
-
 use anyhow::Result;
 
 use super::Finding;
 use crate::ipam::store::Store;
 use crate::kernel::files;
+use crate::kernel::input;
 use crate::kernel::netlink::Netlink;
+use crate::model::limits;
 use crate::model::paths::Paths;
 use crate::model::plan::{Local, Nic};
 use crate::model::problem::{Problem, Severity};
 use crate::model::subnet::{counted, listed};
+use crate::model::text::command_word;
 use crate::resource::{forward_rules, pods};
 
 pub async fn nic(netlink: &Netlink, nic: &Nic) -> Result<Option<Finding>> {
@@ -27,7 +28,7 @@ pub async fn nic(netlink: &Netlink, nic: &Nic) -> Result<Option<Finding>> {
         ),
         Some(device) if !device.is_up => (
             format!("{} is down", device.name),
-            format!("ip link set {} up", device.name),
+            format!("ip link set {} up", command_word(&device.name, "DEVICE")),
         ),
         Some(device) if !device.has_carrier => (
             format!("{} has no carrier", device.name),
@@ -85,7 +86,8 @@ pub fn cni_files(paths: &Paths) -> Result<Vec<Finding>> {
             .iter()
             .any(|ending| name.ends_with(ending));
         // Multus goes first on purpose, and calls the next configuration.
-        let delegates = || fs::read_to_string(&path).is_ok_and(|text| text.contains("\"multus"));
+        let delegates =
+            || input::read_text(&path, limits::CONFIG).is_ok_and(|text| text.contains("\"multus"));
         if is_loaded && path < own && !delegates() {
             let message = format!("new pods use the CNI configuration {name}, not overlay's");
             let fix = format!(

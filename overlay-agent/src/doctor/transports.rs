@@ -16,6 +16,7 @@ use crate::model::health::{Health, Reach};
 use crate::model::plan::{Local, Peer};
 use crate::model::problem::Problem;
 use crate::model::status::Status;
+use crate::model::text::command_word;
 
 /// The fault would be in this node's NIC, so a few peers tell as much as all.
 const PEERS_TRIED: usize = 3;
@@ -51,7 +52,7 @@ async fn test_peer(local: &Local, peer: &Peer) -> Option<Finding> {
         format!(
             "unless a firewall on {name} drops them, a NIC may write wrong checksums: try \
              `ethtool -K {device} tx off` and `ethtool -K {} tx-udp_tnl-segmentation off`",
-            local.tunnel().nic.name
+            command_word(&local.tunnel().nic.name, "NIC")
         ),
     );
     Some(problem.of_peer(name).shown_by(format!(

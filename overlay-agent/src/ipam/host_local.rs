@@ -9,8 +9,10 @@ use anyhow::{Context, Result};
 use serde_json::json;
 
 use crate::kernel::files::{self, Durability};
+use crate::kernel::input;
 use crate::model::family::Family;
 use crate::model::lease::{Attachment, Lease, NETWORK_NAME, PodAddress};
+use crate::model::limits;
 use crate::model::subnet::Subnet;
 
 /// What flannel's plugin replays on DEL, by container.
@@ -42,7 +44,7 @@ impl HostLocal {
     pub fn leases(&self) -> Result<Vec<(PodAddress, Attachment)>> {
         let read = |(name, path): (String, PathBuf)| {
             let address = PodAddress(name.parse().ok()?);
-            let text = fs::read_to_string(path).ok()?;
+            let text = input::read_text(&path, limits::LEASE_FILE).ok()?;
             let mut lines = text.lines().map(|line| line.trim().to_owned());
             let (container_id, ifname) = (lines.next().unwrap_or_default(), lines.next());
             let ifname = ifname.unwrap_or_default();
@@ -73,6 +75,7 @@ impl HostLocal {
         for address in lease.addresses(first) {
             let path = self.path(PodAddress(address));
             // A file that is there already is from before a reboot, or the address was not free.
+            files::remove(&path)?;
             fs::write(&path, format!("{container_id}\r\n{ifname}"))
                 .with_context(|| format!("cannot write {}", path.display()))?;
         }

@@ -121,7 +121,7 @@ impl Store {
     ) -> Result<Option<PodAddress>> {
         let _turn = lock.turn.take().context("a plugin allocates once")?;
         let cursor = self.directory.join("last");
-        let last = fs::read_to_string(&cursor).ok();
+        let last = crate::kernel::input::read_text(&cursor, crate::model::limits::LEASE_FILE).ok();
         let last: Option<IpAddr> = last.and_then(|text| text.parse().ok());
         let is_free =
             |address| !self.path(PodAddress(address)).exists() && !in_use(PodAddress(address));

@@ -27,7 +27,8 @@ pub fn replace(path: &Path, content: &[u8], mode: u32, durability: Durability) -
         fs::create_dir_all(path.parent().unwrap_or(path))?;
         let mut options = File::options();
         let options = options.write(true).create(true).truncate(true).mode(mode);
-        let mut file = options.open(&draft)?;
+        // A FIFO by that name must fail, not wait for a reader.
+        let mut file = options.custom_flags(libc::O_NONBLOCK).open(&draft)?;
         file.set_permissions(fs::Permissions::from_mode(mode))?;
         file.write_all(content)?;
         if durability == Durability::Synced {
@@ -47,7 +48,7 @@ pub fn replace(path: &Path, content: &[u8], mode: u32, durability: Durability) -
 }
 
 fn holds(path: &Path, content: &[u8]) -> io::Result<bool> {
-    let mut file = File::open(path)?;
+    let mut file = super::input::open(path)?;
     if file.metadata()?.len() != content.len() as u64 {
         return Ok(false);
     }

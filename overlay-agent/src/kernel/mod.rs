@@ -4,6 +4,7 @@ mod clsact;
 pub mod conntrack;
 pub(crate) mod files;
 pub mod hooks;
+pub(crate) mod input;
 pub mod iptables;
 pub mod links;
 pub mod loader;

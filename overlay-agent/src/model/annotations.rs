@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::family::Family;
-use super::{calico, flannel, node};
+use super::text::{clipped, is_clipped};
+use super::{calico, flannel, limits, node};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Annotations(Box<[(&'static str, Box<str>)]>);
@@ -41,11 +42,15 @@ fn known_keys() -> impl Iterator<Item = &'static str> {
 impl Annotations {
     /// `value_of` gives a Node's annotation by its key.
     pub fn select<'a>(value_of: impl Fn(&str) -> Option<&'a String>) -> Self {
-        Self(
-            known_keys()
-                .filter_map(|key| Some((key, value_of(key)?.trim().into())))
-                .collect(),
-        )
+        let kept = |value: &String| clipped(value.trim(), limits::ANNOTATION).into();
+        let pairs = known_keys().filter_map(|key| Some((key, kept(value_of(key)?))));
+        Self(pairs.collect())
+    }
+
+    /// The keys whose values were too long to keep.
+    pub(crate) fn oversized(&self) -> impl Iterator<Item = &'static str> {
+        let pairs = self.0.iter();
+        pairs.filter_map(|(key, value)| is_clipped(value).then_some(*key))
     }
 
     pub fn get(&self, wanted: &str) -> Option<&str> {

@@ -13,6 +13,7 @@ pub mod health;
 pub(crate) mod heartbeat;
 pub mod host;
 pub mod lease;
+pub(crate) mod limits;
 pub mod mac;
 pub mod net_conf;
 pub mod node;

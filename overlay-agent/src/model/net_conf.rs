@@ -5,8 +5,8 @@ use serde_json::Value;
 
 use super::config::{TunnelChoice, Vni};
 use super::family::Family;
-use super::flannel;
 use super::subnet::Subnet;
+use super::{flannel, limits};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NetConf {
@@ -14,6 +14,15 @@ pub struct NetConf {
     pub subnet_len: Option<u8>,
     pub direct_routing: bool,
     pub tunnel: TunnelChoice,
+}
+
+fn object(json: &str) -> Result<Value> {
+    let limit = limits::CONFIG;
+    ensure!(
+        json.len() <= limit.0,
+        "it is larger than the limit of {limit}"
+    );
+    serde_json::from_str(json).context("it is not JSON")
 }
 
 /// Go takes the last of several spellings, and treats null as absent.
@@ -55,7 +64,7 @@ fn switch(object: &Value, name: &str) -> Result<Option<bool>> {
 impl NetConf {
     /// Only the ranges, whatever the backend.
     pub fn networks(json: &str) -> Result<Vec<Subnet>> {
-        let config: Value = serde_json::from_str(json).context("it is not JSON")?;
+        let config = object(json)?;
         let families = [
             (Family::V4, "EnableIPv4", "Network", "10.244.0.0/16"),
             (Family::V6, "EnableIPv6", "IPv6Network", "fd00:244::/56"),
@@ -82,7 +91,7 @@ impl NetConf {
     }
 
     pub fn parse(json: &str) -> Result<Self> {
-        let config: Value = serde_json::from_str(json).context("it is not JSON")?;
+        let config = object(json)?;
         let backend = field(&config, "Backend").unwrap_or(&Value::Null);
         let kind = field(backend, "Type").and_then(Value::as_str);
         let kind = kind.context(

@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::text::printable;
 pub use super::text::steers_terminal;
+use super::text::{self, printable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -33,8 +33,9 @@ impl Problem {
             severity: Severity::Error,
             code: code.to_owned(),
             peer: None,
-            message: message.into(),
-            fix: fix.into(),
+            // They quote the cluster, and end up in events, logs and terminals.
+            message: text::message(&message.into()),
+            fix: text::message(&fix.into()),
         }
     }
 
@@ -62,9 +63,12 @@ impl Problem {
 
 impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let text = format!("{}. Fix: {}", self.message, self.fix);
-        // It quotes the cluster, and logs are read on terminals.
-        f.write_str(&printable(&text))
+        write!(
+            f,
+            "{}. Fix: {}",
+            printable(&self.message),
+            printable(&self.fix)
+        )
     }
 }
 

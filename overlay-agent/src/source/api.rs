@@ -7,14 +7,13 @@ use anyhow::{Context, Result};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use kube::api::{ApiResource, DynamicObject};
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::follow::{Follower, WhenStale};
 use super::node_json::NodeObject;
-use super::{calico, claims, discovery};
+use super::{calico, claims, discovery, kubeconfig};
 use crate::model::cluster::{Cluster, Listing};
 use crate::model::config::SubnetSource;
 use crate::model::node;
@@ -38,17 +37,15 @@ pub(crate) fn client(config: kube::Config) -> Result<Client> {
 }
 
 pub(crate) async fn client_config(access: &Access) -> Result<kube::Config> {
-    let options = KubeConfigOptions::default();
     let mut config = match &access.kubeconfig {
         Some(path) => {
             let unusable = || format!("cannot use {} as --kubeconfig", path.display());
-            let file = Kubeconfig::read_from(path).with_context(unusable)?;
-            let config = kube::Config::from_custom_kubeconfig(file, &options).await;
-            config.with_context(unusable)?
+            let file = kubeconfig::read(path).with_context(unusable)?;
+            kubeconfig::resolve(file).await.with_context(unusable)?
         }
         None => match kube::Config::incluster() {
             Ok(config) => config,
-            Err(_) => kube::Config::from_kubeconfig(&options).await.context(
+            Err(_) => kubeconfig::resolve_default().await.context(
                 "no cluster is configured; pass --kubeconfig, or --nodes-file to run without one",
             )?,
         },

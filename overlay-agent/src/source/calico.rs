@@ -1,16 +1,15 @@
 //! Reads Calico's objects, and its CNI configuration on this host.
 
-use std::fs;
-
 use kube::api::DynamicObject;
 use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::api::dynamic;
-use crate::kernel::files;
+use crate::kernel::{files, input};
 use crate::model::calico::{Block, Pool};
 use crate::model::config::Config;
 use crate::model::lease::Delegate;
+use crate::model::limits;
 use crate::model::subnet::Subnet;
 
 pub fn apis(client: &Client, plural: &str) -> Vec<Api<DynamicObject>> {
@@ -71,7 +70,7 @@ pub fn pool(spec: &Value) -> Option<Pool> {
 pub fn delegate(config: &Config) -> Delegate {
     let directory = &config.paths.cni_conf_dir;
     let of_calico = |(_, path): (String, std::path::PathBuf)| {
-        let list: Value = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
+        let list: Value = serde_json::from_slice(&input::read(&path, limits::CONFIG).ok()?).ok()?;
         let mut plugins = list["plugins"].as_array()?.iter();
         let mut plugin = plugins.find(|plugin| plugin["type"] == "calico")?.clone();
         plugin["name"] = list["name"].clone();

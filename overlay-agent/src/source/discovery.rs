@@ -8,6 +8,7 @@ use serde_json::Value;
 use tokio::sync::watch;
 
 use super::api::{dynamic, resource};
+use super::config_map;
 use super::tracker::jittered;
 use crate::model::cluster::{Cluster, Declared};
 use crate::model::net_conf::NetConf;
@@ -63,9 +64,9 @@ async fn discover(client: &Client) -> kube::Result<Declared> {
         entry(client, "kube-system", "kube-flannel-cfg", "net-conf.json"),
         service_cidrs(client),
     )?;
-    let yaml = |text: &str| serde_saphyr::from_str::<Value>(text).unwrap_or_default();
-    let (kubeadm, proxy) = (yaml(&kubeadm), yaml(&proxy));
-    let of_flannel = |json: &str| NetConf::networks(json).unwrap_or_default();
+    let kubeadm = config_map::yaml("kube-system/kubeadm-config", &kubeadm);
+    let proxy = config_map::yaml("kube-system/kube-proxy", &proxy);
+    let of_flannel = config_map::flannel_networks;
     let (pod_networks, origin) = [
         (
             ranges(&kubeadm["networking"]["podSubnet"]),

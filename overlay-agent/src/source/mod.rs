@@ -1,17 +1,21 @@
 //! Reads what a plan is made from. Nothing here writes to the host or the cluster.
 
 pub mod api;
+mod bounded_value;
 pub mod calico;
 pub mod changes;
 pub mod claims;
+mod config_map;
 mod discovery;
 mod follow;
+mod kubeconfig;
 pub mod node_json;
 pub mod node_list;
 pub mod nodes_file;
 pub(crate) mod origin;
 pub mod text_file;
 pub(crate) mod tracker;
+mod yaml;
 
 use anyhow::Result;
 

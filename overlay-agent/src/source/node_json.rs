@@ -9,7 +9,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Deserializer};
 
 use crate::model::annotations::Annotations;
+use crate::model::limits::{ADDRESSES_PER_NODE, NAME};
 use crate::model::node::{Node, OVERLAY_IS_UP};
+use crate::model::text::{clip_note, clipped};
 
 #[derive(Clone, Debug, Deserialize)]
 #[serde(from = "Object")]
@@ -85,11 +87,16 @@ impl<'de> Deserialize<'de> for Text {
 }
 
 fn text(field: Option<Text>) -> String {
-    field.unwrap_or_default().0
+    clipped(&field.unwrap_or_default().0, NAME)
 }
 
-fn compact(texts: impl Iterator<Item = String>) -> Vec<String> {
-    Box::<[_]>::from_iter(texts).into()
+/// With no spare capacity, since thousands of Nodes are held.
+fn bounded_list<'a>(mut texts: impl Iterator<Item = &'a Text>) -> Vec<String> {
+    let kept = texts.by_ref().take(ADDRESSES_PER_NODE);
+    let mut list = Vec::from_iter(kept.map(|Text(text)| clipped(text, NAME)));
+    list.extend((texts.next()).map(|_| clip_note("", format!("{ADDRESSES_PER_NODE} entries"))));
+    list.shrink_to_fit();
+    list
 }
 
 fn is(field: &Option<Text>, expected: &str) -> bool {
@@ -111,20 +118,23 @@ impl From<Object> for NodeObject {
         if pod_cidrs.is_empty() {
             pod_cidrs.extend(spec.pod_cidr);
         }
-        let pod_cidrs = pod_cidrs.into_iter().map(|Text(cidr)| cidr);
         let addresses = |kind| {
             let all = status.addresses.iter().flatten();
             let texts = all
                 .filter(|entry| is(&entry.r#type, kind))
                 .filter_map(|entry| entry.address.as_ref());
-            compact(texts.map(|Text(address)| address.clone()))
+            bounded_list(texts)
         };
         let annotations = metadata.annotations.unwrap_or_default();
         let node = Node {
-            name: metadata.name.0.trim().to_owned(),
+            name: clipped(metadata.name.0.trim(), NAME),
             uid: text(metadata.uid),
             created: text(metadata.creation_timestamp),
-            pod_cidrs: compact(pod_cidrs.filter(|cidr| !cidr.trim().is_empty())),
+            pod_cidrs: bounded_list(
+                pod_cidrs
+                    .iter()
+                    .filter(|Text(cidr)| !cidr.trim().is_empty()),
+            ),
             internal_ips: addresses("InternalIP"),
             external_ips: addresses("ExternalIP"),
             annotations: Annotations::select(|key| annotations.get(key).map(|Text(value)| value)),

@@ -2,16 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
+use std::fmt;
 use std::path::Path;
 
 use anyhow::{Result, anyhow, bail, ensure};
+use serde::de::{IgnoredAny, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use serde_json::{Value, json};
+use serde_json::{Map, Value};
 
+use super::bounded_value::BoundedValue;
 use super::node_json::NodeObject;
-use super::text_file;
+use super::{text_file, yaml};
+use crate::model::code::Code;
+use crate::model::limits::{DEPTH, NAME, NODES_FILE_ENTRIES, Size, VALUES_PER_NODE};
 use crate::model::node::Node;
 use crate::model::problem::Problem;
+use crate::model::text::{self, clipped};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct NodeList {
@@ -25,18 +31,13 @@ pub fn read(path: &Path) -> Result<NodeList> {
 }
 
 pub fn parse(bytes: Vec<u8>) -> Result<NodeList> {
-    let documents = documents(&text_file::decode(bytes)?)?;
-    ensure!(!documents.is_empty(), "it is empty");
+    let items = entries(&text_file::decode(bytes)?)?.into_items()?;
     let mut list = NodeList::default();
-    let mut items = Vec::new();
-    for document in documents {
-        items.extend(document.into_items()?);
-    }
     for (number, Item(item)) in (1..).zip(items) {
         let mut skip = |name: &str, why: String| {
             let message = format!("entry {number} of the node list ({name:?}) is skipped: {why}");
             let fix = "correct it, or save the list again with `kubectl get nodes -o yaml`";
-            (list.problems).push(Problem::warning("BadNode", message, fix).of_peer(name));
+            (list.problems).push(Code::BadNode.warning(message, fix).of_peer(name));
         };
         match item {
             Err((name, why)) => skip(&name, why),
@@ -50,26 +51,57 @@ pub fn parse(bytes: Vec<u8>) -> Result<NodeList> {
     Ok(list)
 }
 
-fn documents(text: &str) -> Result<Vec<Document>> {
-    let yaml = || {
-        // The size limit bounds the work; the limits on aliases stay on.
-        let options = serde_saphyr::options! { budget: None, with_snippet: false };
-        serde_saphyr::from_str_multiple_with_options::<_, Vec<Document>>(text, options)
+fn entries(text: &str) -> Result<Entries> {
+    let yaml = || yaml::documents(text, "a YAML list of Nodes");
+    let not_json = |error: serde_json::Error| {
+        let why = text::message(&error.to_string());
+        anyhow!("it is not a JSON list of Nodes: {why}")
     };
-    if text.trim_start().starts_with('[') {
-        let items = serde_json::from_str(text)
-            .map_err(|error| anyhow!("it is not a JSON list of Nodes: {error}"))?;
-        return Ok(vec![Document {
-            items: Some(items),
+    let mut entries = Entries::default();
+    match text.trim_start().chars().next() {
+        Some('[') => entries.extend([Document {
+            items: Some(serde_json::from_str(text).map_err(not_json)?),
             ..Document::default()
-        }]);
+        }]),
+        Some('{') => {
+            for document in serde_json::Deserializer::from_str(text).into_iter() {
+                match document {
+                    Ok(document) => entries.extend([document]),
+                    // YAML may start with a brace too.
+                    Err(error) if error.is_syntax() => return yaml().map_err(|_| not_json(error)),
+                    Err(error) => return Err(not_json(error)),
+                }
+            }
+        }
+        _ => return yaml(),
     }
-    if !text.trim_start().starts_with('{') {
-        return yaml().map_err(|error| anyhow!("it is not a YAML list of Nodes: {error}"));
+    Ok(entries)
+}
+
+/// The items of all documents, or the first reason to refuse them. `None` before any document.
+#[derive(Default)]
+struct Entries(Option<Result<Vec<Item>>>);
+
+impl Entries {
+    fn into_items(self) -> Result<Vec<Item>> {
+        self.0.unwrap_or_else(|| Err(anyhow!("it is empty")))
     }
-    let stream = serde_json::Deserializer::from_str(text).into_iter();
-    let json = stream.collect::<Result<Vec<Document>, _>>();
-    json.or_else(|error| yaml().map_err(|_| anyhow!("it is not a JSON list of Nodes: {error}")))
+}
+
+impl Extend<Document> for Entries {
+    fn extend<I: IntoIterator<Item = Document>>(&mut self, documents: I) {
+        for document in documents {
+            let earlier = self.0.take().unwrap_or(Ok(Vec::new()));
+            self.0 = Some(earlier.and_then(|mut items| {
+                items.extend(document.into_items()?);
+                ensure!(
+                    items.len() <= NODES_FILE_ENTRIES,
+                    "it has more than the limit of {NODES_FILE_ENTRIES} entries"
+                );
+                Ok(items)
+            }));
+        }
+    }
 }
 
 /// A List, or a single Node.
@@ -78,10 +110,10 @@ struct Document {
     #[serde(rename = "apiVersion")]
     api_version: Option<String>,
     kind: Option<String>,
-    items: Option<Vec<Item>>,
-    metadata: Option<Value>,
-    spec: Option<Value>,
-    status: Option<Value>,
+    items: Option<Items>,
+    metadata: Option<BoundedValue>,
+    spec: Option<BoundedValue>,
+    status: Option<BoundedValue>,
 }
 
 impl Document {
@@ -98,42 +130,74 @@ impl Document {
             (Some(_), None) if self.api_version.is_some() => {
                 bail!("it seems cut short: `kind: List` is missing after its items")
             }
-            (Some(items), _) => Ok(items),
+            (Some(Items(items)), _) => Ok(items),
             (None, Some("List" | "NodeList")) => Ok(Vec::new()),
             (None, None) if metadata.is_none() => bail!("it has neither `items` nor `kind: Node`"),
             (None, _) => {
-                let object =
-                    json!({"kind": kind, "metadata": metadata, "spec": spec, "status": status});
-                Ok(vec![Item::from(object)])
+                let parts = [("metadata", metadata), ("spec", spec), ("status", status)];
+                let mut object = Map::from_iter([("kind".into(), kind.into())]);
+                let mut is_cut = false;
+                for (key, part) in parts {
+                    let part = part.unwrap_or_default();
+                    is_cut |= part.is_cut;
+                    object.insert(key.into(), part.value);
+                }
+                let value = Value::Object(object);
+                Ok(vec![Item::from(BoundedValue { value, is_cut })])
             }
         }
+    }
+}
+
+/// A list's entries, up to the first one over the limit.
+struct Items(Vec<Item>);
+
+impl<'de> Deserialize<'de> for Items {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self(Vec::new()))
+    }
+}
+
+impl<'de> Visitor<'de> for Items {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a list of Nodes")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut input: A) -> Result<Self, A::Error> {
+        while let Some(object) = input.next_element::<BoundedValue>()? {
+            self.0.push(object.into());
+            if self.0.len() > NODES_FILE_ENTRIES {
+                IgnoredAny.visit_seq(input)?;
+                break;
+            }
+        }
+        Ok(self)
     }
 }
 
 /// A Node, or its name and what is wrong with it.
 struct Item(Result<Node, (String, String)>);
 
-impl From<Value> for Item {
-    fn from(object: Value) -> Self {
-        let name = object["metadata"]["name"]
-            .as_str()
-            .unwrap_or_default()
-            .to_owned();
-        let node = match object["kind"].as_str() {
-            None | Some("Node") => NodeObject::deserialize(object).map_err(|e| e.to_string()),
+impl From<BoundedValue> for Item {
+    fn from(BoundedValue { value, is_cut }: BoundedValue) -> Self {
+        /// Any entry may be bad, and a reason may quote its value.
+        const LONGEST_REASON: Size = Size(256);
+        let name = clipped(value["metadata"]["name"].as_str().unwrap_or_default(), NAME);
+        let node = match value["kind"].as_str() {
+            _ if is_cut => Err(format!(
+                "it is over the limit of {VALUES_PER_NODE} values or {DEPTH} levels of nesting"
+            )),
+            None | Some("Node") => NodeObject::deserialize(value).map_err(|e| e.to_string()),
             Some(kind) => Err(format!("it is a {kind}, not a Node")),
         };
-        let named = node.and_then(|NodeObject { node, .. }| match node.name.is_empty() {
-            true => Err("it has no metadata.name".to_owned()),
-            false => Ok(node),
+        let named = node.and_then(|NodeObject { node, .. }| match node.name.as_str() {
+            "" => Err("it has no metadata.name".to_owned()),
+            name if text::is_clipped(name) => Err("its name is too long".to_owned()),
+            _ => Ok(node),
         });
-        Self(named.map_err(|why| (name, why)))
-    }
-}
-
-impl<'de> Deserialize<'de> for Item {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Value::deserialize(deserializer).map(Self::from)
+        Self(named.map_err(|why| (name, text::printable_within(&why, LONGEST_REASON))))
     }
 }
 
@@ -200,6 +264,52 @@ kind: List
         assert_eq!(list.nodes, parsed(YAML).nodes);
         let skipped: Vec<_> = list.problems.iter().map(|p| p.peer.as_deref()).collect();
         assert_eq!(skipped, [Some("cedar"), Some("web"), Some("birch")]);
+    }
+
+    #[test]
+    fn an_entry_over_a_limit_is_skipped_by_itself() {
+        let entry = |name: &str, extra: &str| {
+            format!(r#"{{"metadata": {{"name": "{name}"}}, "status": {{"images": {extra}}}}}"#)
+        };
+        let zeros = |count| format!("[{}0]", "0,".repeat(count));
+        let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
+        let entries = [
+            entry("wide", &zeros(VALUES_PER_NODE)),
+            entry("deep", &nested(10_000)),
+            entry(&"n".repeat(100_000), "0"),
+            entry("alder", &zeros(VALUES_PER_NODE - 10)),
+            entry("birch", &nested(DEPTH - 2)),
+        ];
+        for text in [format!("[{}]", entries.join(",")), entries.join("\n")] {
+            let list = parsed(&text);
+            assert_eq!(Vec::from_iter(list.nodes.keys()), ["alder", "birch"]);
+            let limits = ["100000 values", "32 levels", "253 bytes"];
+            assert_eq!(list.problems.len(), limits.len());
+            for (Problem { message, .. }, limit) in list.problems.iter().zip(limits) {
+                assert!(message.contains(limit) && message.len() < 200, "{message}");
+            }
+            assert_eq!(list.problems[0].peer.as_deref(), Some("wide"));
+        }
+    }
+
+    #[test]
+    fn oversized_fields_are_not_kept() {
+        let long = "7".repeat(100_000);
+        let address = serde_json::json!({"type": "InternalIP", "address": "192.0.2.11"});
+        let object = serde_json::json!({
+            "metadata": {
+                "name": "alder", "uid": long, "creationTimestamp": long,
+                "annotations": {"overlay.internal/mtu": long, "other": long},
+            },
+            "spec": {"podCIDR": long},
+            "status": {"addresses": vec![address; 5000]},
+        });
+        let from_api = NodeObject::deserialize(&object).unwrap().node;
+        assert_eq!(parsed(&object.to_string()).nodes["alder"], from_api);
+        assert_eq!(from_api.internal_ips.len(), 1001);
+        assert!(!format!("{from_api:?}").contains(&long[..33]));
+        let oversized = Vec::from_iter(from_api.annotations.oversized());
+        assert_eq!(oversized, ["overlay.internal/mtu"]);
     }
 
     #[test]

@@ -9,8 +9,10 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use super::node_list;
+use crate::kernel::input;
 use crate::model::cluster::Cluster;
 use crate::model::code::Code;
+use crate::model::limits;
 
 /// Polling follows renames, symlink swaps and network file systems alike.
 const POLL: Duration = Duration::from_millis(100);
@@ -43,7 +45,9 @@ fn fingerprint(path: &Path) -> Option<[i64; 4]> {
 }
 
 fn publish(path: &Path, cluster: &watch::Sender<Cluster>) {
-    let list = node_list::read(path);
+    // Not a pipe, which could not be read again and might never end.
+    let bytes = input::read(path, limits::NODES_FILE).map_err(anyhow::Error::from);
+    let list = bytes.and_then(node_list::parse);
     cluster.send_modify(|cluster| match list {
         Ok(list) => {
             cluster.nodes.items = Some(list.nodes);

@@ -15,6 +15,7 @@ use crate::model::cluster::Cluster;
 use crate::model::footprint::Footprint;
 use crate::model::health::Health;
 use crate::model::lease::{Lease, PodSetup};
+use crate::model::limits;
 use crate::model::paths::StateDir;
 use crate::model::status::Status;
 
@@ -34,6 +35,7 @@ impl Stored for Health {
 
 impl Stored for Lease {
     const VERSION: u32 = 1;
+    const MAX_BYTES: usize = limits::LEASE_FILE.0;
 }
 
 impl Stored for PodSetup {

@@ -1,6 +1,5 @@
 //! Reads and writes a versioned JSON file.
 
-use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 
@@ -9,11 +8,15 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::kernel::files::{Durability, replace};
+use crate::kernel::input;
+use crate::model::limits::{self, Size};
 
 /// A JSON file of ours. Adding an optional field keeps the version.
 pub trait Stored: Serialize + DeserializeOwned {
     const VERSION: u32;
     const DURABILITY: Durability = Durability::ThisBoot;
+    /// A larger file counts as damaged.
+    const MAX_BYTES: usize = limits::STATE_FILE.0;
 
     fn save(&self, path: &Path) -> Result<bool> {
         Self::save_encoded(&self.encode()?, path)
@@ -43,11 +46,14 @@ pub trait Stored: Serialize + DeserializeOwned {
             version: u32,
         }
         let shown = path.display();
-        let json = match fs::read(path) {
+        let damaged = || format!("{shown} is damaged; a running overlay-agent replaces it");
+        let json = match input::read(path, Size(Self::MAX_BYTES)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            Err(error) if error.raw_os_error().is_none() => {
+                return Err(error).with_context(damaged);
+            }
             other => other.with_context(|| format!("cannot read {shown}"))?,
         };
-        let damaged = || format!("{shown} is damaged; a running overlay-agent replaces it");
         let Header { version } = serde_json::from_slice(&json).with_context(damaged)?;
         ensure!(
             version <= Self::VERSION,

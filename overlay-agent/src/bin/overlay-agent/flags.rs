@@ -7,11 +7,10 @@ use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum, value_parser};
 use overlay_agent::model::config::{Config, Datapath, Masquerade, NicChoice, TunnelChoice, Vni};
 use overlay_agent::model::net_conf::NetConf;
-use overlay_agent::source::text_file;
 use regex_lite::Regex;
 
 use crate::flannel::FlannelFlags;
-use overlay_agent::flags::{AddressingFlags, ClusterFlags, PathFlags};
+use overlay_agent::flags::{AddressingFlags, ClusterFlags, PathFlags, read_net_conf};
 
 const FLANNEL_NET_CONF: &str = "/etc/kube-flannel/net-conf.json";
 
@@ -189,8 +188,7 @@ impl Flags {
         let Some(path) = self.net_config_path.as_deref().or(default) else {
             return Ok(NetConf::default());
         };
-        let text = text_file::read_bytes(path).and_then(text_file::decode);
-        (text.and_then(|json| NetConf::parse(&json)))
+        read_net_conf(path)
             .with_context(|| format!("cannot use {} as --net-config-path", path.display()))
     }
 }
