@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 
-use crate::build;
 use crate::setup::Need;
+use crate::workspace::Profile;
+use crate::{build, process, released};
 
 pub fn run(options: &[String]) -> Result<()> {
     let is_for_real_hosts =
@@ -13,5 +14,9 @@ pub fn run(options: &[String]) -> Result<()> {
     if !options.iter().any(is_for_real_hosts) {
         needs.extend([Need::Lab, Need::Kubernetes, Need::Benchmark]);
     }
-    build::and_run_in_lab(&needs, "overlay-bench", options)
+    let mut bench = build::for_lab(&needs, "overlay-bench")?;
+    if options.iter().any(|option| option == "--released") {
+        released::build(Profile::Release)?;
+    }
+    process::run(bench.args(options))
 }

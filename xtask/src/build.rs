@@ -1,5 +1,7 @@
 //! `cargo xtask build`
 
+use std::process::Command;
+
 use anyhow::Result;
 
 use crate::process;
@@ -7,6 +9,14 @@ use crate::setup::{self, Need};
 use crate::workspace::{self, Profile};
 
 pub const PRODUCT: [&str; 3] = ["overlay-agent", "overlay-cni", "overlayctl"];
+/// Arguments of `cargo rustc`. The flag reaches only the plugin's own crate, so nothing else is
+/// compiled again.
+pub const STATIC_PLUGIN: [&str; 4] = [
+    "--package=overlay-agent",
+    "--bin=overlay-cni",
+    "--",
+    "-Ctarget-feature=+crt-static",
+];
 
 pub fn run() -> Result<()> {
     setup::ensure(&[Need::EbpfToolchain])?;
@@ -17,14 +27,16 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// Builds the product and one of the lab's programs as the user, then runs that program as root.
-pub fn and_run_in_lab(needs: &[Need], program: &str, options: &[String]) -> Result<()> {
+/// Builds the product and one of the lab's programs as the user. Returns the command that runs that
+/// program as root.
+pub fn for_lab(needs: &[Need], program: &str) -> Result<Command> {
     let prefix = workspace::lab_prefix(Profile::Release)?;
     setup::ensure(needs)?;
     product_and(&[program], Profile::Release)?;
-    process::run(
-        process::prefixed(&prefix, Profile::Release.directory().join(program)).args(options),
-    )
+    Ok(process::prefixed(
+        &prefix,
+        Profile::Release.directory().join(program),
+    ))
 }
 
 pub fn product_and(others: &[&str], profile: Profile) -> Result<()> {
@@ -36,12 +48,7 @@ pub fn product_and(others: &[&str], profile: Profile) -> Result<()> {
     link_plugin_statically(profile)
 }
 
-/// The plugin runs on hosts with any C library, or none. The flag reaches only its own crate, so
-/// nothing else is compiled again.
+/// The plugin runs on hosts with any C library, or none.
 pub fn link_plugin_statically(profile: Profile) -> Result<()> {
-    let mut rustc = workspace::cargo_in_profile("rustc", profile);
-    rustc
-        .args(["--package=overlay-agent", "--bin=overlay-cni"])
-        .args(["--", "-Ctarget-feature=+crt-static"]);
-    process::run(&mut rustc)
+    process::run(workspace::cargo_in_profile("rustc", profile).args(STATIC_PLUGIN))
 }

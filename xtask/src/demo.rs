@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 
-use crate::build;
 use crate::setup::Need;
+use crate::{build, process};
 
 pub fn run(options: &[String]) -> Result<()> {
     let needs = [Need::EbpfToolchain, Need::Lab, Need::Bpftool];
-    build::and_run_in_lab(&needs, "overlay-demo", options)
+    process::run(build::for_lab(&needs, "overlay-demo")?.args(options))
 }

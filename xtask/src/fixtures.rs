@@ -2,16 +2,18 @@
 //! since tests run as root.
 
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::{fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::dist;
 use crate::dist::image::{self, Layer};
 use crate::dist::rootfs::RootFs;
+use crate::process;
+use crate::scratch::ScratchTarget;
 use crate::setup::{self, Need};
-use crate::{process, workspace};
+use crate::workspace::{self, Profile};
 
 /// A later release, as far as its maps go: each layout has a higher version, and a map of each kind
 /// has wider values. An edit names a file of overlay-common and the text that it follows.
@@ -66,11 +68,13 @@ pub fn prepare(binaries: &Path) -> Result<()> {
 
 fn write_workload_image(directory: &Path) -> Result<()> {
     let workload = RootFs::new(&directory.join("workload"))?;
-    workload.add_tool("busybox", "usr/bin")?;
+    // The machine's own busybox may need a C library.
+    workload.add_tree(&dist::base::fetch()?, "")?;
+    let busybox = setup::find_program("busybox").context("busybox is missing")?;
+    workload.add(&busybox, "usr/bin/busybox")?;
     for applet in ["hostname", "httpd", "sh", "sleep", "wget"] {
         workload.link(&format!("usr/bin/{applet}"), "busybox")?;
     }
-    workload.add_libraries_and_licences()?;
     // With this command it is the runtime's pause image too.
     let archive = directory.join("workload-image.tar");
     image::write(
@@ -103,50 +107,15 @@ fn install_next_release(directory: &Path) -> Result<PathBuf> {
     if fs::read_to_string(root.join(".crates.toml")).is_ok_and(|record| record.contains(&commit)) {
         return Ok(root.join("bin"));
     }
-    let target = directory.join("target");
-    copy_built_dependencies(&target)?;
-    let mut install = workspace::cargo("install");
+    let target = ScratchTarget::new("next", Profile::Debug.name())?;
+    let mut install = target.cargo("install");
     install
-        .args(["overlay-agent", "--locked", "--debug", "--git"])
+        .args(["overlay-agent", "--debug", "--git"])
         .arg(format!("file://{}", source.display()))
         .arg("--root")
-        .arg(&root)
-        .env("CARGO_TARGET_DIR", &target)
-        .env("OVERLAY_EBPF_TARGET_DIR", target.join("ebpf"));
+        .arg(&root);
     process::run(&mut install).context("cannot install the next release")?;
-    fs::remove_dir_all(target)?;
     Ok(root.join("bin"))
-}
-
-/// Sharing the checkout's target directory would be quicker still, but there cargo takes the
-/// changed crates and the checkout's own for each other.
-fn copy_built_dependencies(target: &Path) -> Result<()> {
-    let copy = RootFs::new(target)?;
-    let mut pack = Command::new("tar")
-        // This format keeps the exact times that cargo compares.
-        .args(["--create", "--format=posix", "--ignore-failed-read"])
-        .args([
-            "--exclude=*overlay[-_]*",
-            "--exclude=incremental",
-            "debug",
-            "ebpf",
-        ])
-        .current_dir(workspace::target_dir())
-        .stdout(Stdio::piped())
-        .spawn()
-        .context("cannot run tar")?;
-    let archive = pack.stdout.take().context("tar has no output")?;
-    let mut unpack = Command::new("tar");
-    process::run(
-        unpack
-            .arg("--extract")
-            .current_dir(copy.path())
-            .stdin(archive),
-    )?;
-    // 1 says that a directory changed meanwhile, as when cargo starts another suite.
-    let is_copied = matches!(pack.wait()?.code(), Some(0 | 1));
-    ensure!(is_copied, "cannot copy the built dependencies");
-    Ok(())
 }
 
 /// The same source gives the same commit, whose id this returns.

@@ -3,6 +3,7 @@
 mod bench;
 mod build;
 mod build_ebpf;
+mod compat;
 mod demo;
 mod dist;
 mod fixtures;
@@ -10,6 +11,8 @@ mod manifests;
 mod process;
 #[path = "../../overlay-ebpf/recipe.rs"]
 mod recipe;
+mod released;
+mod scratch;
 mod setup;
 mod soak;
 mod suites;
@@ -41,11 +44,9 @@ enum Task {
     /// Build the images that the tests of installation need; `test` does this itself
     Fixtures,
     /// Run the lints and every test
-    Test {
-        /// Passed to `cargo test`, such as a name or `--test lab`
-        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-        filters: Vec<String>,
-    },
+    Test(test::Options),
+    /// Check that programs written against the last release's libraries still build
+    Compat,
     /// Run a three-node network in namespaces; `--keep` leaves it running
     #[command(disable_help_flag = true)]
     Demo {
@@ -74,13 +75,14 @@ fn main() -> ExitCode {
 
 fn run(task: Task) -> anyhow::Result<()> {
     match task {
-        Task::Setup => setup::ensure(setup::EVERYTHING),
+        Task::Setup => setup::ensure(&[setup::FOR_TESTS, &[setup::Need::SemverChecks]].concat()),
         Task::BuildEbpf => build_ebpf::run(),
         Task::Build => build::run(),
         Task::Dist => dist::run(),
         Task::Fixtures => fixtures::run(),
         Task::Manifests => manifests::run(),
-        Task::Test { filters } => test::run(&filters),
+        Task::Test(options) => test::run(&options),
+        Task::Compat => compat::run(),
         Task::Demo { options } => demo::run(&options),
         Task::Soak(options) => soak::run(&options),
         Task::Bench { options } => bench::run(&options),

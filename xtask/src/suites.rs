@@ -1,4 +1,4 @@
-//! Runs every suite of tests, a few side by side.
+//! Runs suites of tests, a few side by side. A test that fails is not run again.
 
 use std::sync::Mutex;
 use std::time::Instant;
@@ -6,111 +6,108 @@ use std::{fs, thread};
 
 use anyhow::{Result, ensure};
 
-use crate::fixtures;
 use crate::test::cargo_test;
 use crate::workspace::{self, Profile};
+use crate::{fixtures, released};
 
-/// The suites often wait on other processes.
-const LANES: usize = 2;
+/// Unit tests and packet tests.
+pub const QUICK: [&str; 3] = ["--test=datapath", "--lib", "--bins"];
+const BENCH: &str = "--test=bench";
 const INSTALL: &str = "--test=install";
-/// The longest go first, so that the lanes end together.
-const LONGEST: [&str; 5] = [
+const UPGRADE: &str = "--test=upgrade";
+/// Those that mostly wait for deadlines, and so get a lane beside the busy ones.
+const IDLE: [&str; 1] = ["--test=strain"];
+/// The longest go first, so that the lanes end together. Building for a suite counts as its time.
+const LONGEST: [&str; 10] = [
     "--test=kernels",
     INSTALL,
     "--test=families",
     "--test=hosts",
     "--test=subnets",
+    UPGRADE,
+    "--test=doctor",
+    "--test=e2e",
+    "--test=services",
+    BENCH,
 ];
-/// Some tests have deadlines that a crowded machine can miss, so a few may try once more, alone.
-const MOST_REPEATS: usize = 4;
-
-/// A suite, and those of its tests that failed. With none, it did not get that far.
-struct Failure(String, Vec<String>);
-
-pub fn run_all(prefix: &[String]) -> Result<()> {
-    let waiting = Mutex::new(list()?.into_iter());
-    let next = || waiting.lock().expect("no panic").next();
-    let lane = || {
-        let mut failures = Vec::new();
-        while let Some(suite) = next() {
-            if suite == INSTALL {
-                fixtures::prepare(&Profile::Debug.directory())?;
-            }
-            failures.extend(run(prefix, suite, &[])?);
-        }
-        anyhow::Ok(failures)
-    };
-    let by_lane = thread::scope(|scope| {
-        [(); LANES]
-            .map(|()| scope.spawn(lane))
-            .map(|lane| lane.join().expect("no panic"))
-    });
-    let mut failures = Vec::new();
-    for of_lane in by_lane {
-        failures.extend(of_lane?);
-    }
-    let may_repeat = failures
-        .iter()
-        .map(|Failure(_, tests)| tests.len())
-        .sum::<usize>()
-        <= MOST_REPEATS;
-    let mut failed = Vec::new();
-    for Failure(suite, tests) in failures {
-        if !may_repeat || tests.is_empty() || run(prefix, suite.clone(), &tests)?.is_some() {
-            failed.push(suite);
-        } else {
-            println!(
-                "FLAKY: {} failed beside other tests, and passed alone",
-                tests.join(", ")
-            );
-        }
-    }
-    ensure!(
-        failed.is_empty(),
-        "tests failed; repeat them with `cargo xtask test {}`",
-        failed.join(" ")
-    );
-    Ok(())
-}
 
 /// The arguments that select each suite.
-fn list() -> Result<Vec<String>> {
+pub fn all() -> Result<Vec<String>> {
     let mut suites = vec!["--lib".to_owned(), "--bins".to_owned()];
     for entry in fs::read_dir(workspace::root().join("tests/tests"))? {
         suites.extend((entry?.path().file_stem()).map(|name| format!("--test={}", name.display())));
     }
     suites.sort();
     suites.sort_by_key(|suite| {
-        LONGEST
-            .iter()
-            .position(|long| long == suite)
-            .unwrap_or(LONGEST.len())
+        let place = LONGEST.iter().position(|long| long == suite);
+        place.unwrap_or(LONGEST.len())
     });
     Ok(suites)
 }
 
-/// Runs the suite, or `only` some of it, and prints its output in one piece.
-fn run(prefix: &[String], suite: String, only: &[String]) -> Result<Option<Failure>> {
-    let (started, mut command) = (Instant::now(), cargo_test(prefix));
-    command.arg(&suite);
-    if !only.is_empty() {
-        command
-            .args(["--", "--exact", "--test-threads=1"])
-            .args(only);
-    }
-    let output = command.output()?;
-    let [log, results] = [&output.stderr, &output.stdout].map(|text| String::from_utf8_lossy(text));
-    println!(
-        "== {suite} ({} s)\n{log}{results}",
-        started.elapsed().as_secs()
+pub fn run(prefix: &[String], suites: &[impl AsRef<str>]) -> Result<()> {
+    let (idle, busy): (Vec<_>, Vec<_>) =
+        (suites.iter().map(AsRef::as_ref)).partition(|suite| IDLE.contains(suite));
+    let [idle, busy] = [idle, busy].map(|suites| Mutex::new(suites.into_iter()));
+    let failed = thread::scope(|scope| {
+        let lanes = [&busy, &busy, &idle].map(|waiting| {
+            let next = || waiting.lock().expect("no panic").next();
+            let suites = std::iter::from_fn(next);
+            scope.spawn(move || Vec::from_iter(suites.filter(|suite| !passes(prefix, suite))))
+        });
+        lanes.map(|lane| lane.join().expect("no panic")).concat()
+    });
+    ensure!(
+        failed.is_empty(),
+        "tests failed; their output is above. To run those suites alone: cargo xtask test {}",
+        failed.join(" ")
     );
-    // Only a suite of the lab is one program, and has deadlines.
-    let summary = results
-        .rsplit_once("\nfailures:\n")
-        .filter(|_| suite.starts_with("--test="));
-    let names = summary
-        .into_iter()
-        .flat_map(|(_, rest)| rest.lines().map_while(|line| line.strip_prefix("    ")));
-    let tests = names.map(str::to_owned).collect();
-    Ok((!output.status.success()).then_some(Failure(suite, tests)))
+    Ok(())
+}
+
+/// Builds what the suites among these arguments of `cargo test` start from.
+pub fn prepare(arguments: &[impl AsRef<str>]) -> Result<()> {
+    if may_select(arguments, INSTALL) {
+        fixtures::prepare(&Profile::Debug.directory())?;
+    }
+    if may_select(arguments, UPGRADE) || may_select(arguments, BENCH) {
+        released::build(Profile::Debug)?;
+    }
+    Ok(())
+}
+
+fn may_select(arguments: &[impl AsRef<str>], suite: &str) -> bool {
+    let words = || arguments.iter().flat_map(|word| word.as_ref().split('='));
+    let names_a_target = |word| ["--test", "--lib", "--bin", "--bins", "--doc"].contains(&word);
+    !words().any(names_a_target) || words().any(|word| suite.strip_prefix("--test=") == Some(word))
+}
+
+/// Prints the suite's output in one piece.
+fn passes(prefix: &[String], suite: &str) -> bool {
+    let started = Instant::now();
+    let outcome = prepare(&[suite]).and_then(|()| Ok(cargo_test(prefix).arg(suite).output()?));
+    let text = match &outcome {
+        Ok(output) => String::from_utf8_lossy(&[&*output.stderr, &output.stdout].concat()).into(),
+        Err(error) => format!("cannot start the suite: {error:#}"),
+    };
+    println!("== {suite} ({} s)\n{text}", started.elapsed().as_secs());
+    outcome.is_ok_and(|output| output.status.success())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fixtures_are_built_only_for_arguments_that_can_reach_their_suite() {
+        for (arguments, expected) in [
+            (&["--test=install"][..], true),
+            (&["--test", "lab", "--test", "install"], true),
+            (&["some_test"], true),
+            (&["--test", "hosts", "uninstall"], false),
+            (&["--lib"], false),
+        ] {
+            assert_eq!(may_select(arguments, INSTALL), expected, "{arguments:?}");
+        }
+    }
 }

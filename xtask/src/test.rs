@@ -7,31 +7,50 @@ use anyhow::{Context, Result};
 
 use crate::setup::{self, Need};
 use crate::workspace::{self, Profile};
-use crate::{build, fixtures, process, recipe, suites};
+use crate::{build, process, recipe, suites, tools};
 
-pub fn run(filters: &[String]) -> Result<()> {
+#[derive(clap::Args)]
+pub struct Options {
+    /// Only the lints, the unit tests and the packet tests
+    #[arg(long, conflicts_with = "filters")]
+    quick: bool,
+    /// Passed to `cargo test`, such as a name or `--test lab`
+    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+    filters: Vec<String>,
+}
+
+pub fn run(Options { quick, filters }: &Options) -> Result<()> {
     let prefix = workspace::lab_prefix(Profile::Debug)?;
     setup::ensure(&[Need::EbpfToolchain, Need::Lints])?;
     if filters.is_empty() {
         process::run(workspace::cargo("fmt").args(["--all", "--check"]))
             .context("the code is not formatted; `cargo fmt --all` does that")?;
     }
+    let needs = match quick {
+        true => &[Need::Deny, Need::Lab, Need::Bpftool],
+        false => setup::FOR_TESTS,
+    };
     thread::scope(|scope| {
         // The other tools arrive while the compiler works.
-        let tools = scope.spawn(|| setup::ensure(setup::EVERYTHING).and_then(|()| lint_ebpf()));
+        let tools = scope.spawn(|| {
+            setup::ensure(needs)?;
+            lint_ebpf()?;
+            check_dependencies()
+        });
         // `cargo test` alone would not build the binaries that the lab starts.
         let mut build = workspace::cargo_on_host_crates("build", Profile::Debug);
         let built =
             process::run(build.arg("--all-targets")).context("the compiler or clippy objects");
         built.and(tools.join().expect("no panic"))
     })?;
+    if *quick {
+        return suites::run(&prefix, &suites::QUICK);
+    }
     build::link_plugin_statically(Profile::Debug)?;
     if filters.is_empty() {
-        return suites::run_all(&prefix);
+        return suites::run(&prefix, &suites::all()?);
     }
-    if may_select_install_tests(filters) {
-        fixtures::prepare(&Profile::Debug.directory())?;
-    }
+    suites::prepare(filters)?;
     process::run(cargo_test(&prefix).args(filters)).context("tests failed")
 }
 
@@ -43,17 +62,20 @@ pub fn cargo_test(prefix: &[String]) -> Command {
     tests
 }
 
-/// Their fixtures take a while to build, which a run of other tests need not wait for.
-fn may_select_install_tests(filters: &[String]) -> bool {
-    let names_a_target = |filter: &String| {
-        ["--test", "--lib", "--bin", "--bins", "--doc"]
-            .contains(&filter.split('=').next().unwrap_or(filter))
-    };
-    !filters.iter().any(names_a_target) || filters.iter().any(|filter| filter.ends_with("install"))
-}
-
 fn lint_ebpf() -> Result<()> {
     let mut clippy = recipe::cargo("clippy", workspace::root(), &workspace::ebpf_target_dir());
     process::run(clippy.args(["--", "-D", "warnings"]))
         .context("clippy objects to the eBPF programs")
+}
+
+fn check_dependencies() -> Result<()> {
+    let mut deny = workspace::cargo("deny");
+    deny.env("PATH", tools::search_path()).args([
+        "--workspace",
+        "check",
+        "licenses",
+        "bans",
+        "sources",
+    ]);
+    process::run(&mut deny).context("a dependency breaks a rule of deny.toml")
 }

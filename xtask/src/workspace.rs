@@ -1,12 +1,12 @@
 //! The checkout's directories, and how cargo and the lab are run in it.
 
-use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
-use crate::{process, setup, tools};
+use crate::{process, released, setup, tools};
 
 pub fn root() -> &'static Path {
     let xtask = Path::new(env!("CARGO_MANIFEST_DIR"));
@@ -29,11 +29,16 @@ pub enum Profile {
 }
 
 impl Profile {
-    pub fn directory(self) -> PathBuf {
-        target_dir().join(match self {
+    /// Of its directory.
+    pub fn name(self) -> &'static str {
+        match self {
             Self::Release => "release",
             Self::Debug => "debug",
-        })
+        }
+    }
+
+    pub fn directory(self) -> PathBuf {
+        target_dir().join(self.name())
     }
 
     pub fn flag(self) -> &'static str {
@@ -54,6 +59,29 @@ pub fn fixtures_dir() -> PathBuf {
 
 pub fn ebpf_target_dir() -> PathBuf {
     target_dir().join("ebpf")
+}
+
+pub fn empty_directory(directory: &Path) -> Result<()> {
+    let name = directory.display();
+    if directory.exists() {
+        fs::remove_dir_all(directory).with_context(|| format!("cannot remove {name}"))?;
+    }
+    fs::create_dir_all(directory).with_context(|| format!("cannot make {name}"))
+}
+
+/// Has `fill` make a directory of the cache, unless it exists. It appears whole or not at all, and
+/// other checkouts wait for it.
+pub fn make_once(directory: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    fs::create_dir_all(directory.parent().unwrap_or(directory))?;
+    let lock = fs::File::create(directory.with_added_extension("lock"))?;
+    lock.lock()?;
+    if !directory.exists() {
+        let partial = directory.with_added_extension("partial");
+        empty_directory(&partial)?;
+        fill(&partial)?;
+        fs::rename(partial, directory)?;
+    }
+    Ok(())
 }
 
 pub fn cargo(verb: &str) -> Command {
@@ -106,11 +134,12 @@ pub fn lab_prefix(profile: Profile) -> Result<Vec<String>> {
     );
     path.push(":");
     path.push(setup::unpacked_programs());
-    let (dist, fixtures) = (dist_dir(), fixtures_dir());
+    let (dist, fixtures, released) = (dist_dir(), fixtures_dir(), released::binaries(profile));
     let mut variables = vec![
         ("PATH", path.as_os_str()),
         ("OVERLAY_CACHE_DIR", cache.as_os_str()),
         ("OVERLAY_BIN_DIR", binaries.as_os_str()),
+        ("OVERLAY_RELEASED_DIR", released.as_os_str()),
         ("OVERLAY_DIST_DIR", dist.as_os_str()),
         ("OVERLAY_FIXTURES_DIR", fixtures.as_os_str()),
     ];

@@ -3,6 +3,7 @@
 use std::fs;
 
 use overlay_tests::Namespace;
+use overlay_tests::checks::assert_mentions;
 
 use crate::artifacts::{deploy, dist};
 
@@ -33,12 +34,36 @@ fn the_manifests_are_what_the_chart_renders() {
     }
 }
 
+/// Tests package debug builds, whose size says nothing. `cargo xtask dist` limits the whole image.
 #[test]
-fn the_image_is_small_and_has_the_name_that_the_manifests_use() {
+fn the_image_adds_little_to_our_binaries_and_has_the_licences() {
+    const MOST_UNPACKED_BYTES: u64 = 20_000_000;
+    let listing = Namespace::new("tar").sh(&format!(
+        "tar -xOf '{}' layer.tar.gz | tar -tvz",
+        dist("overlay-image.tar")
+    ));
+    let size = |line: &str| line.split_whitespace().nth(2)?.parse::<u64>().ok();
+    let others = (listing.lines()).filter(|line| !line.contains("./usr/local/bin/overlay"));
+    let total: u64 = others.map(|line| size(line).expect(line)).sum();
+    assert!(total <= MOST_UNPACKED_BYTES, "{total} bytes in\n{listing}");
+    let licences = [
+        "overlay/LICENSE-APACHE",
+        "overlay/LICENSE-MIT",
+        "nftables/copyright",
+        "common-licenses/GPL-2",
+    ];
+    assert_mentions(&listing, &licences);
+    for private in ["etc/hostname", "etc/resolv.conf", "etc/apt"] {
+        assert!(
+            !listing.contains(private),
+            "the building machine's {private}"
+        );
+    }
+}
+
+#[test]
+fn the_image_has_the_name_that_the_manifests_use() {
     let image = dist("overlay-image.tar");
-    let size = fs::metadata(&image).expect("the image exists").len();
-    eprintln!("the image is {size} bytes");
-    assert!(size <= 30_000_000);
     let index = Namespace::new("tar").json(&format!("tar -xOf '{image}' manifest.json"));
     let tag = index[0]["RepoTags"][0]
         .as_str()

@@ -111,7 +111,16 @@ fn the_plugins_in_the_tarball_run_on_a_host_with_no_libraries() {
         ));
         assert!(answer["supportedVersions"].is_array(), "{plugin}: {answer}");
     }
-    assert!(node.exists(format!("{directory}/licenses/cni-plugins/LICENSE")));
+    for licence in [
+        "cni-plugins/LICENSE",
+        "overlay/LICENSE-APACHE",
+        "overlay/LICENSE-MIT",
+    ] {
+        assert!(
+            node.exists(format!("{directory}/licenses/{licence}")),
+            "{licence}"
+        );
+    }
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! `cargo xtask dist`
 
+pub mod base;
 pub mod image;
 pub mod rootfs;
 
@@ -19,6 +20,7 @@ use crate::{process, tools};
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 const MAX_IMAGE_BYTES: u64 = 30_000_000;
 const BIN_DIR: &str = "usr/local/bin";
+const DOC_DIR: &str = "usr/share/doc";
 /// The agent gives these to a host that lacks them.
 const CNI_PLUGINS: [&str; 3] = ["bandwidth", "loopback", "portmap"];
 
@@ -70,31 +72,24 @@ pub fn package(binaries: &Path) -> Result<[PathBuf; 2]> {
 /// Everything in the image, under `directory`.
 pub fn product_files(binaries: &Path, directory: &Path) -> Result<RootFs> {
     let root = RootFs::new(directory)?;
+    root.add_tree(&base::fetch()?, "")?;
     for name in PRODUCT {
         root.add_stripped(&binaries.join(name), &format!("{BIN_DIR}/{name}"))?;
+    }
+    for name in ["overlay-agent", "overlayctl"] {
+        base::ensure_starts(&root, &format!("{BIN_DIR}/{name}"))?;
+    }
+    for name in ["LICENSE-APACHE", "LICENSE-MIT"] {
+        root.add(
+            &workspace::root().join(name),
+            &format!("{DOC_DIR}/overlay/{name}"),
+        )?;
     }
     for name in CNI_PLUGINS {
         let plugin = setup::static_cni_plugin(name);
         root.add_stripped(&plugin, &format!("{BIN_DIR}/cni-plugins/{name}"))?;
     }
-    root.add_tree(&cni_plugin_licences()?, "usr/share/doc/cni-plugins")?;
-
-    root.add_tool("nft", "usr/sbin")?;
-    // nft and iptables look protocols up by name.
-    root.add_in_place(Path::new("/etc/protocols"))?;
-    for backend in ["nft", "legacy"] {
-        let program = format!("xtables-{backend}-multi");
-        root.add_tool(&program, "usr/sbin")?;
-        for family in ["iptables", "ip6tables"] {
-            for suffix in ["", "-save", "-restore"] {
-                root.link(&format!("usr/sbin/{family}-{backend}{suffix}"), &program)?;
-            }
-        }
-    }
-    for extension in fs::read_dir(xtables_extensions()?)? {
-        root.add_in_place(&extension?.path())?;
-    }
-    root.add_libraries_and_licences()?;
+    root.add_tree(&cni_plugin_licences()?, &format!("{DOC_DIR}/cni-plugins"))?;
     Ok(root)
 }
 
@@ -102,8 +97,10 @@ fn write_tarball(root: &RootFs, directory: &Path) -> Result<PathBuf> {
     let name = format!("overlay-{VERSION}-linux-{}", env::consts::ARCH);
     let contents = RootFs::new(&directory.join(&name))?;
     contents.add_tree(&root.path().join(BIN_DIR), "")?;
-    let licences = root.path().join("usr/share/doc/cni-plugins");
-    contents.add_tree(&licences, "licenses/cni-plugins")?;
+    for owner in ["cni-plugins", "overlay"] {
+        let licences = root.path().join(DOC_DIR).join(owner);
+        contents.add_tree(&licences, &format!("licenses/{owner}"))?;
+    }
     let tarball = directory.join(format!("{name}.tar.gz"));
     process::run(image::tar(directory, &tarball).args(["--gzip", &name]))?;
     fs::remove_dir_all(contents.path())?;
@@ -141,13 +138,4 @@ fn cni_plugin_licences() -> Result<PathBuf> {
                 cache.display()
             )
         })
-}
-
-fn xtables_extensions() -> Result<PathBuf> {
-    let multiarch = format!("/usr/lib/{}-linux-gnu", env::consts::ARCH);
-    [&multiarch, "/usr/lib64", "/usr/lib"]
-        .into_iter()
-        .map(|directory| Path::new(directory).join("xtables"))
-        .find(|directory| directory.is_dir())
-        .context("cannot find iptables' extensions; install the iptables package")
 }

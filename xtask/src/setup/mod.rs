@@ -4,10 +4,12 @@ mod guests;
 mod packages;
 mod rust;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 
+pub use self::packages::update_package_lists;
+pub use self::rust::{rustc_fact, semver_checks};
 use crate::tools;
 
 /// A group of tools, so that a command installs only those that it uses.
@@ -15,6 +17,8 @@ use crate::tools;
 pub enum Need {
     EbpfToolchain,
     Lints,
+    Deny,
+    SemverChecks,
     Lab,
     Bpftool,
     Inspection,
@@ -26,9 +30,10 @@ pub enum Need {
     Benchmark,
 }
 
-pub const EVERYTHING: &[Need] = &[
+pub const FOR_TESTS: &[Need] = &[
     Need::EbpfToolchain,
     Need::Lints,
+    Need::Deny,
     Need::Lab,
     Need::Bpftool,
     Need::Inspection,
@@ -54,7 +59,6 @@ enum File {
     CniPlugin(&'static str),
     /// Debian's are linked dynamically.
     StaticCniPlugin(&'static str),
-    Data(&'static str),
 }
 
 const KUBERNETES_SERVER: &str = "kubernetes-server=1.34.3";
@@ -62,6 +66,7 @@ const KUBERNETES_SERVER: &str = "kubernetes-server=1.34.3";
 const KUBERNETES_NODE: &str = "kubernetes-node=1.34.3";
 
 const TOOLS: &[Tool] = &[
+    Tool::conda(Need::Deny, "cargo-deny", "cargo-deny=0.19"),
     Tool::apt(Need::Lab, "ip", "iproute2"),
     Tool::apt(Need::Lab, "ethtool", "ethtool"),
     Tool::apt(Need::Lab, "nft", "nftables"),
@@ -101,14 +106,7 @@ const TOOLS: &[Tool] = &[
     Tool::apt(Need::Benchmark, "sockperf", "sockperf"),
     Tool::conda(Need::Helm, "helm", "kubernetes-helm"),
     Tool::apt(Need::Packaging, "strip", "binutils"),
-    Tool::apt(Need::Packaging, "nft", "nftables"),
-    Tool::apt(Need::Packaging, "xtables-nft-multi", "iptables"),
-    Tool {
-        need: Need::Packaging,
-        file: File::Data("/etc/protocols"),
-        apt: Some("netbase"),
-        conda: None,
-    },
+    Tool::apt(Need::Packaging, "mmdebstrap", "mmdebstrap"),
     Tool {
         need: Need::Packaging,
         file: File::StaticCniPlugin("portmap"),
@@ -147,8 +145,7 @@ impl Tool {
         let (File::Program(name)
         | File::UnpackedProgram(name)
         | File::CniPlugin(name)
-        | File::StaticCniPlugin(name)
-        | File::Data(name)) = self.file;
+        | File::StaticCniPlugin(name)) = self.file;
         name
     }
 
@@ -158,7 +155,6 @@ impl Tool {
             File::CniPlugin(name) => tools::find_cni_plugin(name).is_none(),
             File::UnpackedProgram(name) => find_program(name).is_none(),
             File::StaticCniPlugin(name) => !static_cni_plugin(name).exists(),
-            File::Data(path) => !Path::new(path).exists(),
         }
     }
 }
@@ -223,6 +219,9 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
     }
     if needs.contains(&Need::Lints) {
         rust::ensure_lints()?;
+    }
+    if needs.contains(&Need::SemverChecks) {
+        rust::ensure_semver_checks()?;
     }
     Ok(())
 }

@@ -10,6 +10,8 @@ use super::packages;
 use crate::{process, recipe, tools, workspace};
 
 const BPF_LINKER_VERSION: &str = "0.13.0";
+/// Each version reads the rustdoc JSON of only a few versions of Rust.
+const SEMVER_CHECKS_VERSION: &str = "0.51.0";
 
 pub fn ensure_ebpf_toolchain() -> Result<()> {
     let source = recipe::standard_library_source().context("cannot run rustc")?;
@@ -32,6 +34,37 @@ pub fn ensure_lints() -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn semver_checks_root() -> PathBuf {
+    tools::cache_dir().join(format!("cargo-semver-checks-{SEMVER_CHECKS_VERSION}"))
+}
+
+pub fn semver_checks() -> PathBuf {
+    semver_checks_root().join("bin/cargo-semver-checks")
+}
+
+/// Neither Debian nor conda-forge has it.
+pub fn ensure_semver_checks() -> Result<()> {
+    if semver_checks().exists() {
+        return Ok(());
+    }
+    let mut install = install_unoptimised("cargo-semver-checks", SEMVER_CHECKS_VERSION);
+    process::run(install.arg("--root").arg(semver_checks_root()))
+        .context("cannot install cargo-semver-checks")
+}
+
+/// For tools that would take far longer to optimise than they ever run.
+fn install_unoptimised(name: &str, version: &str) -> Command {
+    eprintln!("setup: installing with cargo: {name} {version}");
+    let mut install = workspace::cargo("install");
+    install
+        .args([name, "--version", version, "--locked", "--force"])
+        .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+        .env("CARGO_PROFILE_RELEASE_DEBUG", "false")
+        .env("CARGO_PROFILE_RELEASE_LTO", "off")
+        .env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "16");
+    install
 }
 
 fn add_component(name: &str) -> Result<()> {
@@ -76,24 +109,13 @@ fn install_bpf_linker() -> Result<()> {
     })?;
     let search_path = tools::search_path();
     let path = env::join_paths([llvm].into_iter().chain(env::split_paths(&search_path)))?;
-    eprintln!("setup: installing with cargo: bpf-linker {BPF_LINKER_VERSION}");
-    let mut install = workspace::cargo("install");
+    let mut install = install_unoptimised("bpf-linker", BPF_LINKER_VERSION);
     install
-        .args([
-            "bpf-linker",
-            "--version",
-            BPF_LINKER_VERSION,
-            "--locked",
-            "--force",
-        ])
         .args([
             "--no-default-features",
             "--features",
             &format!("llvm-{major}"),
         ])
-        // LLVM does the work, and is already built.
-        .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
-        .env("CARGO_PROFILE_RELEASE_DEBUG", "false")
         .env("PATH", path);
     process::run(&mut install).context("cannot install bpf-linker")
 }
@@ -118,7 +140,7 @@ fn has_dev_files(llvm_bin_dir: &Path) -> bool {
 }
 
 /// One line of `rustc -vV`.
-fn rustc_fact(name: &str) -> Result<String> {
+pub fn rustc_fact(name: &str) -> Result<String> {
     let facts = process::output(Command::new("rustc").arg("-vV")).context("cannot run rustc")?;
     let value = facts
         .lines()
