@@ -16,15 +16,35 @@ use crate::{Daemon, NODES_FILE, Node, NodeSpec, http};
 const HEALTH_ADDRESS: &str = "127.0.0.1:9473";
 const READY_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// One of the product's binaries: from `OVERLAY_BIN_DIR`, else the workspace's debug build.
+/// A version of the product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Build {
+    /// From `OVERLAY_BIN_DIR`, else the workspace's debug build.
+    Current,
+    /// The last release, from `OVERLAY_RELEASED_DIR`.
+    Released,
+}
+
+impl Build {
+    pub fn binary(self, name: &str) -> PathBuf {
+        let directory = match self {
+            Self::Current => env::var_os("OVERLAY_BIN_DIR").map_or_else(
+                || Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/debug"),
+                PathBuf::from,
+            ),
+            Self::Released => env::var_os("OVERLAY_RELEASED_DIR")
+                .expect("OVERLAY_RELEASED_DIR is not set; run this through `cargo xtask`")
+                .into(),
+        };
+        let path = directory.join(name);
+        path.canonicalize()
+            .unwrap_or_else(|error| panic!("{path:?}: {error}; `cargo xtask test` makes it"))
+    }
+}
+
+/// One of this checkout's binaries.
 pub fn product_binary(name: &str) -> PathBuf {
-    let directory = env::var_os("OVERLAY_BIN_DIR").map_or_else(
-        || Path::new(env!("CARGO_MANIFEST_DIR")).join("../target/debug"),
-        PathBuf::from,
-    );
-    let path = directory.join(name);
-    path.canonicalize()
-        .unwrap_or_else(|error| panic!("{path:?}: {error}; `cargo xtask build` makes it"))
+    Build::Current.binary(name)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, clap::ValueEnum)]
@@ -104,6 +124,7 @@ impl Node {
 
 /// The agent of one node. Dropping it kills the process, and leaves what that set up.
 pub struct Agent {
+    build: Build,
     node: Node,
     flags: Vec<String>,
     /// The current or last run: its log, signals and exit status.
@@ -113,9 +134,14 @@ pub struct Agent {
 impl Agent {
     /// Starts the agent with `--node-name` and `flags`, without waiting for it.
     pub fn spawn(node: &Node, flags: &[&str]) -> Self {
+        Self::spawn_as(Build::Current, node, flags)
+    }
+
+    pub fn spawn_as(build: Build, node: &Node, flags: &[&str]) -> Self {
         let flags: Vec<_> = flags.iter().map(|&flag| flag.to_owned()).collect();
         Self {
-            process: launch(node, &flags),
+            process: launch(build, node, &flags),
+            build,
             node: node.clone(),
             flags,
         }
@@ -173,14 +199,21 @@ impl Agent {
     /// Kills the agent if it runs, starts it with the same flags, and waits until it is ready.
     pub fn restart(&mut self) {
         self.kill();
-        self.process = launch(&self.node, &self.flags);
+        self.process = launch(self.build, &self.node, &self.flags);
         self.wait_ready();
+    }
+
+    /// As [`Self::restart`], with another version of the product.
+    pub fn restart_as(&mut self, build: Build) {
+        self.build = build;
+        self.restart();
     }
 
     /// As [`Self::restart`], with other flags.
     pub fn restart_with(&mut self, flags: &[&str]) {
         self.kill();
-        *self = Self::start(&self.node, flags);
+        *self = Self::spawn_as(self.build, &self.node, flags);
+        self.wait_ready();
     }
 
     /// As [`Self::restart`], with another value for the `--datapath` that it was started with.
@@ -192,8 +225,8 @@ impl Agent {
     }
 }
 
-fn launch(node: &Node, flags: &[String]) -> Daemon {
-    let mut command = node.command(product_binary("overlay-agent"));
+fn launch(build: Build, node: &Node, flags: &[String]) -> Daemon {
+    let mut command = node.command(build.binary("overlay-agent"));
     command.args(["--node-name", node.name()]).args(flags);
     // Probes would blur the counts of the tunnel device. `--peer-probes=true` turns them on.
     command.env("OVERLAY_PEER_PROBES", "false");

@@ -23,7 +23,7 @@ pub mod tools;
 mod traffic;
 mod wait;
 
-pub use agent::{Agent, Counter, Datapath, Status, product_binary};
+pub use agent::{Agent, Build, Counter, Datapath, Status, product_binary};
 pub use cni::{CniError, PluginCall, Verb};
 pub use daemon::Daemon;
 pub use fabric::Fabric;

@@ -71,20 +71,21 @@ fn assert_complete(report: &Value, sections: &[(&str, usize, usize)]) {
 fn every_row_carries_the_five_workloads_and_an_agent_follows_a_real_api() {
     let report = report(
         "--sections=pod-to-pod,service,same-node,latency,nodes --changes=5 --idle-seconds=1
+         --released --starts=1
          --workloads=udp,request,connect,bulk,wire-bulk",
     );
     let sections = [
         ("pod-to-pod", 3, 20),
-        ("service", 2, 5),
+        ("service", 3, 5),
         ("same-node", 3, 0),
         ("latency", 1, 0),
-        ("nodes", 1, 7),
+        ("nodes", 2, 7),
     ];
     assert_complete(&report, &sections);
     let results = list(&report["results"]);
     // Only some kernels have flowtables.
     let always = results.iter().filter(|cell| cell["row"] != "flowtable");
-    assert_eq!(always.count(), 14 * 5 + 5 * 5 + 4 * 4);
+    assert_eq!(always.count(), 15 * 5 + 6 * 5 + 4 * 4);
     for cell in results {
         assert_eq!(list(&cell["samples"]).len(), 2);
         assert!(cell["per_cpu_second"]["median"].as_f64().unwrap() > 0.0);

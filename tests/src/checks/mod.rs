@@ -1,6 +1,7 @@
 //! The end-to-end checks that must hold in every [`Layout`]. The `e2e` and `services` suites run
 //! them on IPv4, and the `families` suite on the rest.
 
+mod busy;
 mod cluster;
 mod counts;
 pub mod guards;
@@ -11,6 +12,7 @@ mod streams;
 
 use std::time::Duration;
 
+pub use busy::while_echoing;
 pub use cluster::{Cluster, peer, wait_for_peer, wait_for_ping};
 pub use counts::{Counts, Way, exchange};
 pub use streams::Streams;

@@ -1,16 +1,12 @@
 //! Replaces every agent while pods talk, and lets nothing be lost.
 
 use std::net::SocketAddr;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread;
-use std::time::Duration;
 
+use overlay_tests::checks::while_echoing;
 use overlay_tests::{Connection, NumberedStream, Protocol};
 
 use crate::cluster::{Cluster, ECHO_PORT};
 use crate::traffic::{Pods, assert_fast_path};
-
-const ECHO_INTERVAL: Duration = Duration::from_millis(10);
 
 pub struct Rollout<'a> {
     pub cluster: &'a Cluster,
@@ -62,25 +58,4 @@ impl Rollout<'_> {
         let sent: u32 = reports.iter().map(|report| report.sent).sum();
         cluster.passed(&format!("`{what}` lost none of {sent} packets"));
     }
-}
-
-/// Every connection must answer throughout `work`, and once more after it.
-fn while_echoing(connections: &[Connection], work: impl FnOnce()) {
-    let echo_all = || {
-        for connection in connections {
-            if let Err(error) = connection.echo(100) {
-                panic!("{connection} gets no echo: {error}");
-            }
-        }
-    };
-    thread::scope(|scope| {
-        let (_working, ended) = mpsc::channel::<()>();
-        scope.spawn(move || {
-            while ended.recv_timeout(ECHO_INTERVAL) == Err(RecvTimeoutError::Timeout) {
-                echo_all();
-            }
-        });
-        work();
-    });
-    echo_all();
 }

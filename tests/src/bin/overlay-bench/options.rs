@@ -24,6 +24,9 @@ pub struct Options {
     /// [default: all]
     #[arg(long, value_enum, value_delimiter = ',')]
     workloads: Vec<Workload>,
+    /// Also measure the last release, in turns with this build: pod-to-pod, service and nodes
+    #[arg(long, conflicts_with = "remote")]
+    pub released: bool,
     #[arg(long, default_value_t = 9, value_parser = value_parser!(u16).range(1..=100))]
     pub rounds: u16,
     /// The length of one sample
@@ -56,6 +59,9 @@ pub struct Scale {
     /// How long the idle agent is watched; its slowest timer runs every 30 s
     #[arg(long, default_value_t = 31, value_parser = value_parser!(u64).range(1..=3600))]
     pub idle_seconds: u64,
+    /// With --released, how often each build starts among the Nodes
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u16).range(1..=100))]
+    pub starts: u16,
     /// Subnets in the nodes file
     #[arg(long, default_value_t = 50_000, value_parser = value_parser!(u32).range(10..=65_000))]
     pub subnets: u32,
@@ -115,6 +121,10 @@ impl Options {
         let mut rows = chosen(&self.rows);
         if rows[0] != Row::BASELINE {
             rows.insert(0, Row::BASELINE);
+        }
+        if self.released {
+            rows.extend((!rows.contains(&Row::Tc)).then_some(Row::Tc));
+            rows.push(Row::Released);
         }
         rows
     }

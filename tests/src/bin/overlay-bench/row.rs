@@ -1,6 +1,6 @@
 //! The set-ups that are compared, and the ways that traffic takes through them.
 
-use overlay_tests::{Datapath, Family, Stack};
+use overlay_tests::{Build, Datapath, Family, Stack};
 use serde::Serialize;
 
 use crate::options::Section;
@@ -34,6 +34,9 @@ pub enum Row {
     Ipv6OverIpv4,
     /// As tc, with `--nodes` more peers in the maps
     Peers,
+    /// As tc, with the last release's binaries
+    #[value(skip)]
+    Released,
     /// Node to node, under kube-proxy's rules
     KubeProxy,
     /// The limit: node to node, with no overlay and no netfilter
@@ -66,6 +69,7 @@ impl Row {
             Self::Ipv6 => "overlay tc, IPv6",
             Self::Ipv6OverIpv4 => "overlay tc, IPv6 over IPv4",
             Self::Peers => "overlay tc, many peers",
+            Self::Released => "overlay tc, released",
             Self::KubeProxy => "hosts with kube-proxy",
             Self::Host => "bare hosts",
         }
@@ -73,10 +77,10 @@ impl Row {
 
     /// Cilium translates Services at the socket, which its shape does not.
     pub fn serves(self, route: Route) -> bool {
-        use Row::{Calico, Cilium, Flannel, Kernel, Tc, Xdp};
+        use Row::{Calico, Cilium, Flannel, Kernel, Released, Tc, Xdp};
         match route {
             Route::PodToPod => true,
-            Route::Service => matches!(self, Flannel | Calico | Tc | Xdp | Kernel),
+            Route::Service => matches!(self, Flannel | Calico | Tc | Xdp | Kernel | Released),
             Route::SameNode => matches!(self, Flannel | Calico | Cilium | Tc),
         }
     }
@@ -92,12 +96,19 @@ impl Row {
 
     /// `None` unless it is one of overlay's rows.
     pub fn datapath(self) -> Option<Datapath> {
-        use Row::{Direct, Ipv6, Ipv6OverIpv4, Peers, Tc};
+        use Row::{Direct, Ipv6, Ipv6OverIpv4, Peers, Released, Tc};
         match self {
-            Tc | Direct | Ipv6 | Ipv6OverIpv4 | Peers => Some(Datapath::Tc),
+            Tc | Direct | Ipv6 | Ipv6OverIpv4 | Peers | Released => Some(Datapath::Tc),
             Self::Xdp => Some(Datapath::Xdp),
             Self::Kernel => Some(Datapath::Kernel),
             _ => None,
+        }
+    }
+
+    pub fn build(self) -> Build {
+        match self {
+            Self::Released => Build::Released,
+            _ => Build::Current,
         }
     }
 

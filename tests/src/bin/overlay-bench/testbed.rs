@@ -1,7 +1,9 @@
 //! Two nodes joined by a veth and set up as one row, and the proof that traffic took its path.
 
 use anyhow::{Context, Result, ensure};
-use overlay_tests::{Agent, Datapath, Flannel, Host, NIC, Node, NodeSpec, Offloads, Pod};
+use overlay_tests::{
+    Agent, Datapath, Flannel, Host, NIC, NODES_FILE, Node, NodeSpec, Offloads, Pod,
+};
 
 use crate::kube_proxy::ProxyRules;
 use crate::row::{Route, Row};
@@ -148,7 +150,7 @@ impl Testbed {
             (Route::Service, _) => is_tunnelled,
             (Route::SameNode, Row::Tc) => is_fast && traffic.wire <= STRAY_PACKETS,
             (Route::SameNode, _) => traffic.wire <= STRAY_PACKETS,
-            (_, Row::Tc | Row::Ipv6 | Row::Ipv6OverIpv4 | Row::Peers) => {
+            (_, Row::Tc | Row::Ipv6 | Row::Ipv6OverIpv4 | Row::Peers | Row::Released) => {
                 is_fast && traffic.by_xdp + traffic.direct == 0
             }
             (_, Row::Direct) => is_fast && traffic.direct > 0,
@@ -187,7 +189,14 @@ fn start_agents(row: Row, datapath: Datapath, nodes: &[Node; 2], peers: u32) -> 
         made_up::route(&nodes[0], &nodes[1]);
         made_up::route(&nodes[1], &nodes[0]);
     }
-    let flags = Vec::from_iter((row == Row::Direct).then_some("--direct-routing"));
-    let start = |node| Agent::start_on_nodes_file_with(node, &cluster, datapath, &flags);
+    let datapath = datapath.to_string();
+    let mut flags = vec!["--nodes-file", NODES_FILE, "--datapath", &datapath];
+    flags.extend((row == Row::Direct).then_some("--direct-routing"));
+    let start = |node: &Node| {
+        node.write_nodes_file(cluster.iter().map(NodeSpec::to_json));
+        let mut agent = Agent::spawn_as(row.build(), node, &flags);
+        agent.wait_ready();
+        agent
+    };
     nodes.iter().map(start).collect()
 }

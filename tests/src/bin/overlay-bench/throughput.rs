@@ -22,7 +22,8 @@ const TARGETS: [(Route, Row, Row, &[f64]); 5] = [
 ];
 
 /// Rows that are also shown as a multiple of another than the flannel shape.
-const PAIRS: [(Row, Row); 6] = [
+const PAIRS: [(Row, Row); 7] = [
+    (Row::Tc, Row::Released),
     (Row::Tc, Row::Cilium),
     (Row::Tc, Row::KubeProxy),
     (Row::Direct, Row::Tc),

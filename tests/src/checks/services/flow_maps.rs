@@ -74,6 +74,11 @@ impl FlowMaps {
         }
     }
 
+    /// Deletes the pod that [`Self::open`] added.
+    pub fn close(self) {
+        self.idler.delete().expect("DEL");
+    }
+
     /// Those of `near` and `far`.
     pub fn of(site: &Site) -> [Self; 2] {
         [&site.near, &site.far].map(Self::open)

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::checks::{Layout, PATIENCE};
 use crate::{
-    Agent, Connection, ControlPlane, Datapath, EchoServer, Fabric, Family, Flannel, Host,
+    Agent, Build, Connection, ControlPlane, Datapath, EchoServer, Fabric, Family, Flannel, Host,
     KubeProxy, Node, NodeSpec, Pod, PodSpec, Protocol, ProxyMode, Service, seen_as,
 };
 
@@ -86,6 +86,30 @@ impl Site {
             let start =
                 |node| Agent::start_on_nodes_file_with(node, &specs, datapath, layout.flags());
             nodes.map(start).into()
+        })
+    }
+
+    /// The agents of `near` and `far` follow the API, and so see the nodes of all other sites too.
+    pub fn start_on_api(
+        build: Build,
+        layout: Layout,
+        datapaths: [Datapath; 2],
+        mode: ProxyMode,
+    ) -> Self {
+        Self::with_network(layout, mode, |nodes| {
+            let start = |(node, datapath): (&Node, Datapath)| {
+                let kubeconfig = SHARED.plane.install_admin_kubeconfig(node);
+                let flags = [
+                    "--kubeconfig",
+                    kubeconfig,
+                    "--datapath",
+                    &datapath.to_string(),
+                ];
+                let mut agent = Agent::spawn_as(build, node, &[&flags, layout.flags()].concat());
+                agent.wait_ready();
+                agent
+            };
+            nodes.into_iter().zip(datapaths).map(start).collect()
         })
     }
 

@@ -2,13 +2,15 @@
 
 pub mod add;
 mod api;
+mod builds;
+mod moves;
 pub mod nodes;
 pub mod subnets;
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use overlay_tests::{Agent, Node, VXLAN_DEVICE};
+use overlay_tests::{Agent, Build, Node, VXLAN_DEVICE};
 
 use crate::{made_up, pins};
 
@@ -18,13 +20,14 @@ const MEBIBYTE: f64 = 1_048_576.0;
 /// Starts an agent with its default settings. Returns it, and the seconds until it was ready with
 /// all `peers` made-up nodes in both the map and the routes; `None` if that took over `limit`.
 fn start_agent(
+    build: Build,
     node: &Node,
     source: &[&str],
     peers: u32,
     limit: Duration,
 ) -> Result<Option<(Agent, f64)>> {
     let start = Instant::now();
-    let mut agent = Agent::spawn(node, &[source, &["--peer-probes=true"]].concat());
+    let mut agent = Agent::spawn_as(build, node, &[source, &["--peer-probes=true"]].concat());
     while !agent.is_ready() {
         let runs = agent.process.exit_status().is_none();
         ensure!(runs, "the agent ended:\n{}", agent.log());

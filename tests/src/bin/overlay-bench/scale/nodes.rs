@@ -1,31 +1,29 @@
 //! One real agent among thousands of Nodes on a real API server.
 
 use std::thread::{self, sleep};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use overlay_tests::{
-    Agent, ControlPlane, Daemon, Fabric, Node, NodeSpec, VXLAN_DEVICE, wait_until,
+    Agent, Build, ControlPlane, Daemon, Fabric, Node, NodeSpec, VXLAN_DEVICE, wait_until,
 };
 use serde_json::json;
 
 use super::api::Api;
-use super::{PATIENCE, map_mebibytes, peak_rss_mebibytes, start_agent};
+use super::moves::Mover;
+use super::{PATIENCE, builds, map_mebibytes, peak_rss_mebibytes, start_agent};
+use crate::made_up;
 use crate::options::{Options, Section};
 use crate::report::{Bound, Figure, Report, Table};
 use crate::statistics::Distribution;
-use crate::{made_up, pins};
 
 const WRITERS: u32 = 4;
 /// Long enough for an event to reach the agent, and for the agent's next tick.
 const SETTLE: Duration = Duration::from_millis(600);
-const PAUSE_BETWEEN_CHANGES: Duration = Duration::from_millis(50);
-/// Changes that meet their target all fit in this. Slower ones must not hold up the run.
-const TIME_FOR_CHANGES: Duration = Duration::from_secs(30);
 
-struct Cluster {
-    api: Api,
-    node: Node,
+struct Cluster<'a> {
+    api: &'a Api,
+    node: &'a Node,
     agent: Agent,
     peers: u32,
     /// Print a line for each change of the tunnel's routes and neighbours, and of nftables.
@@ -49,8 +47,8 @@ pub fn measure(
     eprintln!("measuring an agent among them");
     let source = ["--kubeconfig", plane.install_admin_kubeconfig(&node)];
     let writes_before = api.writes()?;
-    let (agent, start_seconds) =
-        start_agent(&node, &source, peers, PATIENCE)?.context("the agent did not get ready")?;
+    let (agent, start_seconds) = start_agent(Build::Current, &node, &source, peers, PATIENCE)?
+        .context("the agent did not get ready")?;
     let monitors = [
         format!("ip monitor link route neigh dev {VXLAN_DEVICE}"),
         "stdbuf -oL nft monitor".to_owned(),
@@ -61,8 +59,8 @@ pub fn measure(
             command.args(line.split(' '));
             Daemon::spawn(&line, command)
         }),
-        api,
-        node,
+        api: &api,
+        node: &node,
         agent,
         peers,
     };
@@ -73,15 +71,13 @@ pub fn measure(
     sleep(SETTLE);
     let idle_writes = cluster.api_writes_while_idle(Duration::from_secs(scale.idle_seconds))?;
     let [passes, kernel_writes] = cluster.effect_of_heartbeats(scale.changes)?;
-    let [answers, delays] = cluster.time_changes(scale.changes)?;
+    let mover = Mover::new(&api, peers);
+    let [answers, delays] = cluster.time_changes(&mover, scale.changes)?;
 
     let title = format!("{} Nodes on a real API server", scale.nodes);
     let mut table = Table::new(Section::Nodes, title, ["measured"]);
     let heartbeats = format!("{} heartbeats", scale.changes);
-    let (rss, maps) = (
-        peak_rss_mebibytes(&cluster.agent)?,
-        map_mebibytes(&cluster.node)?,
-    );
+    let (rss, maps) = (peak_rss_mebibytes(&cluster.agent)?, map_mebibytes(&node)?);
     let idle = format!("API writes in {} idle seconds", scale.idle_seconds);
     #[rustfmt::skip]
     let figures = [
@@ -106,6 +102,12 @@ pub fn measure(
     }
     table.line("changes timed", [Figure::Count(delays.count() as u64)]);
     report.tables.push(table);
+    drop(cluster);
+    if options.released {
+        report
+            .tables
+            .push(builds::compare(&node, &source, &mover, scale)?);
+    }
     Ok(())
 }
 
@@ -121,7 +123,7 @@ fn create_peers(api: &Api, peers: u32) -> Result<usize> {
     })
 }
 
-impl Cluster {
+impl Cluster<'_> {
     fn api_writes_while_idle(&self, length: Duration) -> Result<u64> {
         let before = self.api.writes()?;
         sleep(length);
@@ -156,31 +158,13 @@ impl Cluster {
         Ok([0, 1].map(|kind| Distribution::of(batches.iter().map(|batch| batch[kind])).median()))
     }
 
-    /// Moves one Node after another to a new address. Returns the milliseconds from each request's
-    /// start to its answer, and to its effect on the map.
-    fn time_changes(&self, count: u32) -> Result<[Distribution; 2]> {
-        let map = self.node.run(pins::Peers::open)?;
+    fn time_changes(&self, mover: &Mover, count: u32) -> Result<[Distribution; 2]> {
         let before = self.activity()?;
-        let (mut answers, mut delays) = (Vec::new(), Vec::new());
-        let deadline = Instant::now() + TIME_FOR_CHANGES;
-        for turn in (0..count).take_while(|_| Instant::now() < deadline) {
-            let (index, address) = (turn % self.peers, made_up::address(self.peers + turn));
-            let patch = json!({ "metadata": { "annotations": { made_up::PUBLIC_IP: address } } });
-            let pod = made_up::in_subnet(index, 2);
-            let (earlier, start) = (map.owner_of(pod), Instant::now());
-            self.api.patch_node(&made_up::node(index).name, &patch)?;
-            answers.push(start.elapsed().as_secs_f64() * 1e3);
-            while [earlier, None].contains(&map.owner_of(pod)) {
-                ensure!(start.elapsed() < PATIENCE, "a change never reached the map");
-                sleep(Duration::from_micros(250));
-            }
-            delays.push(start.elapsed().as_secs_f64() * 1e3);
-            sleep(PAUSE_BETWEEN_CHANGES);
-        }
+        let times = mover.time(self.node, count)?;
         // Without such a trace, the heartbeats' zeros would prove nothing.
         wait_until("the changes to show in the counts", PATIENCE, || {
             (self.activity()).is_ok_and(|after| after[0] > before[0] && after[1] > before[1])
         });
-        Ok([answers, delays].map(Distribution::of))
+        Ok(times)
     }
 }

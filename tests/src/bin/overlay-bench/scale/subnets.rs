@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use overlay_tests::{Fabric, NODES_FILE, NodeSpec};
+use overlay_tests::{Build, Fabric, NODES_FILE, NodeSpec};
 
 use super::{PATIENCE, map_mebibytes, peak_rss_mebibytes, start_agent};
 use crate::made_up;
@@ -47,7 +47,13 @@ fn start_with(count: u32, limit: Duration) -> Result<Option<[f64; 3]>> {
     let node = fabric.add_node(&NodeSpec::alder());
     let peers = (0..count).map(|index| made_up::node(index).to_json());
     node.write_nodes_file(peers.chain([node.spec.to_json()]));
-    let started = start_agent(&node, &["--nodes-file", NODES_FILE], count, limit)?;
+    let started = start_agent(
+        Build::Current,
+        &node,
+        &["--nodes-file", NODES_FILE],
+        count,
+        limit,
+    )?;
     let figures =
         |(agent, seconds)| Ok([seconds, peak_rss_mebibytes(&agent)?, map_mebibytes(&node)?]);
     started.map(figures).transpose()
