@@ -10,6 +10,7 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use crate::checks::PATIENCE;
 use crate::namespace::cannot_start;
 use crate::wait_for;
 
@@ -95,12 +96,22 @@ impl Daemon {
         }
     }
 
+    /// Waits for a state as `ps` shows it: S for blocked with nothing to do, T for stopped.
+    #[track_caller]
+    pub fn wait_for_state(&mut self, state: char) {
+        self.wait_for(&format!("the state {state}"), PATIENCE, |daemon| {
+            let status = fs::read_to_string(format!("/proc/{}/status", daemon.pid()))?;
+            anyhow::ensure!(status.contains(&format!("State:\t{state}")), "{status}");
+            Ok(())
+        });
+    }
+
     /// Sends SIGTERM and waits for the exit.
     #[track_caller]
     pub fn terminate(&mut self) -> ExitStatus {
         self.signal(Signal::SIGTERM);
         let what = format!("{} to exit", self.label);
-        wait_for(&what, Duration::from_secs(10), || {
+        wait_for(&what, PATIENCE, || {
             self.exit_status().ok_or("still running")
         })
     }

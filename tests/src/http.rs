@@ -16,7 +16,7 @@ pub(crate) fn expect_ok(from: &Namespace, address: &str, path: &str) -> Result<(
 
 pub(crate) fn get(from: &Namespace, address: &str, path: &str) -> Result<(u16, String)> {
     let mut stream = from.run(|| TcpStream::connect(address))?;
-    stream.set_read_timeout(Some(Duration::from_secs(5)))?;
+    stream.set_read_timeout(Some(Duration::from_secs(20)))?;
     // HTTP/1.0, so that the body is not chunked and ends with the connection.
     stream.write_all(format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").as_bytes())?;
     let mut response = String::new();

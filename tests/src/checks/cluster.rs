@@ -58,6 +58,15 @@ impl Cluster {
             self.join_with(&specs[index], datapaths[index], layout.flags())
         });
         for (one, other) in [(0, 1), (0, 2), (1, 2)] {
+            // A ping may pass by the kernel path before the maps are written. The status comes last.
+            for (at, peer) in [(one, other), (other, one)] {
+                let (node, name) = (&members[at].node, &specs[peer].name);
+                wait_for_peer(node, name, "state", "routed");
+                // cedar is behind the router.
+                if layout.direct_routing && other != 2 {
+                    wait_for_peer(node, name, "direct", true);
+                }
+            }
             wait_for_ping(&members[one], &members[other]);
         }
         members

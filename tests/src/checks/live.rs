@@ -14,9 +14,9 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 pub const PATIENCE: Duration = Duration::from_secs(30);
-/// The promise is two seconds, and the rest is for a machine that runs other tests too. It is still
-/// too short for the agent's periodic sweep to have done the work.
-const REPAIR_LIMIT: Duration = Duration::from_secs(15);
+/// Says nothing of speed, which is the benchmark's matter. It is only too short for an agent that
+/// leaves the work to its audit, which comes every 30 s.
+pub const BEFORE_AUDIT: Duration = Duration::from_secs(20);
 const ATTEMPT: Duration = Duration::from_millis(250);
 
 pub fn pair() -> [NodeSpec; 2] {
@@ -67,11 +67,11 @@ pub fn wait_for_fast_path(member: &Member, other: &Host) {
     });
 }
 
-/// Polls `attempt`, prints how long that took, and fails if it was far too long.
+/// Polls `attempt`, prints how long that took, and fails after [`BEFORE_AUDIT`].
 #[track_caller]
 pub fn timed(what: &str, attempt: impl FnMut() -> Result<()>) -> Duration {
     let start = Instant::now();
-    wait_for(what, REPAIR_LIMIT, attempt);
+    wait_for(what, BEFORE_AUDIT, attempt);
     let taken = start.elapsed();
     println!("{what}: {} ms", taken.as_millis());
     taken
@@ -188,6 +188,9 @@ pub fn wait_for_pod_mtu(member: &Member, mtu: u64) {
     timed(&format!("a pod MTU of {mtu}"), || {
         let held = &member.pod.json("ip -j link show dev eth0")[0]["mtu"];
         ensure!(*held == mtu, "it is {held}");
+        // The status comes last, when the tunnel and the maps have it too.
+        let shown = &status_json(&member.node)["mtu"];
+        ensure!(*shown == mtu, "the status has {shown}");
         Ok(())
     });
 }

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use crate::checks::PATIENCE;
 use crate::namespace::stdout_of;
 use crate::{Daemon, Namespace};
 
@@ -32,7 +33,7 @@ impl Capture {
             .args(["-q", "-i", device, "-f", filter, "-B", "32", "-w", &file])
             .args(["-a", "duration:120", "-a", "filesize:200000"]);
         let mut dumpcap = Daemon::spawn(&format!("dumpcap on {}", namespace.name()), command);
-        dumpcap.wait_for_log("File: ", Duration::from_secs(20));
+        dumpcap.wait_for_log("File: ", PATIENCE);
         let namespace = namespace.clone();
         let packets = CapturedPackets {
             namespace,
@@ -44,6 +45,8 @@ impl Capture {
 
     pub fn finish(mut self) -> CapturedPackets {
         thread::sleep(FLUSH);
+        // On a busy machine it may not have had its turn to read the last block.
+        self.dumpcap.wait_for_state('S');
         let status = self.dumpcap.terminate();
         assert!(status.success(), "dumpcap failed: {status}");
         self.packets.is_empty = self.dumpcap.log().contains("Packets captured: 0");

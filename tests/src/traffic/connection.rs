@@ -12,7 +12,7 @@ use super::echo::WHO_AM_I;
 use crate::{Family, Namespace};
 
 /// Long enough for a loaded machine, and for TCP to send a lost SYN again.
-const TIMEOUT: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {

@@ -13,8 +13,10 @@ use crate::Host;
 const INTERVAL: Duration = Duration::from_millis(1);
 /// Five minutes' worth, should a test hang.
 const MAX_PACKETS: u32 = 300_000;
-/// How long the last packets may take to arrive.
+/// How long duplicates of the last packets may take to arrive.
 const DRAIN: Duration = Duration::from_millis(300);
+/// A missing packet gets this many more of those before it counts as lost.
+const EXTRA_DRAINS: u32 = 6;
 
 /// 1,000 UDP packets a second, one way, until it is finished or dropped.
 pub struct NumberedStream {
@@ -80,6 +82,7 @@ fn pump(
         while receiver.recv(&mut number).is_ok() {
             arrivals.push(u32::from_be_bytes(number));
         }
+        arrivals.len()
     };
     receiver.set_nonblocking(true)?;
     let start = Instant::now();
@@ -94,8 +97,12 @@ fn pump(
             break;
         }
     }
-    thread::sleep(DRAIN);
-    drain();
+    for _ in 0..=EXTRA_DRAINS {
+        thread::sleep(DRAIN);
+        if drain() >= sent as usize {
+            break;
+        }
+    }
     let distinct: BTreeSet<_> = arrivals.iter().collect();
     Ok(StreamReport {
         sent,

@@ -4,7 +4,9 @@ use overlay_tests::{Agent, Daemon, Fabric, NIC, NodeSpec, product_binary};
 use serde_json::json;
 
 use crate::report::Report;
-use crate::site::{FLAGS, assert_mentions, routed_pair, shell, wait_for_health};
+use crate::site::{
+    FLAGS, assert_mentions, routed_pair, shell, wait_for_health, wait_for_readiness,
+};
 
 #[test]
 fn a_healthy_cluster_has_no_findings() {
@@ -75,7 +77,7 @@ fn bad_nodes_are_named() {
     ] {
         alder.node.write_nodes_file(nodes.into_iter().cloned());
         Report::wait_for(&alder.node, &[code]).assert_cause("error", &words);
-        assert_eq!(alder.agent.is_ready(), stays_ready, "with {code}");
+        wait_for_readiness(&alder.agent, stays_ready);
     }
     let text = shell(&alder.node, "! overlayctl doctor").unwrap();
     assert_mentions(

@@ -3,7 +3,7 @@
 use overlay_tests::{EchoServer, Member, NIC, NodeSpec, Protocol, VXLAN_DEVICE, ping, seen_as};
 
 use crate::report::Report;
-use crate::site::{assert_mentions, eventually, metric, routed_pair, shell, start};
+use crate::site::{assert_mentions, eventually, routed_pair, shell, start, wait_for_metric};
 
 /// A shell command, the code that it must cause, and words of that finding.
 type Fault<'a> = (&'a str, &'a str, &'a [&'a str]);
@@ -124,7 +124,7 @@ fn a_pin_that_is_deleted_under_a_running_agent_is_reported_as_repaired() {
     let [alder, cedar] = &network.members;
     alder.node.sh("rm /sys/fs/bpf/overlay/tables-v*/counters");
     Report::wait_for(&alder.node, &["Repaired"]).assert_cause("warning", &["pinned eBPF"]);
-    assert_eq!(metric(&alder.agent, "overlay_repairs_total"), 1.0);
+    wait_for_metric(&alder.agent, "overlay_repairs_total", 1.0);
     ping(&alder.pod, cedar.pod.address).unwrap();
     assert!(alder.node.status().fast_packets() > 0);
 }
@@ -148,7 +148,7 @@ fn the_fix_for_a_firewall_that_drops_forwarding_works_as_printed() {
         let cause = report.assert_cause("error", &[culprit]);
         assert!(pod.try_sh("ping -c 1 -W 0.2 192.0.2.99").is_err());
         shell(node, &cause.fix).unwrap();
-        assert_eq!(Report::of(node).codes(), [""; 0]);
+        Report::wait_for(node, &[]);
         eventually("traffic", || seen_as(Protocol::Tcp, pod, outside.address));
     }
 }

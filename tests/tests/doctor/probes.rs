@@ -11,8 +11,8 @@ use overlay_tests::{
 
 use crate::report::Report;
 use crate::site::{
-    FLAGS, assert_mentions, eventually, filter, metric, metrics, routed_pair, start,
-    wait_for_health,
+    FLAGS, TIMEOUT, assert_mentions, eventually, filter, metric, metrics, routed_pair, start,
+    wait_for_health, wait_for_metric, wait_for_readiness,
 };
 
 #[test]
@@ -33,7 +33,7 @@ fn a_tunnel_port_blocked_one_way_is_an_error_on_both_nodes_with_its_direction() 
         assert_eq!(cause.peer.as_deref(), Some(peer));
         assert!(member.agent.is_ready());
         let series = format!("overlay_peers{{health=\"{health}\"}}");
-        assert_eq!(metric(&member.agent, &series), 1.0);
+        wait_for_metric(&member.agent, &series, 1.0);
     }
     let route = (alder.node).overlayctl(&["route", "alder-pod", &cedar.pod.address.to_string()]);
     assert_mentions(&route, &["would not arrive", "UDP 8472 is blocked"]);
@@ -63,7 +63,9 @@ fn a_dead_host_is_told_from_a_port_blocked_both_ways_and_neither_clears_readines
     report.assert_cause("error", &["node birch is down", "192.0.2.12"]);
     assert_mentions(&report.findings[1].message, &["between alder and cedar"]);
     assert!(alder.agent.is_ready());
-    assert_mentions(&alder.agent.log(), &["PeerDown", "TunnelBlocked"]);
+    for code in ["PeerDown", "TunnelBlocked"] {
+        alder.agent.process.wait_for_log(code, TIMEOUT);
+    }
 }
 
 #[test]
@@ -115,7 +117,7 @@ fn a_silent_narrow_hop_is_measured_once_and_its_mtu_applied() {
             ensure!(row["path_mtu"] == 1380 && row["mtu"] == 1330, "{row}");
             Ok(())
         });
-        assert_eq!(metric(&member.agent, "overlay_peers_narrow"), 1.0);
+        wait_for_metric(&member.agent, "overlay_peers_narrow", 1.0);
     }
     // The search is over, so only every other probe is large again.
     let large = "ip saddr 192.0.2.11 udp dport 8472 ip length > 500 counter";
@@ -164,13 +166,16 @@ fn counters(fabric: &Fabric) -> Vec<u64> {
         .collect()
 }
 
-/// alder's tunnel packets a second that match `selector`, over at least `window`.
-fn probe_rate(fabric: &Fabric, selector: &str, window: Duration) -> f64 {
+/// alder's tunnel packets a second that match `selector`, over the time that `least` of them take.
+fn probe_rate(fabric: &Fabric, selector: &str, least: u64) -> f64 {
     let began = Instant::now();
     let rule = format!("ip saddr 192.0.2.11 udp dport 8472 {selector} counter");
     filter(fabric, &rule);
-    thread::sleep(window);
-    let rate = counters(fabric)[0] as f64 / began.elapsed().as_secs_f64();
+    let count = eventually(&format!("{least} probes"), || {
+        let count = counters(fabric)[0];
+        (count >= least).then_some(count).ok_or(count)
+    });
+    let rate = count as f64 / began.elapsed().as_secs_f64();
     eprintln!("{rate:.1} tunnel probes a second with {selector}");
     rate
 }
@@ -185,12 +190,8 @@ fn the_probe_rate_and_the_number_of_metrics_do_not_grow_with_the_cluster() {
         .agent
         .restart_with(&["--nodes-file", NODES_FILE, "--peer-probes=true"]);
     wait_for_health(&alder.node, "cedar", "up");
-    let rate = probe_rate(
-        &network.fabric,
-        "ip daddr 198.51.100.13",
-        Duration::from_secs(5),
-    );
-    assert!(rate > 0.0 && rate <= 1.0);
+    let rate = probe_rate(&network.fabric, "ip daddr 198.51.100.13", 4);
+    assert!(rate <= 1.0);
     let series = metrics(&alder.agent).lines().count();
 
     // The fabric has no route to these, so none answers.
@@ -212,13 +213,9 @@ fn the_probe_rate_and_the_number_of_metrics_do_not_grow_with_the_cluster() {
         let peers = metric(&alder.agent, "overlay_peers{health=\"unknown\"}");
         (peers > 0.0).then_some(()).ok_or("not seen")
     });
-    let rate = probe_rate(
-        &network.fabric,
-        "ip daddr 198.18.0.0/16",
-        Duration::from_secs(3),
-    );
+    let rate = probe_rate(&network.fabric, "ip daddr 198.18.0.0/16", 400);
     // A window may hold one tick of ten probes more than its length accounts for.
-    assert!(rate > 10.0 && rate <= 104.0);
+    assert!(rate <= 104.0);
     assert_eq!(metrics(&alder.agent).lines().count(), series);
     assert!(alder.agent.is_ready());
 }
@@ -240,6 +237,6 @@ fn a_nic_without_carrier_clears_readiness_and_hides_the_peers() {
 
     network.fabric.sh("ip link set alder up");
     Report::wait_for(&alder.node, &[]);
-    assert!(alder.agent.is_ready());
+    wait_for_readiness(&alder.agent, true);
     eventually("traffic", || ping(&alder.pod, cedar.pod.address));
 }

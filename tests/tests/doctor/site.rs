@@ -9,12 +9,12 @@ use anyhow::{Context, ensure};
 pub use overlay_tests::checks::assert_mentions;
 use overlay_tests::{
     Agent, Daemon, Fabric, Member, NODES_FILE, Network, Node, NodeSpec, POD_NETWORK,
-    product_binary, wait_for,
+    product_binary, wait_for, wait_until,
 };
 use serde_json::Value;
 
-/// The doctor must name a fault within this time.
-pub const TIMEOUT: Duration = Duration::from_secs(30);
+/// Some verdicts take 15 s of probes, even on an idle machine.
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub const FLAGS: [&str; 5] = [
     "--nodes-file",
@@ -99,6 +99,22 @@ pub fn metric(agent: &Agent, series: &str) -> f64 {
     let mut values = text.lines().filter_map(|line| line.strip_prefix(series));
     let value = values.find_map(|rest| rest.strip_prefix(' ')?.parse().ok());
     value.unwrap_or_else(|| panic!("no {series} in\n{text}"))
+}
+
+/// The status file and the HTTP port need not change in the same instant.
+#[track_caller]
+pub fn wait_for_metric(agent: &Agent, series: &str, expected: f64) {
+    eventually(&format!("{series} to be {expected}"), || {
+        let value = metric(agent, series);
+        (value == expected).then_some(()).ok_or(value)
+    });
+}
+
+#[track_caller]
+pub fn wait_for_readiness(agent: &Agent, expected: bool) {
+    wait_until(&format!("readiness to be {expected}"), TIMEOUT, || {
+        agent.is_ready() == expected
+    });
 }
 
 pub fn checkout_file(path: &str) -> String {

@@ -3,8 +3,11 @@
 use std::net::UdpSocket;
 use std::time::Duration;
 
+use aya::maps::{Array, Map, MapData};
 use nix::sys::signal::Signal;
 use nix::time::{ClockId, clock_gettime};
+use overlay_common::abi::TABLES_VERSION;
+use overlay_common::tap::{CAPTURE, TRACE, Tap};
 use overlay_tests::{
     Connection, Daemon, EchoServer, Host, Node, NodeSpec, Offloads, Protocol, ping, transfer,
     wait_until,
@@ -231,6 +234,17 @@ fn nothing_is_copied_without_a_reader_even_if_the_last_was_killed() {
     assert!(time_left_on_taps(node) <= Duration::from_secs(3));
 }
 
+/// A stopped reader does not renew its tap, which on a busy machine would end before a flood does.
+fn keep_tap_on(node: &Node, index: u32) {
+    let path = format!("/sys/fs/bpf/overlay/tables-v{TABLES_VERSION}/taps");
+    let map = Map::Array(node.run(|| MapData::from_pin(path)).unwrap());
+    let mut taps = Array::<_, Tap>::try_from(map).unwrap();
+    let mut tap = taps.get(&index, 0).unwrap();
+    assert_ne!(tap.until, 0, "the reader says that it listens");
+    tap.until += TIMEOUT.as_nanos() as u64;
+    taps.set(index, tap, 0).unwrap();
+}
+
 /// Sends more than the buffers of a tap hold, to a socket that does not answer.
 fn flood(from: &Host, to: &Host, packets: u64) {
     let sink = to.run(|| UdpSocket::bind(to.at(0))).unwrap();
@@ -247,13 +261,20 @@ fn a_reader_that_falls_behind_reports_what_it_lost() {
     let network = routed_pair();
     let visitor = network.fabric.add_visitor();
     let [alder, cedar] = &network.members;
-    for (arguments, target, packets) in [
-        ("capture --write /run/flood.pcap", &*cedar.pod, 8_000),
-        ("trace --reason not_to_pod", &visitor, 40_000),
+    for (arguments, index, target, packets) in [
+        (
+            "capture --write /run/flood.pcap",
+            CAPTURE,
+            &*cedar.pod,
+            8_000,
+        ),
+        ("trace --reason not_to_pod", TRACE, &visitor, 40_000),
     ] {
         ping(&alder.pod, target.address).unwrap();
         let mut tap = listen(&alder.node, arguments);
         tap.signal(Signal::SIGSTOP);
+        tap.wait_for_state('T');
+        keep_tap_on(&alder.node, index);
         flood(&alder.pod, target, packets);
         tap.signal(Signal::SIGCONT);
         let [shown, lost] = totals(&interrupt(tap));

@@ -213,7 +213,11 @@ fn watch_prints_each_change_once() {
     table.wait_for_log("2 of 253", TIMEOUT);
     let log = json.log();
     let pods = |line| serde_json::from_str::<Vec<Value>>(line).unwrap().len();
-    assert_eq!(Vec::from_iter(log.lines().map(pods)), [1, 2]);
+    // A look in the middle of ADD shows the newcomer half made, which is a change too.
+    let lines = Vec::from_iter(log.lines());
+    assert!(lines.is_sorted_by(|line, next| line != next), "{log}");
+    let counts = Vec::from_iter(lines.into_iter().map(pods));
+    assert!(matches!(counts[..], [1, 2] | [1, 2, 2]), "{log}");
 }
 
 #[test]

@@ -61,8 +61,10 @@ fn the_agent_announces_its_node_and_then_writes_nothing() {
     wait_until("NetworkUnavailable to clear", PATIENCE, || {
         condition(plane, "NetworkUnavailable") == "False"
     });
+    let announced = wait_for("the annotations", PATIENCE, || {
+        announced_vtep(&plane.get("node/alder"))
+    });
     let stored = plane.get("node/alder");
-    let announced = announced_vtep(&stored).unwrap();
     assert_eq!(announced.address, node.address);
     assert_eq!(announced.mac, Vtep::of(&node).mac);
     assert_eq!(

@@ -73,7 +73,8 @@ fn an_agent_that_starts_on_a_broken_file_prunes_nothing() {
     alder.node.write(NODES_FILE, "{");
     let mut agent = Agent::spawn(&alder.node, &["--nodes-file", NODES_FILE]);
     agent.process.wait_for_log(NODES_FILE, PATIENCE);
-    assert_eq!(agent.get("/readyz").unwrap().0, 503);
+    let (code, _) = wait_for("the HTTP port", PATIENCE, || agent.get("/readyz"));
+    assert_eq!(code, 503);
     let specs = [NodeSpec::alder(), NodeSpec::birch()];
     alder.node.write(NODES_FILE, &yaml(&specs));
     agent.wait_ready();

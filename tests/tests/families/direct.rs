@@ -3,7 +3,7 @@
 use overlay_tests::Datapath::{Kernel, Tc};
 use overlay_tests::checks::guards::{Listener, assert_dropped, on_each_datapath, send, unused_in};
 use overlay_tests::checks::paths::assert_way;
-use overlay_tests::checks::{Cluster, Layout, PATIENCE, Way, wait_for_ping};
+use overlay_tests::checks::{Cluster, Layout, PATIENCE, Way, peer, wait_for_ping};
 use overlay_tests::{
     Agent, Connection, EchoServer, Fabric, Family, Member, NIC, Namespace, NodeSpec, Protocol,
     Stack, ping, wait_until,
@@ -21,6 +21,10 @@ fn assert_settles_on(way: Way, [one, other]: [&Member; 2]) {
             };
             wait_until(&format!("a route by {device}"), PATIENCE, || {
                 from.node.json(&lookup)[0]["dev"] == device
+            });
+            // The status comes last, when the maps agree with the routes.
+            wait_until("the status to show it", PATIENCE, || {
+                (peer(&from.node, to.node.name())["direct"] == true) == (way == Way::Direct)
             });
         }
         wait_for_ping(one, other);

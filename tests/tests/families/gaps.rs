@@ -66,6 +66,8 @@ fn nodes_with_no_underlay_in_common_are_named_until_one_gains_an_address() {
     let dual = NodeSpec::birch().with_stack(Stack::DUAL);
     cluster.fabric.add_address(&birch.node, dual.address);
     (cluster.plane).patch_status("node/birch", &dual.to_json()["status"]);
+    wait_for_peer(&alder.node, "birch", "state", "routed");
+    wait_for_peer(&birch.node, "alder", "state", "routed");
     wait_for_ping(&alder, &birch);
     for family in [V4, V6] {
         assert_way([&alder, &birch], [Tc; 2], family, Way::Tunnel);

@@ -26,6 +26,15 @@ fn hooked_devices(node: &Node) -> Vec<String> {
     node.sh(script).lines().map(str::to_owned).collect()
 }
 
+#[track_caller]
+fn wait_for_hook(node: &Node, device: &str) {
+    timed(&format!("the move to {device}"), || {
+        let hooked = hooked_devices(node);
+        ensure!(hooked == [device], "the program is on {hooked:?}");
+        Ok(())
+    });
+}
+
 #[test]
 fn u1_the_internal_ip_picks_the_nic_unless_a_range_or_the_node_says_otherwise() {
     let fabric = Fabric::new();
@@ -81,7 +90,7 @@ fn u1_the_internal_ip_picks_the_nic_unless_a_range_or_the_node_says_otherwise() 
     birch.agent.wait_ready();
     assert_carries(&alder, &birch, Tc);
     for member in [&alder, &birch] {
-        assert_eq!(hooked_devices(&member.node), ["wan0"]);
+        wait_for_hook(&member.node, "wan0");
     }
 }
 
@@ -154,11 +163,7 @@ fn u4_the_programs_follow_the_address_onto_a_bridge_and_back() {
         alder.node.sh(&format!(
             "{script}\nip address add 192.0.2.11/24 dev {device}"
         ));
-        timed(&format!("the move to {device}"), || {
-            let hooked = hooked_devices(&alder.node);
-            ensure!(hooked == [device], "the program is on {hooked:?}");
-            Ok(())
-        });
+        wait_for_hook(&alder.node, device);
         assert_carries(alder, birch, Tc);
         assert_mesh(&[&alder.pod, &birch.pod]);
         session.echo(100_000).unwrap();

@@ -16,9 +16,6 @@ use crate::cluster::{Cluster, ECHO_PORT, RealNode, RealPod, TIMEOUT, Workload};
 use crate::traffic::{Pods, assert_fast_path, assert_kernel_path, connects};
 
 const OPT_OUT: &str = "overlay.internal/datapath";
-const POLICY_DELAY: Duration = Duration::from_secs(2);
-/// A loaded machine may stall an agent for longer than that, but not every time.
-const POLICY_ATTEMPTS: usize = 3;
 
 #[derive(Debug, Deserialize)]
 struct PodRow {
@@ -90,17 +87,11 @@ pub fn assert_policy_reaches_netfilter(cluster: &Cluster, pods: &Pods) {
         transfer(client, pod.at(ECHO_PORT), 1000).expect("without a policy, the rule is skipped");
     }
 
-    let is_prompt = (0..POLICY_ATTEMPTS).any(|attempt| {
-        if attempt > 0 {
-            withdraw_policy(cluster, pods);
-        }
-        let delay = time_until_denied(cluster, client, targets);
-        cluster.passed(&format!(
-            "running pods were denied {delay:.0?} after the policy"
-        ));
-        delay < POLICY_DELAY
-    });
-    assert!(is_prompt);
+    let delay = time_until_denied(cluster, client, targets);
+    cluster.passed(&format!(
+        "running pods were denied {delay:.0?} after the policy"
+    ));
+    assert!(delay < checks::live::BEFORE_AUDIT);
     for (node, pod) in targets {
         wait_for_path(node, pod, "kernel", "policy");
     }

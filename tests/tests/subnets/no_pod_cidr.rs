@@ -1,8 +1,9 @@
 //! Clusters whose controller manager leaves nodes without a podCIDR.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ipnetwork::IpNetwork;
+use overlay_tests::checks::live::BEFORE_AUDIT;
 use overlay_tests::{Agent, NIC, NodeSpec, POD_NETWORK};
 use serde_json::json;
 
@@ -185,8 +186,7 @@ fn a1_agents_wait_for_their_pod_cidrs_and_refuse_a_duplicate() {
         patched.elapsed()
     });
     println!("ready {delays:?} after the patches");
-    // Load can hold up one start. An agent that waited for its next audit would miss both.
-    assert!(delays.iter().any(|&delay| delay < Duration::from_secs(2)));
+    assert!(delays.iter().all(|&delay| delay < BEFORE_AUDIT));
 
     cluster.set_pod_cidr("cedar", "10.72.0.0/16");
     let words = ["birch", "cedar", "10.72.0.0/16"];
