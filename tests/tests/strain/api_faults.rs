@@ -135,9 +135,9 @@ fn s2_b_policies_fail_closed_whenever_a_running_api_fails_their_watch() {
         let fabric = Fabric::new();
         let (api, mut site) = Site::on_mock(&fabric);
         api.set_answer(kinds, answer);
+        site.wait_for_path(Kernel);
         site.wait_for_problem("PoliciesUnknown", "kernel path");
         site.wait_for_problem("ApiUnavailable", "networkpolicies");
-        site.wait_for_path(Kernel);
 
         // Neither an outage nor a restart brings the old list back.
         wait_until("the saved state to have no policies", PATIENCE, || {
