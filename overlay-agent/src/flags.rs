@@ -20,7 +20,7 @@ use crate::source::text_file;
 
 #[derive(Args)]
 pub struct ClusterFlags {
-    /// How to reach the API server [default: in-cluster, else KUBECONFIG]
+    /// The kubeconfig to use [default: the pod's service account, else KUBECONFIG]
     #[arg(
         long,
         env = "OVERLAY_KUBECONFIG",
@@ -29,7 +29,7 @@ pub struct ClusterFlags {
     )]
     kubeconfig: Option<PathBuf>,
 
-    /// The API server's direct address, for clusters where its Service does not work yet
+    /// The API server's own URL, for when the `kubernetes` Service is not reachable yet
     #[arg(
         long,
         env = "OVERLAY_API_SERVER",
@@ -38,7 +38,7 @@ pub struct ClusterFlags {
     )]
     api_server: Option<String>,
 
-    /// A saved `kubectl get nodes -o yaml` or `-o json`, in place of an API server
+    /// Read Nodes from a saved `kubectl get nodes -o yaml` or `-o json`, not from the API server
     #[arg(
         long,
         env = "OVERLAY_NODES_FILE",
@@ -66,8 +66,8 @@ impl ClusterFlags {
 
 #[derive(Args)]
 pub struct AddressingFlags {
-    /// A range that pods' addresses come from; repeatable [default: discovered from the cluster,
-    /// else the nodes' subnets]
+    /// The cluster's pod CIDR; repeatable [default: read from the cluster's configuration, else
+    /// the nodes' own subnets]
     #[arg(
         long,
         env = "OVERLAY_POD_NETWORK",
@@ -76,7 +76,7 @@ pub struct AddressingFlags {
     )]
     pod_network: Vec<Subnet>,
 
-    /// A range of Service addresses, beside those discovered from the cluster; repeatable
+    /// A Service CIDR, in addition to those read from the cluster; repeatable
     #[arg(
         long,
         env = "OVERLAY_SERVICE_NETWORK",
@@ -85,11 +85,12 @@ pub struct AddressingFlags {
     )]
     service_network: Vec<Subnet>,
 
-    /// Where each node's subnets come from
+    /// Where each node's pod subnets come from
     #[arg(long, env = "OVERLAY_SUBNET_SOURCE", value_enum, default_value_t = SourceFlag::Auto)]
     subnet_source: SourceFlag,
 
-    /// The prefix length of allocated IPv4 blocks [default: fitted to the pool, 24 to 29]
+    /// The prefix length of each node's IPv4 subnets with --subnet-source allocate [default: 24,
+    /// or up to 29 if the pod network is too small for 1.5 times the current nodes, and at least 8]
     #[arg(long, env = "OVERLAY_BLOCK_SIZE", value_name = "LENGTH", value_parser = value_parser!(u8).range(16..=30))]
     block_size: Option<u8>,
 }
@@ -100,7 +101,7 @@ enum SourceFlag {
     Auto,
     /// Each Node's spec.podCIDRs
     Node,
-    /// The agents share out the pod network themselves
+    /// The agents allocate subnets from the pod network; Nodes need no podCIDR
     Allocate,
     /// Calico's IPAM blocks
     Calico,
@@ -133,11 +134,11 @@ pub struct PathFlags {
     #[arg(long, global = true, env = "OVERLAY_CNI_BIN_DIR", default_value = DEFAULT_CNI_BIN_DIR)]
     cni_bin_dir: PathBuf,
 
-    /// Where programs, maps and links are pinned; on a BPF file system
+    /// Where eBPF programs, maps and links are pinned; must be on a BPF file system
     #[arg(long, global = true, env = "OVERLAY_PIN_DIR", default_value = DEFAULT_PIN_DIR)]
     pin_dir: PathBuf,
 
-    /// Where leases and status are kept
+    /// Where pods' address leases and the agent's status are kept
     #[arg(long, global = true, env = "OVERLAY_STATE_DIR", default_value = DEFAULT_STATE_DIR)]
     state_dir: PathBuf,
 

@@ -25,6 +25,7 @@ struct Flags {
     #[command(subcommand)]
     command: Command,
 
+    /// The output format
     #[arg(short, long, global = true, value_enum, default_value_t = Output::Table)]
     output: Output,
 
@@ -34,57 +35,58 @@ struct Flags {
 
 #[derive(Subcommand)]
 enum Command {
-    /// This node's subnets, datapath, problems and packet counters
+    /// Show this node's subnets, datapath, problems and packet counters
     Status(Watch),
-    /// The other nodes, with their subnets and tunnel ends
+    /// List the other nodes, with their subnets, addresses and reachability
     Peers(Watch),
-    /// This node's pods, and which path each takes
+    /// List this node's pods, and whether each uses the eBPF fast path or the kernel path
     Pods(Watch),
-    /// Dropped packets, by reason
+    /// Count dropped packets, by reason
     Drops(Watch),
-    /// Finds what is wrong with this node's network; exits 1 if there is an error
+    /// Check this node's network, and print a fix for each problem; exits 1 on an error
     Doctor,
-    /// Explains the way a packet would take
+    /// Explain how this node would forward a packet from SOURCE to DESTINATION
     Route {
-        /// An address, or a pod on this node as NAME or NAMESPACE/NAME
+        /// An IP address, or a pod on this node as NAME or NAMESPACE/NAME
         source: String,
+        /// An IP address, or a pod on this node
         destination: String,
     },
-    /// Streams drops and hand-offs to the kernel path, until Ctrl-C
+    /// Print each packet that eBPF drops or passes to the kernel path, until Ctrl-C
     Trace {
         #[command(flatten)]
         selection: SelectionFlags,
-        /// Only this counter, as `overlayctl status` names it; repeatable
+        /// Only this reason, a name from the COUNTER column of `overlayctl status`; repeatable
         #[arg(long, value_delimiter = ',')]
         reason: Vec<String>,
-        /// Only drops
+        /// Only dropped packets
         #[arg(long)]
         drops: bool,
     },
-    /// Writes the fast path's packets, as pods see them, in pcap format, until Ctrl-C
+    /// Capture fast-path packets, which tcpdump on the host misses, as pcap until Ctrl-C
     Capture {
         #[command(flatten)]
         selection: SelectionFlags,
         /// The file to write [default: standard output, for `| tcpdump -nr -`]
         #[arg(short, long, value_name = "FILE")]
         write: Option<PathBuf>,
-        /// How much of each packet to keep
+        /// How many bytes of each packet to keep
         #[arg(long, default_value_t = 65_000, value_parser = value_parser!(u32).range(64..=65_000))]
         snap_length: u32,
     },
-    /// Which node owns which subnet, and pods that are outside their node's; needs no root
+    /// List each node's pod subnets, and any pod with an address outside them; needs no root
     Subnets(Survey),
-    /// What each node would get, before installing; changes nothing and needs no root
+    /// Preview each node's pod subnet before installing; changes nothing and needs no root
     Plan(Survey),
-    /// Removes overlay from this host; stop the agent first
+    /// Remove overlay from this host; stop the agent first
     Uninstall {
-        /// Keep running afterwards, as a DaemonSet's container must
+        /// Keep running afterwards, so that a DaemonSet does not restart the container
         #[arg(long)]
         stay: bool,
     },
-    /// Prints completions for a shell
+    /// Print completions for a shell
     Completions { shell: clap_complete::Shell },
-    /// Mounts the BPF file system, if the host has not
+    /// Mount the BPF file system, if the host has not
     #[command(hide = true)]
     MountBpffs,
 }

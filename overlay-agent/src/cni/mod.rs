@@ -73,7 +73,7 @@ impl Cni for Overlay {
     }
 }
 
-/// A verb fails with a CNI error where one fits. Anything else is the host's failure: code 5.
+/// A verb fails with a CNI error where one fits. Any other failure is an I/O error, code 5.
 fn serve<T>(args: Args, verb: impl AsyncFnOnce(&Request) -> anyhow::Result<T>) -> Result<T, Error> {
     let result = block_on(async { verb(&Request::new(args)?).await });
     result.flatten().map_err(|error| {

@@ -47,8 +47,7 @@ impl Request {
         let loaded = PodSetup::load(&self.state.pod_setup()).map_err(|e| format!("{e:#}"))?;
         let boot_id = boot_id().map_err(|error| format!("{error:#}"))?;
         loaded.filter(|setup| setup.boot_id == boot_id).ok_or_else(|| {
-            "overlay-agent has not set this node up since it booted; `overlayctl status` or the \
-             agent's log says why"
+            "overlay-agent has not configured this node since it booted; check that its pod is running here, and see its log or `overlayctl status`"
                 .to_owned()
         })
     }

@@ -11,6 +11,7 @@ use std::net::IpAddr;
 use super::assignment::reserved_ranges;
 use super::capacity::{is_nearly_full, room, sizes_that_fit};
 use crate::model::cluster::{Claim, Cluster};
+use crate::model::code::Code;
 use crate::model::family::Family;
 use crate::model::node::Node;
 use crate::model::plan::Networks;
@@ -22,8 +23,8 @@ fn block_sizes(family: Family) -> &'static [u8] {
     family.pick(&[24, 25, 26, 27, 28, 29], &[64, 80, 96, 112, 120, 122, 124])
 }
 
-/// How many nodes look after the claims of deleted Nodes, beside Kubernetes' garbage collector.
-const JANITORS: usize = 3;
+/// How many nodes release the claims of deleted Nodes, in addition to the garbage collector.
+const CLEANUP_NODES: usize = 3;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -67,7 +68,7 @@ impl Taken {
     }
 
     /// The last taken range that overlaps `block`.
-    fn obstacle(&self, block: Subnet) -> Option<Subnet> {
+    fn last_overlap(&self, block: Subnet) -> Option<Subnet> {
         let after = self
             .0
             .partition_point(|taken| taken.first() <= block.last());
@@ -78,7 +79,7 @@ impl Taken {
     }
 
     pub fn is_free(&self, block: Subnet) -> bool {
-        self.obstacle(block).is_none()
+        self.last_overlap(block).is_none()
     }
 
     /// It steps over a taken range at once, since an IPv6 one may hold more blocks than can be counted.
@@ -89,7 +90,10 @@ impl Taken {
     ) -> impl Iterator<Item = Subnet> + 'a {
         let blocks = pool.iter().flat_map(move |range| {
             let next = move |&block: &Subnet| {
-                range.next_block(prefix, Some(self.obstacle(block).unwrap_or(block).last()))
+                range.next_block(
+                    prefix,
+                    Some(self.last_overlap(block).unwrap_or(block).last()),
+                )
             };
             std::iter::successors(range.next_block(prefix, None), next)
         });
@@ -97,8 +101,8 @@ impl Taken {
     }
 }
 
-/// The largest block that leaves room for half as many nodes again, and for at least eight. The
-/// pool is of one family.
+/// The largest block size at which the pool holds 1.5 times `nodes`, and at least 8 blocks. The pool
+/// is of one family.
 pub fn fitting_prefix(pool: &[Subnet], nodes: usize) -> u8 {
     let wanted = (nodes + nodes.div_ceil(2)).max(8) as u128;
     let sizes = block_sizes(pool.first().map_or(Family::V4, |range| range.family()));
@@ -125,12 +129,12 @@ impl Situation<'_> {
             families.insert(Family::V4);
         }
         let steps = families.into_iter().map(|family| self.next_step_in(family));
-        let urgency = |step: &Step| match step {
+        let priority = |step: &Step| match step {
             Step::Wait(None) => 2,
             Step::Wait(Some(_)) => 1,
             _ => 0,
         };
-        steps.min_by_key(urgency).unwrap_or(Step::Wait(None))
+        steps.min_by_key(priority).unwrap_or(Step::Wait(None))
     }
 
     fn claims(&self, family: Family) -> impl Iterator<Item = &Claim> + Clone {
@@ -163,12 +167,12 @@ impl Situation<'_> {
                 .node(&claim.node)
                 .filter(|n| claim.belongs_to(n))
         };
-        let mut janitors = self
+        let mut cleanup_nodes = self
             .linux_nodes()
             .filter(|node| node.runs_overlay)
-            .take(JANITORS);
+            .take(CLEANUP_NODES);
         if let Some(orphan) = claims.clone().find(|claim| owner(claim).is_none())
-            && (needs_block || janitors.any(|node| node.name == self.node.name))
+            && (needs_block || cleanup_nodes.any(|node| node.name == self.node.name))
         {
             return Step::Release(orphan.clone());
         }
@@ -176,14 +180,14 @@ impl Situation<'_> {
         if pool.is_empty() {
             return Step::Wait(needs_block.then(|| no_pool(held.is_empty())));
         }
-        self.look_at_pool(&pool, needs_block, held.is_empty())
+        self.step_for_pool(&pool, needs_block, held.is_empty())
     }
 
     fn linux_nodes(&self) -> impl Iterator<Item = &Node> {
         self.cluster.nodes.values().filter(|node| !node.is_windows)
     }
 
-    fn look_at_pool(&self, pool: &[Subnet], needs_block: bool, is_first: bool) -> Step {
+    fn step_for_pool(&self, pool: &[Subnet], needs_block: bool, is_first: bool) -> Step {
         let family = pool[0].family();
         let claims = self.claims(family);
         let ranges = claims.clone().map(|claim| claim.subnet);
@@ -210,9 +214,9 @@ impl Situation<'_> {
             return Step::Wait(warns.then(|| {
                 let message = format!(
                     "the pod network is nearly full: {}",
-                    self.arithmetic(pool, preferred)
+                    self.usage_text(pool, preferred)
                 );
-                Problem::warning("PodNetworkNearlyFull", message, ADD_A_POOL)
+                Code::PodNetworkNearlyFull.warning(message, ADD_A_POOL)
             }));
         }
         // Waiting nodes each try another block, and a second block never takes a node's only one.
@@ -236,18 +240,18 @@ impl Situation<'_> {
                 .or_else(|| free(prefix).nth(place))
                 .filter(|_| enough)
         });
-        let last_resort = || free(sizes.last()?).next().filter(|_| is_first);
-        match choice.or_else(last_resort) {
+        let fallback = || free(sizes.last()?).next().filter(|_| is_first);
+        match choice.or_else(fallback) {
             Some(block) => Step::Create(block),
             None => {
                 let message = format!(
                     "the pod network is full: {}; {}",
-                    self.arithmetic(pool, preferred),
+                    self.usage_text(pool, preferred),
                     sizes_that_fit(pool, nodes as u128)
                 );
                 Step::Wait(Some(shortage(
                     is_first,
-                    "PodNetworkFull",
+                    Code::PodNetworkFull,
                     message,
                     ADD_A_POOL,
                 )))
@@ -255,9 +259,9 @@ impl Situation<'_> {
         }
     }
 
-    fn arithmetic(&self, pool: &[Subnet], prefix: u8) -> String {
+    fn usage_text(&self, pool: &[Subnet], prefix: u8) -> String {
         format!(
-            "{} in /{prefix} blocks has room for {}, {} registered, {} claimed",
+            "{} in /{prefix} blocks has room for {}; the cluster has {}, with {} claimed",
             listed(pool),
             counted(room(pool, prefix), "node"),
             self.linux_nodes().count(),
@@ -270,14 +274,15 @@ const ADD_A_POOL: &str = "add a free range with another --pod-network, or with `
                           overlay-system create configmap overlay --from-literal=pod-network=<CIDR>`";
 
 fn no_pool(is_first: bool) -> Problem {
-    let message = "there is no range to allocate from: the cluster declares no pod network";
-    shortage(is_first, "NoPodNetwork", message.into(), ADD_A_POOL)
+    let message =
+        "cannot allocate a pod subnet: no pod network was found in the cluster's configuration";
+    shortage(is_first, Code::NoPodNetwork, message.into(), ADD_A_POOL)
 }
 
 /// A node that has a block goes on serving its pods.
-fn shortage(is_first: bool, code: &str, message: String, fix: &str) -> Problem {
+fn shortage(is_first: bool, code: Code, message: String, fix: &str) -> Problem {
     match is_first {
-        true => Problem::error(code, message, fix),
-        false => Problem::warning(code, message, fix),
+        true => code.error(message, fix),
+        false => code.warning(message, fix),
     }
 }

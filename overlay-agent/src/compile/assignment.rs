@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::LazyLock;
 
 use crate::model::cluster::{Cluster, Failure, Listing};
+use crate::model::code::Code;
 use crate::model::config::SubnetSource;
 use crate::model::family::Family;
 use crate::model::node::Node;
@@ -12,8 +13,8 @@ use crate::model::plan::Networks;
 use crate::model::problem::Problem;
 use crate::model::subnet::Subnet;
 
-pub const NO_POD_CIDR: &str = "NoPodCIDR";
-pub const NO_CLAIM: &str = "NoSubnetClaim";
+pub const NO_POD_CIDR: &str = Code::NoPodCIDR.name();
+pub const NO_CLAIM: &str = Code::NoSubnetClaim.name();
 
 pub struct Assignment<'a> {
     pub source: SubnetSource,
@@ -70,7 +71,7 @@ impl<'a> Assignment<'a> {
             .retain(|subnet| self.source != SubnetSource::Calico || subnet.family() == Family::V4);
         if let Some((subnet, range)) = subnets.iter().find_map(|&s| Some((s, reserved_range(s)?))) {
             let message = format!("node {name}'s subnet {subnet} overlaps the {range} range");
-            return Err(Problem::error("BadPodCIDR", message, replace_subnet(name)));
+            return Err(Code::BadPodCIDR.error(message, replace_subnet(name)));
         }
         if subnets.is_empty() && self.source == SubnetSource::Allocate {
             return Err(no_claim(name, "a"));
@@ -80,7 +81,7 @@ impl<'a> Assignment<'a> {
         Ok(subnets)
     }
 
-    /// A pod keeps for life the families that it started with, so a new node waits for all of its
+    /// A running pod cannot gain an address family, so a new node waits for all of its
     /// first claims.
     pub fn await_every_family(&self, node: &Node, networks: &Networks) -> Result<(), Problem> {
         if self.source != SubnetSource::Allocate || node.runs_overlay {
@@ -96,9 +97,8 @@ impl<'a> Assignment<'a> {
 }
 
 fn no_claim(name: &str, which: &str) -> Problem {
-    Problem::error(
-        NO_CLAIM,
-        format!("node {name} has not claimed {which} subnet yet"),
+    Code::NoSubnetClaim.error(
+        format!("node {name} has not claimed {which} pod subnet yet"),
         format!("if this lasts, read the log and events of the agent on {name}"),
     )
 }
@@ -110,13 +110,16 @@ fn require<T>(
     fix: &str,
 ) -> Result<(), Problem> {
     let (why, fix) = match (&listing.items, &listing.failure) {
-        _ if cluster.is_offline => ("a nodes file has none", "pass --kubeconfig in its place"),
+        _ if cluster.is_offline => (
+            "a nodes file does not contain them",
+            "pass --kubeconfig instead of --nodes-file",
+        ),
         (None, Some(Failure::Forbidden(why))) => (why.as_str(), fix),
-        (None, _) => ("the API has no such kind", fix),
+        (None, _) => ("their CRD is not installed", fix),
         _ => return Ok(()),
     };
-    let message = format!("this --subnet-source needs {kind}, but {why}");
-    Err(Problem::error("SubnetSourceUnavailable", message, fix))
+    let message = format!("the chosen --subnet-source needs to read {kind}, but {why}");
+    Err(Code::SubnetSourceUnavailable.error(message, fix))
 }
 
 /// Calico routes by blocks. An affinity counts only while its block does not exist yet.
@@ -137,18 +140,20 @@ pub fn pod_cidrs(node: &Node) -> Result<Vec<Subnet>, Problem> {
     let name = &node.name;
     if node.pod_cidrs.is_empty() {
         let message = format!("node {name} has no spec.podCIDR");
-        let fix = format!("the agent on {name} says why in its log; so does `overlayctl plan`");
-        return Err(Problem::error(NO_POD_CIDR, message, fix));
+        let fix = format!(
+            "run `overlayctl plan`, or read the agent's log on {name}, for the cause and the fix"
+        );
+        return Err(Code::NoPodCIDR.error(message, fix));
     }
     let bad = |why: String| {
-        let message = format!("node {name}'s podCIDR is unusable: {why}");
-        Problem::error("BadPodCIDR", message, replace_subnet(name))
+        let message = format!("node {name}'s podCIDR is invalid: {why}");
+        Code::BadPodCIDR.error(message, replace_subnet(name))
     };
     let mut subnets = Vec::with_capacity(node.pod_cidrs.len());
     for text in &node.pod_cidrs {
         let subnet: Subnet = text.parse().map_err(bad)?;
         if subnet.pod_capacity() == 0 {
-            return Err(bad(format!("{subnet} has no room for a pod")));
+            return Err(bad(format!("{subnet} is too small for even one pod")));
         }
         subnets.push(subnet);
     }
@@ -157,8 +162,7 @@ pub fn pod_cidrs(node: &Node) -> Result<Vec<Subnet>, Problem> {
 
 pub fn replace_subnet(name: &str) -> String {
     format!(
-        "a node's range cannot be edited: drain and delete Node {name}, and let it register again \
-         with a free one"
+        "drain and delete Node {name}, and restart its kubelet so that it registers again with a free subnet; a Node's subnet cannot be edited"
     )
 }
 

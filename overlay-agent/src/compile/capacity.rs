@@ -1,7 +1,8 @@
-//! The arithmetic of podCIDRs: why a node got none, and when the next one will not.
+//! podCIDR usage: why a node got none, and when the next node will get none.
 
 use super::assignment::{NO_POD_CIDR, pod_cidrs};
 use crate::model::cluster::Cluster;
+use crate::model::code::Code;
 use crate::model::plan::Networks;
 use crate::model::problem::Problem;
 use crate::model::subnet::{Subnet, counted, listed};
@@ -35,12 +36,12 @@ impl Usage {
         })
     }
 
-    fn arithmetic(&self) -> String {
+    fn text(&self) -> String {
         let (pool, room) = (listed(&self.pool), counted(self.room, "node"));
         let Self {
             prefix, registered, ..
         } = self;
-        format!("{pool} in /{prefix} subnets has room for {room}, {registered} registered")
+        format!("{pool} in /{prefix} subnets has room for {room}; the cluster has {registered}")
     }
 }
 
@@ -63,8 +64,8 @@ pub fn sizes_that_fit(pool: &[Subnet], nodes: u128) -> String {
         })
         .collect();
     match sizes.is_empty() {
-        true => "no subnet size would fit".to_owned(),
-        false => format!("{} would fit", sizes.join(" or ")),
+        true => "the range is too small for that many nodes at any subnet size".to_owned(),
+        false => format!("a subnet size of {} would fit", sizes.join(" or ")),
     }
 }
 
@@ -76,21 +77,19 @@ pub fn explain(mut problem: Problem, networks: &Networks, cluster: &Cluster) -> 
     let registered = cluster.nodes.values().count();
     let cause = match Usage::of(networks, cluster) {
         None => format!(
-            "0 of {registered} nodes have one, so the controller manager does not assign them \
-             (--allocate-node-cidrs is off)"
+            "0 of {registered} nodes have one, so kube-controller-manager is not assigning podCIDRs (its --allocate-node-cidrs is off)"
         ),
         Some(usage) if usage.given < usage.room => format!(
-            "{} of {registered} nodes have one and the pod network is not full, so the controller \
-             manager is down or does not assign them (--allocate-node-cidrs)",
+            "{} of {registered} nodes have one and the pod network is not full, so kube-controller-manager is down or is not assigning podCIDRs (check its --allocate-node-cidrs)",
             usage.given
         ),
         Some(usage) => format!(
             "the pod network {}: {}; {}",
             match networks.pods.is_empty() {
-                true => "seems too small, going by the ranges given out",
+                true => "seems too small, judging by the other nodes' podCIDRs",
                 false => "is too small",
             },
-            usage.arithmetic(),
+            usage.text(),
             sizes_that_fit(&usage.pool, usage.registered),
         ),
     };
@@ -100,9 +99,7 @@ pub fn explain(mut problem: Problem, networks: &Networks, cluster: &Cluster) -> 
     };
     problem.message = format!("{}: {cause}", problem.message);
     problem.fix = format!(
-        "run every agent with --subnet-source allocate{range}. Do not patch podCIDRs by hand \
-         without `overlayctl plan`: they cannot be changed again. The agent starts by itself if a \
-         podCIDR arrives"
+        "run every agent with --subnet-source allocate{range}. Or set podCIDRs, and the agent continues by itself; run `overlayctl plan` first, because a podCIDR cannot be changed once it is set"
     );
     problem
 }
@@ -115,10 +112,8 @@ pub fn nearly_full(own_name: &str, networks: &Networks, cluster: &Cluster) -> Op
     }
     let usage = Usage::of(networks, cluster)?;
     is_nearly_full(usage.room.saturating_sub(usage.given), usage.room).then(|| {
-        Problem::warning(
-            "PodNetworkNearlyFull",
-            format!("the pod network is nearly full: {}", usage.arithmetic()),
-            "before adding nodes, switch to --subnet-source allocate, which can take more pools",
+        Code::PodNetworkNearlyFull.warning(format!("the pod network is nearly full: {}", usage.text()),
+            "before adding nodes, switch to --subnet-source allocate, which lets you add ranges to the pod network",
         )
     })
 }

@@ -220,10 +220,10 @@ impl<'a> LocalInputs<'a> {
         }
         Err(Code::MtuTooSmall.error(
             format!(
-                "an MTU of {underlay} on {} leaves {mtu} for pods",
+                "the MTU of {underlay} on {} is too small: after the VXLAN headers, pods would get only {mtu}",
                 tunnel.nic.name
             ),
-            format!("raise it to at least {}", smallest + overhead),
+            format!("raise that interface's MTU, and --mtu if it is set, to at least {}", smallest + overhead),
         ))
     }
 

@@ -1,4 +1,4 @@
-//! Reads one Node by itself: its subnets and its ends of the tunnel.
+//! Reads one Node by itself: its subnets and its tunnel endpoints.
 
 use std::net::IpAddr;
 
@@ -101,8 +101,8 @@ pub fn announced_mac(node: &Node, source: SubnetSource, underlay: Family) -> Opt
         .vtep_mac
 }
 
-/// An IPv6 end costs every pod 20 bytes of MTU, so a node has one only for IPv6 pods, or for want
-/// of another.
+/// An IPv6 endpoint costs every pod 20 bytes of MTU, so a node has one only if it has IPv6 pods or
+/// no IPv4 endpoint.
 fn needed_ends(mut ends: Vec<End>, subnets: &[Subnet]) -> Vec<End> {
     if !subnets.iter().any(|subnet| subnet.family() == Family::V6) {
         ends.truncate(1);
@@ -164,12 +164,10 @@ fn tunnelled_peer(
 }
 
 pub fn cannot_reach_claims(name: &str) -> Problem {
-    Problem::error(
-        "FlannelPeerCannotReachClaims",
-        format!(
-            "node {name} uses flannel, which routes by podCIDR alone and cannot reach allocated subnets"
+    Code::FlannelPeerCannotReachClaims.error(format!(
+            "node {name} uses flannel, which routes only to podCIDRs, so it cannot reach the subnets of --subnet-source allocate"
         ),
-        format!("run overlay on {name}; for Windows, use podCIDRs, as `overlayctl plan` shows"),
+        format!("run overlay on {name}. If it runs Windows, use --subnet-source node instead; `overlayctl plan` shows how to set podCIDRs"),
     )
 }
 
@@ -226,8 +224,7 @@ pub fn internal_ips(node: &Node) -> Result<Vec<IpAddr>, Problem> {
         [] => String::new(),
         others => format!(" (it has {:?})", &others[..others.len().min(3)]),
     };
-    Err(Problem::error(
-        "NoNodeAddress",
+    Err(Code::NoNodeAddress.error(
         format!("node {} has no usable InternalIP{has}", node.name),
         "start its kubelet with --node-ip set to the address that other nodes reach it at",
     ))
@@ -242,9 +239,8 @@ fn unicast(text: &str) -> Option<IpAddr> {
 
 fn bad_annotation(node: &Node, key: &str, why: &str) -> Problem {
     let name = &node.name;
-    Problem::error(
-        "BadAnnotation",
-        format!("node {name}'s annotation {key} is unusable: {why}"),
+    Code::BadAnnotation.error(
+        format!("node {name}'s annotation {key} is invalid: {why}"),
         format!(
             "correct it, or remove it with `{}`",
             remove_annotation(name, key)
@@ -274,7 +270,7 @@ pub(super) fn oversized_fields(node: &Node) -> impl Iterator<Item = Problem> {
     let other = others.find(|value| is_clipped(value)).map(|value| {
         Code::BadNode.warning(
             format!(
-                "node {} has addresses or metadata that are too long, and ignored: {value}",
+                "part of node {}'s addresses or metadata is too long, and is ignored: {value}",
                 node.name
             ),
             "correct its status.addresses, metadata.uid or metadata.creationTimestamp",
@@ -356,10 +352,8 @@ fn announcement(node: &Node, family: Family, vni: Vni) -> Result<End, Problem> {
     let text = |key| node.annotation(key).unwrap_or_default();
     let backend = text(flannel::BACKEND_TYPE);
     if backend != flannel::VXLAN {
-        return Err(Problem::error(
-            "BadAnnotation",
-            format!(
-                "node {name}'s {} is {backend:?}, not \"vxlan\"",
+        return Err(Code::BadAnnotation.error(format!(
+                "node {name} uses the flannel backend {backend:?}, but overlay needs \"vxlan\" (annotation {})",
                 flannel::BACKEND_TYPE
             ),
             format!("run overlay, or flannel with the vxlan backend, on {name}"),
@@ -376,7 +370,7 @@ fn announcement(node: &Node, family: Family, vni: Vni) -> Result<End, Problem> {
     if let Some(theirs) = data.vni.filter(|&theirs| theirs != u64::from(vni.get())) {
         return Err(mismatch(
             node,
-            "VniMismatch",
+            Code::VniMismatch,
             "VNI",
             theirs,
             vni.get().into(),
@@ -389,10 +383,8 @@ fn announcement(node: &Node, family: Family, vni: Vni) -> Result<End, Problem> {
 }
 
 fn not_ready(name: &str) -> Problem {
-    Problem::error(
-        "PeerNotReady",
-        format!("node {name} has published no VtepMAC yet, so its network is not ready"),
-        format!("wait; if it lasts, read flannel's log on {name}"),
+    Code::PeerNotReady.error(format!("the pod network on node {name} is not ready: its backend-data annotation has no VtepMAC yet"),
+        format!("wait for flannel to start on {name}; if this lasts, read its log there"),
     )
 }
 
@@ -407,7 +399,7 @@ fn check_port(node: &Node, wire: Wire) -> Result<(), Problem> {
     match theirs.filter(|&theirs| theirs != wire.port) {
         Some(theirs) => Err(mismatch(
             node,
-            "PortMismatch",
+            Code::PortMismatch,
             "port",
             theirs.into(),
             wire.port.into(),
@@ -416,20 +408,19 @@ fn check_port(node: &Node, wire: Wire) -> Result<(), Problem> {
     }
 }
 
-fn mismatch(node: &Node, code: &str, setting: &str, theirs: u64, ours: u64) -> Problem {
+fn mismatch(node: &Node, code: Code, setting: &str, theirs: u64, ours: u64) -> Problem {
     let vni = node.annotation(flannel::keys(Family::V4).backend_data);
     let vni = vni
         .and_then(|json| BackendData::parse(json).ok()?.vni)
         .unwrap_or(4096);
-    Problem::error(
-        code,
+    code.error(
         format!(
-            "node {} uses {setting} {theirs}, and this node uses {ours}",
+            "node {} uses {setting} {theirs} for VXLAN, and this node uses {ours}, so their pods cannot reach each other",
             node.name
         ),
         match node.is_windows {
-            true => format!("Windows cannot change: give every agent --vni {vni} --port 4789"),
-            false => format!("give every node the same --{}", setting.to_lowercase()),
+            true => format!("Windows nodes cannot change these settings, so run every agent with --vni {vni} --port 4789"),
+            false => format!("run every agent with the same --{}", setting.to_lowercase()),
         },
     )
 }
@@ -462,10 +453,8 @@ fn check_calico_pools(node: &Node, subnets: &[Subnet], cluster: &Cluster) -> Res
         return Ok(());
     };
     let mode = if pool.uses_ipip { "IPIP" } else { "no tunnel" };
-    Err(Problem::error(
-        "CalicoPeerWithoutVXLAN",
-        format!(
-            "node {} is unreachable: it runs Calico, and pool {name} uses {mode}",
+    Err(Code::CalicoPeerWithoutVXLAN.error(format!(
+            "pods on node {} are unreachable: it runs Calico, and IPPool {name} uses {mode} instead of VXLAN",
             node.name
         ),
         format!(

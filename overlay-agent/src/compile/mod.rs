@@ -1,4 +1,4 @@
-//! Turns what is known into a plan. There is no I/O here and no way to fail: a bad Node becomes a
+//! Turns the cluster and the host into a plan. There is no I/O here and no way to fail: a bad Node becomes a
 //! [`Problem`], and the others still converge.
 
 pub mod allocation;
@@ -58,7 +58,7 @@ pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
     plan.problems.extend(inputs.as_ref().err().cloned());
 
     let mut owners = Owners::new(host, &networks, cluster);
-    for node in by_seniority(cluster) {
+    for node in in_conflict_order(cluster) {
         let is_local = node.name == config.node_name;
         let member = match (is_local, &inputs) {
             (false, _) => member::peer(node, &assignment, wire, cluster),
@@ -99,7 +99,7 @@ pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
         plan.problems
             .extend(capacity::nearly_full(&config.node_name, &networks, cluster));
     }
-    pairing::fit(&mut plan);
+    pairing::restrict_to_shared_families(&mut plan);
     plan.peers.sort_unstable_by(|a, b| a.name.cmp(&b.name));
     plan.problems.sort();
     plan
@@ -109,19 +109,19 @@ fn node_not_found(name: &str, cluster: &Cluster) -> Problem {
     const SHOWN: usize = 5;
     let names = cluster.nodes.iter().map(|(name, _)| name);
     let others = match names.clone().count() {
-        0 => "there are no Nodes".to_owned(),
+        0 => "the cluster has no Nodes".to_owned(),
         1..=SHOWN => format!("the Nodes are {}", listed(names)),
         _ => format!("the first Nodes are {}", listed(names.take(SHOWN))),
     };
     Code::NodeNotFound.error(
         format!("no Node is named {name:?}; {others}"),
-        "set --node-name to this node's name, or wait for its kubelet to register",
+        "set --node-name to this node's name in `kubectl get nodes`, or wait for its kubelet to register",
     )
 }
 
 /// The order in which nodes win conflicts, the same on every node. A node that has announced itself
 /// may have pods, so it keeps its subnet even against an older Node that is given the same one.
-fn by_seniority(cluster: &Cluster) -> Vec<&Node> {
+fn in_conflict_order(cluster: &Cluster) -> Vec<&Node> {
     let mut nodes: Vec<&Node> = cluster.nodes.values().collect();
     nodes.sort_by_cached_key(|n| (!n.has_announced(), &n.created));
     nodes

@@ -1,6 +1,7 @@
 //! The cluster's pod and Service ranges.
 
 use crate::model::cluster::Cluster;
+use crate::model::code::Code;
 use crate::model::config::Addressing;
 use crate::model::plan::{Networks, Peer};
 use crate::model::problem::Problem;
@@ -28,10 +29,8 @@ pub fn resolve(asked: &Addressing, cluster: &Cluster, problems: &mut Vec<Problem
                 origins.push(CONFIG_MAP);
             }
             Err(_) if text.is_empty() => {}
-            Err(why) => problems.push(Problem::warning(
-                "BadPodNetwork",
-                format!("a range in {CONFIG_MAP} is ignored: {why}"),
-                "correct its pod-network key",
+            Err(why) => problems.push(Code::BadPodNetwork.warning(format!("a range in {CONFIG_MAP} is ignored: {why}"),
+                "correct its pod-network key with `kubectl -n overlay-system edit configmap overlay`",
             )),
         }
     }
@@ -49,12 +48,12 @@ pub fn resolve(asked: &Addressing, cluster: &Cluster, problems: &mut Vec<Problem
         },
         services: Subnet::union(services),
     };
-    problems.extend(nesting(&networks));
+    problems.extend(service_range_overlap(&networks));
     networks
 }
 
 /// Clusters run like this for years, so it is only a warning until a node's subnet collides.
-fn nesting(networks: &Networks) -> Option<Problem> {
+fn service_range_overlap(networks: &Networks) -> Option<Problem> {
     let (pods, services) = networks.pods.iter().find_map(|pods| {
         let services = networks
             .services
@@ -62,10 +61,8 @@ fn nesting(networks: &Networks) -> Option<Problem> {
             .find(|range| range.overlaps(*pods))?;
         Some((pods, services))
     })?;
-    Some(Problem::warning(
-        "ServiceRangeInPodNetwork",
-        format!("the Service range {services} overlaps the pod network {pods}"),
-        format!("give no node a subnet inside {services}; overlay's allocator skips it"),
+    Some(Code::ServiceRangeInPodNetwork.warning(format!("the Service range {services} overlaps the pod network {pods}"),
+        format!("do not give any node a podCIDR inside {services}; --subnet-source allocate avoids that range by itself"),
     ))
 }
 
@@ -75,14 +72,11 @@ pub fn outside(member: &Peer, networks: &Networks) -> Option<Problem> {
     let is_declared = |subnet: Subnet| ranges.iter().any(|range| range.family() == subnet.family());
     let mut subnets = member.subnets.iter();
     let subnet = subnets.find(|&&subnet| is_declared(subnet) && !is_inside(subnet))?;
-    Some(Problem::warning(
-        "OutsidePodNetwork",
-        format!(
-            "node {}'s subnet {subnet} is outside the pod network {}; it is routed, but kube-proxy \
-             may masquerade its pods",
+    Some(Code::OutsidePodNetwork.warning(format!(
+            "node {}'s subnet {subnet} is outside the pod network {}; its pods are reachable, but kube-proxy may masquerade their traffic",
             member.name,
             listed(ranges)
         ),
-        "add a range that holds it to --pod-network and to kube-proxy's clusterCIDR",
+        "add a range that contains it to --pod-network and to kube-proxy's clusterCIDR",
     ))
 }

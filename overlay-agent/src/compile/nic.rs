@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use super::assignment::reserved_range;
 use super::member;
+use crate::model::code::Code;
 use crate::model::config::NicChoice;
 use crate::model::family::Family;
 use crate::model::host::{Device, Host};
@@ -113,14 +114,13 @@ pub fn choose(
     nic.ok_or_else(|| {
         tried.dedup();
         let present = candidates.iter().map(|(d, a)| format!("{} ({a})", d.name));
-        Problem::error(
-            "NoInterface",
+        Code::NoInterface.error(
             format!(
-                "no device with an {family} address {}; this host has [{}]",
+                "cannot choose an {family} interface for the tunnel: none {}. This host has [{}]",
                 tried.join(" or "),
                 listed(present)
             ),
-            "name one of those with --iface, or correct the kubelet's --node-ip",
+            "choose one of those with --iface, or correct the kubelet's --node-ip",
         )
     })
 }

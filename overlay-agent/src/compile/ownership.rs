@@ -1,4 +1,4 @@
-//! Judges each node against the host's own networks and the nodes admitted before it.
+//! Checks each node for conflicts with the host's own networks and the nodes admitted before it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::IpAddr;
@@ -7,6 +7,7 @@ use std::rc::Rc;
 use super::assignment::replace_subnet;
 use super::member::{internal_ips, remove_annotation};
 use crate::model::cluster::Cluster;
+use crate::model::code::Code;
 use crate::model::family::Family;
 use crate::model::flannel;
 use crate::model::host::Host;
@@ -17,7 +18,7 @@ use crate::model::subnet::Subnet;
 
 pub fn duplicate_address(message: String) -> Problem {
     let fix = "delete the Node that no longer exists, or give each its own address with the kubelet's --node-ip";
-    Problem::warning("DuplicateNodeAddress", message, fix)
+    Code::DuplicateNodeAddress.warning(message, fix)
 }
 
 pub struct Owners<'a> {
@@ -30,7 +31,7 @@ pub struct Owners<'a> {
     /// Those outside the pod network. No subnet may hold one, whichever node is older.
     internal_ips: BTreeMap<IpAddr, &'a str>,
     /// Without a declared pod network, the address may be what is wrong. Then only a node that has
-    /// no pods yet gives way, which a nodes file cannot tell.
+    /// no pods yet is refused, which a nodes file cannot tell.
     is_declared: bool,
     macs: HashMap<(Family, Mac), Rc<str>>,
 }
@@ -79,7 +80,7 @@ impl<'a> Owners<'a> {
             // A replaced machine often comes back under a new name while its old Node lingers.
             if let Some(other) = self.endpoints.insert(end.address, name.clone()) {
                 warn(duplicate_address(format!(
-                    "nodes {other} and {name} both have {}",
+                    "nodes {other} and {name} both have the address {}",
                     end.address
                 )));
             }
@@ -99,28 +100,29 @@ impl<'a> Owners<'a> {
         &self,
         node: &Peer,
         subnet: Subnet,
-        yields_to_addresses: bool,
+        checks_internal_ips: bool,
     ) -> Result<(), Problem> {
         let name = &node.name;
-        let refuse = |code, clash: String| {
-            let message = format!("node {name}'s subnet {subnet} {clash}");
-            Err(Problem::error(code, message, replace_subnet(name)))
+        let refuse = |code: Code, conflict: String| {
+            let message = format!("node {name}'s subnet {subnet} {conflict}");
+            Err(code.error(message, replace_subnet(name)))
         };
         let mut underlay = self.underlay.iter();
         if let Some((network, device)) = underlay.find(|(network, _)| network.overlaps(subnet)) {
-            let clash =
-                format!("overlaps {network} on {device}; routing it would cut this host off");
-            return refuse("SubnetOverlapsHost", clash);
+            let conflict = format!(
+                "overlaps this host's network {network} on {device}; a route to it would disconnect this host"
+            );
+            return refuse(Code::SubnetOverlapsHost, conflict);
         }
         if let Some(range) = self.services.iter().find(|range| range.overlaps(subnet)) {
             return refuse(
-                "SubnetOverlapsServices",
+                Code::SubnetOverlapsServices,
                 format!("overlaps the Service range {range}"),
             );
         }
         if let Some((theirs, owner)) = self.owner_of(subnet).filter(|_| subnet.host_bits() > 0) {
             return refuse(
-                "SubnetOverlap",
+                Code::SubnetOverlap,
                 format!("overlaps {theirs} of node {owner}"),
             );
         }
@@ -135,13 +137,13 @@ impl<'a> Owners<'a> {
             .chain(
                 self.internal_ips
                     .range(range.clone())
-                    .filter(|_| yields_to_addresses)
+                    .filter(|_| checks_internal_ips)
                     .map(|(address, owner)| (address, *owner)),
             );
         match inside.next() {
             Some((address, owner)) => {
-                let clash = format!("holds {address}, the address of node {owner}");
-                refuse("SubnetOverlapsHost", clash)
+                let conflict = format!("contains {address}, the address of node {owner}");
+                refuse(Code::SubnetOverlapsHost, conflict)
             }
             None => Ok(()),
         }
@@ -150,15 +152,12 @@ impl<'a> Owners<'a> {
     fn check_tunnel_end(&self, name: &str, end: &End) -> Result<(), Problem> {
         let (endpoint, vtep_mac) = (&end.address, &end.mac);
         if let Some((subnet, owner)) = self.owner_of(Subnet::single(*endpoint)) {
-            return Err(Problem::error(
-                "NodeAddressInPodNetwork",
-                format!("node {name}'s address {endpoint} is inside {subnet} of node {owner}"),
+            return Err(Code::NodeAddressInPodNetwork.error(format!("node {name}'s address {endpoint} is inside the pod subnet {subnet} of node {owner}"),
                 format!("give {name} an address outside the pod network"),
             ));
         }
         match self.macs.get(&(end.underlay(), *vtep_mac)) {
-            Some(owner) => Err(Problem::error(
-                "DuplicateVtepMAC",
+            Some(owner) => Err(Code::DuplicateVtepMAC.error(
                 format!("nodes {owner} and {name} both have the tunnel MAC {vtep_mac}"),
                 remove_annotation(name, flannel::keys(end.underlay()).backend_data),
             )),

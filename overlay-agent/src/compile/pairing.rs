@@ -1,13 +1,14 @@
-//! Cuts each peer down to the address families that it shares with this node, and names the gaps.
+//! Restricts each peer to the address families that it shares with this node, and reports the rest.
 
 use super::ownership::duplicate_address;
+use crate::model::code::Code;
 use crate::model::config::SubnetSource;
 use crate::model::family::Family;
 use crate::model::plan::{Local, Peer, Plan};
 use crate::model::problem::Problem;
 use crate::model::subnet::listed;
 
-pub fn fit(plan: &mut Plan) {
+pub fn restrict_to_shared_families(plan: &mut Plan) {
     let Some(local) = &plan.local else {
         return;
     };
@@ -28,16 +29,14 @@ fn pair(local: &Local, peer: &mut Peer) -> Result<Option<Problem>, Problem> {
         .retain(|end| local.tunnel_over(end.underlay()).is_some());
     if peer.ends.is_empty() {
         let ours = local.tunnel().underlay();
-        return Err(Problem::error(
-            "NoCommonUnderlay",
-            format!("node {name} tunnels over {theirs} only, and this node over {ours} only"),
-            "give both an InternalIP of one family, with the kubelet's --node-ip",
+        return Err(Code::NoCommonUnderlay.error(format!("pods on node {name} are unreachable: its node address is {theirs} only, and this node's is {ours} only"),
+            "give both nodes an InternalIP of the same IP family, with the kubelet's --node-ip",
         ));
     }
     let mut own = local.tunnels.iter().map(|tunnel| tunnel.nic.address);
     if let Some(address) = own.find(|&own| peer.ends.iter().any(|end| end.address == own)) {
         return Err(duplicate_address(format!(
-            "node {name} has {address}, which is this node's"
+            "node {name} has the same address as this node, {address}"
         )));
     }
     // flannel carries each family over that family alone.
@@ -67,22 +66,19 @@ fn pair(local: &Local, peer: &mut Peer) -> Result<Option<Problem>, Problem> {
             ),
         ),
         false => (
-            format!("node {name} has no {missing} subnet"),
+            format!("node {name} has no {missing} pod subnet"),
             format!(
-                "delete Node {name} and let it register again, so that it gets a range of each family"
+                "drain and delete Node {name}, and restart its kubelet so that it registers again with a podCIDR of each IP family"
             ),
         ),
     };
     match local.pod_families().find(|family| !lacks(family)) {
-        Some(other) => Ok(Some(Problem::warning(
-            "FamilyMissing",
-            format!("{cause}, so its pods are reached over {other} only"),
+        Some(other) => Ok(Some(Code::FamilyMissing.warning(
+            format!("{cause}, so its pods are reachable over {other} only"),
             fix,
         ))),
-        None => Err(Problem::error(
-            "FamilyMissing",
-            format!("{cause}, so its pods cannot be reached"),
-            fix,
-        )),
+        None => {
+            Err(Code::FamilyMissing.error(format!("{cause}, so its pods cannot be reached"), fix))
+        }
     }
 }

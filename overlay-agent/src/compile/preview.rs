@@ -182,7 +182,7 @@ fn capacity(
     networks: &Networks,
 ) -> Option<Capacity> {
     /// More than any cluster has, and few enough to count.
-    const PLENTY: usize = 1 << 20;
+    const MAX_BLOCKS_COUNTED: usize = 1 << 20;
     let subnets = nodes.iter().flat_map(|node| &node.subnets);
     let pool = Subnet::primary(&networks.pods);
     let family = pool.first()?.family();
@@ -193,7 +193,10 @@ fn capacity(
     let prefix = usual.unwrap_or_else(|| fitting_prefix(&pool, nodes.len()));
     let block = Subnet::around(pool[0].first(), prefix)?;
     let taken = Taken::new(cluster, networks, [].into_iter());
-    let nodes = taken.free_blocks(&pool, prefix).take(PLENTY).count() as u128;
+    let nodes = taken
+        .free_blocks(&pool, prefix)
+        .take(MAX_BLOCKS_COUNTED)
+        .count() as u128;
     let pods_per_node = source.pods_in(block);
     Some(Capacity {
         prefix,
@@ -206,7 +209,7 @@ fn capacity(
 /// Every range that lies inside another, with each range that holds it.
 fn overlaps(nodes: &[NodePreview], cluster: &Cluster, networks: &Networks) -> Vec<String> {
     /// So many nodes on one range would give millions of pairs.
-    const HOLDERS_NAMED: usize = 10;
+    const MAX_NAMED: usize = 10;
     let mut ranges: Vec<(Subnet, bool, String)> = Vec::new();
     for NodePreview { name, subnets, .. } in nodes {
         let owned = subnets.iter().filter(|subnet| subnet.host_bits() > 0);
@@ -235,7 +238,7 @@ fn overlaps(nodes: &[NodePreview], cluster: &Cluster, networks: &Networks) -> Ve
         let clashes = holders
             .iter()
             .filter(|(_, holds_pods, _)| *holds_pods || *is_for_pods);
-        let others = listed(clashes.take(HOLDERS_NAMED).map(|(.., label)| label));
+        let others = listed(clashes.take(MAX_NAMED).map(|(.., label)| label));
         if !others.is_empty() {
             found.push(format!("{label} overlaps {others}"));
         }

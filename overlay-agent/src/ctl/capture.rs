@@ -23,7 +23,7 @@ pub async fn run(
 ) -> Result<()> {
     let output = match path.filter(|&path| path != Path::new("-")) {
         Some(path) => {
-            // Pods' traffic is for root's eyes.
+            // Only root may read pods' traffic.
             let mut options = File::options();
             let file = options
                 .write(true)

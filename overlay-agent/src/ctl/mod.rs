@@ -28,8 +28,7 @@ fn saved_status(state: &StateDir) -> Result<Status> {
     let path = state.status();
     Status::load(&path)?.with_context(|| {
         format!(
-            "{} does not exist, so overlay-agent has not run here; start it, or pass its \
-             --state-dir",
+            "overlay-agent has not run here: {} does not exist. Run this in the agent's pod or on its node, or pass the agent's --state-dir",
             path.display()
         )
     })

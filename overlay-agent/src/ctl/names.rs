@@ -82,7 +82,7 @@ impl Names {
         match matching[..] {
             [pod] => Ok(pod.addresses.clone()),
             [] => bail!(
-                "{text:?} is neither an address nor a pod on this node; see `overlayctl pods`"
+                "{text:?} is neither an IP address nor a pod on this node; `overlayctl pods` lists the pods"
             ),
             _ => bail!("several pods are named {text:?}; give NAMESPACE/NAME or the address"),
         }

@@ -5,8 +5,8 @@ use anyhow::Result;
 use super::render::{View, or_dash, printable, problem_text, table};
 use super::survey::Survey;
 use crate::compile::preview::{Capacity, Preview};
+use crate::model::code::Code;
 use crate::model::config::Addressing;
-use crate::model::problem::Problem;
 use crate::model::subnet::{Subnet, counted, listed};
 
 pub async fn preview(mut survey: Survey, addressing: Addressing) -> Result<Preview> {
@@ -23,14 +23,11 @@ pub async fn preview(mut survey: Survey, addressing: Addressing) -> Result<Previ
         && !preview.pod_cidr_commands.is_empty()
     {
         preview.pod_cidr_commands.clear();
-        preview.problems.push(Problem::warning(
-            "OutsideClusterCIDR",
-            format!(
-                "no podCIDRs are suggested: one outside --cluster-cidr {} would stop the controller \
-                 manager at its next start",
+        preview.problems.push(Code::OutsideClusterCIDR.warning(format!(
+                "no podCIDRs are suggested: the pod network is not inside kube-controller-manager's --cluster-cidr {}, and a podCIDR outside that range makes kube-controller-manager crash at its next start",
                 listed(&controller_ranges)
             ),
-            "plan with a --pod-network inside that range",
+            "run `overlayctl plan` again with a --pod-network inside that range",
         ));
     }
     Ok(preview)
@@ -66,20 +63,20 @@ impl View for Preview {
                 "Pod network".into(),
                 match networks.pods.is_empty() {
                     true => "unknown; pass --pod-network to see how many nodes fit".into(),
-                    false => format!("{}, from {}", listed(&networks.pods), networks.origin),
+                    false => format!("{} (from {})", listed(&networks.pods), networks.origin),
                 },
             ],
             ["Services".into(), or_dash(listed(&networks.services))],
         ];
         facts.extend(self.capacity.as_ref().map(|Capacity { prefix, nodes, pods_per_node, pods }| {
-            let (nodes, registered) = (counted(*nodes, "node"), self.nodes.len());
-            let room = format!("{nodes} with a /{prefix} of {pods_per_node} pods each, {pods} pods in all; {registered} registered");
+            let [nodes, registered] = [*nodes, self.nodes.len() as u128].map(|n| counted(n, "node"));
+            let room = format!("{nodes}, each with a /{prefix} for {pods_per_node} pods ({pods} pods in all); the cluster has {registered}");
             ["Room for".into(), room]
         }));
         let rows = self.nodes.iter().map(|node| {
             let allocated = node
                 .if_allocated
-                .map(|subnet| format!("{subnet} with --subnet-source allocate"));
+                .map(|subnet| format!("would get {subnet} with --subnet-source allocate"));
             [
                 node.name.clone(),
                 or_dash(listed(&node.subnets)),
@@ -89,7 +86,7 @@ impl View for Preview {
         });
         let mut sections = vec![
             table(&[], facts),
-            table(&["NODE", "SUBNETS", "PODS", ""], rows),
+            table(&["NODE", "SUBNETS", "MAX PODS", ""], rows),
         ];
         sections.push(match self.overlaps.as_slice() {
             [] => "No overlaps.".into(),
@@ -102,9 +99,7 @@ impl View for Preview {
         sections.extend(self.problems.iter().map(problem_text));
         if !self.pod_cidr_commands.is_empty() {
             sections.push(format!(
-                "Windows and flannel nodes need podCIDRs. These are free and inside {}. A podCIDR \
-                 cannot be changed\nlater, and one outside the controller manager's --cluster-cidr \
-                 stops it at its next start: check that first.\n\n{}",
+                "Windows and flannel nodes need podCIDRs. The commands below set free ones inside {}.\nA podCIDR cannot be changed later. First check that this range is inside kube-controller-manager's\n--cluster-cidr, or it will crash at its next start.\n\n{}",
                 listed(&networks.pods),
                 self.pod_cidr_commands.join("\n")
             ));

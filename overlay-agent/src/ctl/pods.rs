@@ -37,11 +37,27 @@ pub struct Pod {
 pub enum Path {
     Fast,
     Kernel,
-    /// Cut off.
+    /// It has no connectivity.
     None,
 }
 
+const STARTED_BY_FLANNEL: &str = "flannel started it, on its bridge";
+const FLOWS_NOT_RECORDED: &str = "not all of its translated flows are recorded";
+
 impl Pod {
+    /// [`Self::reason`] for people. Its own text is in the JSON, where scripts may match on it.
+    pub(super) fn explanation(&self) -> Option<&'static str> {
+        self.reason.map(|reason| match reason {
+            STARTED_BY_FLANNEL => {
+                "flannel started it, on its bridge; restart the pod to use the fast path"
+            }
+            FLOWS_NOT_RECORDED => {
+                "some of its Service or NAT connections are missing from the eBPF flow table"
+            }
+            other => other,
+        })
+    }
+
     /// `namespace/name`, or nothing if the runtime gave none.
     pub fn label(&self) -> String {
         match self.name.is_empty() {
@@ -59,7 +75,7 @@ impl Pods {
     pub fn of(status: &Status, state: &StateDir) -> Result<Self> {
         let flows = Flows::open(&status.pin_dir).ok();
         let local = status.local.as_ref();
-        let pod = |address: PodAddress, lease: Lease, is_flannels: bool| {
+        let pod = |address: PodAddress, lease: Lease, is_from_flannel: bool| {
             let addresses: Vec<IpAddr> = lease.addresses(address).collect();
             let is_spilled = || {
                 flows.as_ref().is_some_and(|f| {
@@ -68,11 +84,11 @@ impl Pods {
                         .any(|&held| f.is_spilled(held).unwrap_or(false))
                 })
             };
-            let slow = (is_flannels.then_some("flannel started it, on its bridge"))
+            let slow = (is_from_flannel.then_some(STARTED_BY_FLANNEL))
                 .or((status.datapath == Some(Datapath::Kernel))
                     .then_some("this node's datapath is kernel"))
                 .or_else(|| local?.opt_outs.reason(&lease))
-                .or_else(|| is_spilled().then_some("not all of its translated flows are recorded"));
+                .or_else(|| is_spilled().then_some(FLOWS_NOT_RECORDED));
             let (path, reason) = match slow {
                 _ if local.is_some_and(|local| local.gateway_of(address.0).is_none()) => (
                     Path::None,
@@ -86,7 +102,7 @@ impl Pods {
                 addresses,
                 namespace: lease.pod_namespace,
                 name: lease.pod_name,
-                device: if is_flannels {
+                device: if is_from_flannel {
                     FLANNEL_BRIDGE.into()
                 } else {
                     address.host_device()
@@ -96,14 +112,14 @@ impl Pods {
             }
         };
         let leases = Store::new(state).leases()?;
-        let flannels = HostLocal::find()
+        let flannel_leases = HostLocal::find()
             .and_then(|flannel| flannel.leases().ok())
             .unwrap_or_default();
         let ours = leases
             .into_iter()
             .map(|(address, lease)| pod(address, lease.unwrap_or_default(), false));
         let mut pods: Vec<Pod> = ours.collect();
-        for (address, attachment) in flannels {
+        for (address, attachment) in flannel_leases {
             if !pods.iter().any(|pod| pod.addresses.contains(&address.0)) {
                 // host-local knows only the container.
                 let pod_name = attachment.container_id.chars().take(12).collect();
@@ -135,7 +151,7 @@ impl View for Pods {
                 Path::Kernel => "kernel",
                 Path::None => "none",
             };
-            let reason = pod.reason.unwrap_or_default().into();
+            let reason = pod.explanation().unwrap_or_default().into();
             [
                 or_dash(pod.label()),
                 listed(&pod.addresses),

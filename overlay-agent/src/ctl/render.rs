@@ -42,7 +42,7 @@ pub fn show<V: View>(read: impl Fn() -> Result<V>, format: Format, watch: bool) 
         let text = match (read(), format) {
             (Ok(view), Format::Table) => view.text(),
             (Ok(view), Format::Json) => serde_json::to_string(&view)?,
-            // An upgrade takes the pins away for a moment.
+            // The pins are briefly missing during an upgrade.
             (Err(_), _) if !shown.is_empty() => shown.clone(),
             (Err(error), _) => return Err(error),
         };
@@ -84,7 +84,7 @@ fn write(prefix: &str, text: &str, format: Format) -> Result<bool> {
     }
 }
 
-/// Colours the cells that give a verdict. It comes after the layout, which escapes would upset.
+/// Colours the cells that show a state. It comes after the layout, which escapes would upset.
 fn coloured(text: &str) -> String {
     const RED: u8 = 31;
     const GREEN: u8 = 32;

@@ -1,4 +1,4 @@
-//! `overlayctl route`: the way that a packet would take through this node, and why.
+//! `overlayctl route`: the path that a packet would take through this node, and why.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::names::Names;
 use super::pods::{Path, Pod};
 use super::render::{View, printable};
+use crate::model::code::Code;
 use crate::model::config::{Datapath, Masquerade};
 use crate::model::family::Family;
 use crate::model::health::Health;
@@ -30,7 +31,7 @@ enum End<'a> {
     Node,
     Remote(&'a Peer, Subnet),
     Service(Subnet),
-    /// In the pod network, but nobody's.
+    /// In the pod network, but not in use.
     Unused(String),
     Outside,
 }
@@ -46,7 +47,7 @@ impl Route {
     pub fn explain(state: &StateDir, source: &str, destination: &str) -> Result<Self> {
         let names = Names::read(state)?;
         let (source, destination) = (names.resolve(source)?, names.resolve(destination)?);
-        let partner = |&from: &IpAddr| {
+        let same_family_pair = |&from: &IpAddr| {
             Some((
                 from,
                 *destination
@@ -54,15 +55,15 @@ impl Route {
                     .find(|to| to.is_ipv4() == from.is_ipv4())?,
             ))
         };
-        let Some((source, destination)) = source.iter().find_map(partner) else {
+        let Some((source, destination)) = source.iter().find_map(same_family_pair) else {
             bail!(
-                "{} and {} are of different families; give two of one",
+                "{} and {} are of different IP families; give two IPv4 or two IPv6 addresses",
                 listed(source),
                 listed(destination)
             );
         };
         let Some(local) = &names.status.local else {
-            bail!("this node has no pod network yet; `overlayctl doctor` says why");
+            bail!("this node has no pod network yet; run `overlayctl doctor` for the cause");
         };
         let mut explainer = Explainer {
             names: &names,
@@ -81,7 +82,7 @@ impl Route {
             (End::Pod(_) | End::Node, _) | (_, End::Pod(_) | End::Node)
         ) {
             bail!(
-                "neither {source} nor {destination} is on this node; run this on the node of either"
+                "neither {source} nor {destination} is on this node; run this on the source's or the destination's node"
             );
         }
         explainer.leave(&ends.0, &ends.1);
@@ -111,7 +112,7 @@ impl<'a> Explainer<'a> {
             ))
         } else if let Some(range) = holding(&local.networks.pods) {
             End::Unused(format!(
-                "is in the pod network {range}, but in no routed node's subnet; see `overlayctl peers`"
+                "is in the pod network {range}, but not in the subnet of any reachable node; see `overlayctl peers`"
             ))
         } else {
             End::Outside
@@ -143,7 +144,7 @@ impl<'a> Explainer<'a> {
         };
         let device = &pod.device;
         let why = pod
-            .reason
+            .explanation()
             .map(|reason| format!(", not on the fast path: {reason}"));
         self.step(
             pod.path,
@@ -162,7 +163,9 @@ impl<'a> Explainer<'a> {
             self.local.port,
         );
         match probed {
-            Some(problem) if problem.code == "NarrowPath" => self.step(Path::Fast, problem.message),
+            Some(problem) if problem.code == Code::NarrowPath.name() => {
+                self.step(Path::Fast, problem.message)
+            }
             Some(problem) => self.step(Path::None, problem.to_string()),
             None => {}
         }
@@ -171,10 +174,10 @@ impl<'a> Explainer<'a> {
     fn leave(&mut self, from: &End, to: &End) {
         let source = self.route.source;
         match from {
-            End::Pod(pod) => self.pod(pod, "sends into"),
+            End::Pod(pod) => self.pod(pod, "sends it through"),
             End::Node => self.step(
                 Path::Kernel,
-                "the node's own packets start in the host stack".into(),
+                "the node sends it through the kernel's network stack".into(),
             ),
             End::Remote(peer, subnet) => {
                 let (name, end) = (&peer.name, peer.end_for(subnet.family()));
@@ -193,7 +196,7 @@ impl<'a> Explainer<'a> {
             }
             End::Unused(why) => self.step(Path::None, format!("{source} {why}")),
             End::Service(_) | End::Outside if matches!(to, End::Pod(_)) => {
-                let how = "it reaches a pod through the host stack, as by a NodePort or hostPort";
+                let how = "it reaches the pod through the kernel's network stack, for example by a NodePort or hostPort";
                 self.step(
                     Path::Kernel,
                     format!("{source} is outside the pod network; {how}"),
@@ -201,7 +204,7 @@ impl<'a> Explainer<'a> {
             }
             End::Service(_) | End::Outside => self.step(
                 Path::Kernel,
-                "overlay does not touch the host's own traffic".into(),
+                "overlay does not handle the host's own traffic".into(),
             ),
         }
     }
@@ -214,14 +217,16 @@ impl<'a> Explainer<'a> {
             End::Pod(pod) => self.pod(
                 pod,
                 if is_fast && pod.path == Path::Fast {
-                    "gets it by one redirect into"
+                    "receives it by an eBPF redirect to"
                 } else {
-                    "gets it by the host's route through"
+                    "receives it by the host's route through"
                 },
             ),
             End::Node => self.step(
                 Path::Kernel,
-                format!("{destination} is this node's, so the host stack takes it"),
+                format!(
+                    "{destination} is this node's own address, so the kernel delivers it locally"
+                ),
             ),
             End::Remote(peer, subnet) => {
                 let (name, end) = (&peer.name, peer.end_for(subnet.family()));
@@ -260,7 +265,7 @@ impl<'a> Explainer<'a> {
                 self.peer(peer);
             }
             End::Service(range) => {
-                let then = "kube-proxy picks a backend in the host stack, and the flow is recorded so that replies come back through it";
+                let then = "kube-proxy's rules pick a backend, and replies also take the kernel path so that the NAT is undone";
                 self.step(
                     Path::Kernel,
                     format!("{destination} is in the Service range {range}: {then}"),
@@ -289,7 +294,7 @@ impl View for Route {
     fn text(&self) -> String {
         let verdict = match self.path {
             Path::Fast => {
-                "fast path; fragments, ICMP errors and flows through a Service take the kernel's"
+                "fast path (but fragments, ICMP errors and Service traffic take the kernel path)"
             }
             Path::Kernel => "kernel path",
             Path::None => "it would not arrive",

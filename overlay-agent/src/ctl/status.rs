@@ -1,4 +1,4 @@
-//! `overlayctl status`: this node, its problems, and which way its packets took.
+//! `overlayctl status`: this node, its problems, and its packet counters.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
@@ -11,6 +11,7 @@ use super::render::{View, problem_text, table};
 use crate::ipam::store::Store;
 use crate::kernel::hooks::{Hook, Role};
 use crate::kernel::maps::Tables;
+use crate::model::code::Code;
 use crate::model::config::{Datapath, SubnetSource, Vni};
 use crate::model::paths::{PinDir, StateDir};
 use crate::model::problem::Problem;
@@ -94,7 +95,7 @@ impl NodeStatus {
                     status
                         .problems
                         .iter()
-                        .any(|problem| problem.code == "ApiUnavailable")
+                        .any(|problem| problem.code == Code::ApiUnavailable.name())
                 })
                 .map(|age| age.as_secs()),
             repairs: status
@@ -134,7 +135,7 @@ impl NodeStatus {
         let agent = match (self.agent_running, self.ready) {
             (true, true) => "ready",
             (true, false) => "not ready",
-            (false, _) => "not running; this is what it last applied",
+            (false, _) => "not running; showing its last known state",
         };
         let capacity = self.pod_capacity;
         let attachment = self.attachment.map(|how| format!("attached with {how}"));
@@ -171,7 +172,7 @@ impl NodeStatus {
                     format!("{}, which {}", tunnel.interface, tunnel.interface_reason),
                 ),
                 ("Tunnel", format!("{sockets}, VNI {vni}, pod MTU {mtu}")),
-                ("Advertised", listed(behind_nat)),
+                ("Public address", listed(behind_nat)),
                 (
                     "Direct routing",
                     listed(tunnel.direct_routing.then_some("to nodes on the same link")),
@@ -180,10 +181,12 @@ impl NodeStatus {
             ]);
         }
         facts.push(("Peers", self.peers.to_string()));
-        facts.extend(
-            self.table_age_seconds
-                .map(|age| ("Table", format!("{age} s old"))),
-        );
+        facts.extend(self.table_age_seconds.map(|age| {
+            (
+                "Cluster data",
+                format!("{age} s old; the API server is not answering"),
+            )
+        }));
         facts.extend((self.repairs > 0).then(|| ("Repairs", self.repairs.to_string())));
         facts.retain(|(_, value)| !value.is_empty());
         facts

@@ -24,7 +24,7 @@ struct Row {
     subnets: Vec<Owned>,
     /// A podCIDR that pods' addresses do not come from.
     unused_pod_cidrs: Vec<Subnet>,
-    pods_outside: Vec<StrayPod>,
+    pods_outside: Vec<PodOutside>,
     problem: Option<String>,
 }
 
@@ -35,7 +35,7 @@ struct Owned {
 }
 
 #[derive(Serialize)]
-struct StrayPod {
+struct PodOutside {
     namespace: String,
     name: String,
     address: IpAddr,
@@ -67,7 +67,7 @@ impl Row {
                 .iter()
                 .any(|owned| owned.subnet.contains(address))
         {
-            self.pods_outside.push(StrayPod {
+            self.pods_outside.push(PodOutside {
                 namespace,
                 name,
                 address,
@@ -127,7 +127,7 @@ impl Subnets {
         });
         if let Err(error) = listed.await {
             eprintln!(
-                "overlayctl: pods are not checked: {}",
+                "overlayctl: cannot list pods, so their addresses are not checked: {}",
                 printable(&error.to_string())
             );
         }
@@ -137,7 +137,7 @@ impl Subnets {
         Ok(Self(rows))
     }
 
-    /// What this node's agent knows, which of pods is only its own.
+    /// From this node's agent, which knows only its own pods.
     pub fn of_this_node(state: &StateDir) -> Result<Self> {
         let status = super::saved_status(state)?;
         let local = status.local.as_ref();
@@ -196,11 +196,11 @@ impl View for Subnets {
             }
         }
         let mut text = table(&["NODE", "SUBNET", "FROM"], lines);
-        let strays = self
+        let outside = self
             .0
             .iter()
             .flat_map(|row| row.pods_outside.iter().map(move |pod| (row, pod)));
-        let strays: Vec<_> = strays
+        let outside: Vec<_> = outside
             .map(|(row, pod)| {
                 [
                     format!("{}/{}", pod.namespace, pod.name),
@@ -209,9 +209,9 @@ impl View for Subnets {
                 ]
             })
             .collect();
-        if !strays.is_empty() {
+        if !outside.is_empty() {
             text += "\n\nThese pods are outside their node's subnets. Delete them to give them new addresses.\n";
-            text += &table(&["POD", "ADDRESS", "NODE"], strays);
+            text += &table(&["POD", "ADDRESS", "NODE"], outside);
         }
         text
     }

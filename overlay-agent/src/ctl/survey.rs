@@ -1,4 +1,4 @@
-//! One look at a cluster or a saved node list, for the views that run from a workstation.
+//! Reads a cluster or a saved node list once, for the views that run from a workstation.
 
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use crate::source::api::{self, Interest};
 use crate::source::node_list;
 use crate::source::origin::NodeSource;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Survey {
     pub cluster: Cluster,
@@ -39,9 +39,9 @@ pub async fn take(source: NodeSource) -> Result<Survey> {
     let (sender, mut receiver) = watch::channel(Cluster::default());
     let _tasks = api::follow(&client, Interest::Survey, &sender);
     let has_answer = |cluster: &Cluster| cluster.is_complete() || cluster.nodes.failure.is_some();
-    let answered = timeout(PATIENCE, receiver.wait_for(has_answer)).await;
+    let answered = timeout(TIMEOUT, receiver.wait_for(has_answer)).await;
     let cluster = answered
-        .context("the API server did not answer; check the kubeconfig")??
+        .context("the API server did not answer within a minute; check that `kubectl get nodes` works with this kubeconfig")??
         .clone();
     if let Some(Failure::Forbidden(why) | Failure::Unavailable(why)) = &cluster.nodes.failure {
         bail!(

@@ -75,7 +75,7 @@ pub async fn read(
     let pins = names.status.pin_dir.clone();
     ensure!(
         names.status.datapath != Some(Datapath::Kernel),
-        "this node is on the kernel path, where tcpdump sees every packet; use that"
+        "this node is on the kernel path, so no packets pass through eBPF; use tcpdump instead"
     );
     let ends: Vec<IpAddr> = selection
         .ends
@@ -101,20 +101,20 @@ pub async fn read(
     eprintln!("Listening; press Ctrl-C to stop.");
     let (mut seen, mut taken, mut named_at) = (0, 0, began);
     let mut counted_after = None;
-    let mut is_satisfied = false;
+    let mut is_done = false;
     loop {
         for (event, bytes) in reader.drain() {
             seen += 1;
             let packet = Packet::new(&event, &bytes, boot);
             if let Some(packet) =
-                packet.filter(|packet| !is_satisfied && packet.is_selected(&ends, selection.port))
+                packet.filter(|packet| !is_done && packet.is_selected(&ends, selection.port))
             {
                 match take(&packet, &names)? {
                     Taken::Yes => taken += 1,
                     Taken::No => {}
-                    Taken::Stop => is_satisfied = true,
+                    Taken::Stop => is_done = true,
                 }
-                is_satisfied |= Some(taken) == selection.count;
+                is_done |= Some(taken) == selection.count;
             }
         }
         if let Some(after) = counted_after {
@@ -122,7 +122,7 @@ pub async fn read(
             eprintln!("{taken} packets shown, {lost} lost.");
             return Ok(());
         }
-        let is_over = is_satisfied
+        let is_over = is_done
             || selection
                 .duration
                 .is_some_and(|limit| began.elapsed() >= limit);

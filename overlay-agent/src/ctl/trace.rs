@@ -1,4 +1,4 @@
-//! `overlayctl trace`: drops and hand-offs, as they happen.
+//! `overlayctl trace`: packets that eBPF drops or passes to the kernel path, as it happens.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -48,7 +48,7 @@ pub async fn run(
     for reason in reasons {
         ensure!(
             known.contains(&reason.as_str()),
-            "{reason:?} is no reason; choose from {}",
+            "--reason {reason:?} is unknown; choose from {}",
             listed(&known)
         );
     }

@@ -11,10 +11,10 @@ use tokio::net::{TcpStream, UdpSocket};
 use tokio::time::timeout;
 
 use super::Finding;
+use crate::model::code::Code;
 use crate::model::family::Family;
 use crate::model::health::{Health, Reach};
 use crate::model::plan::{Local, Peer};
-use crate::model::problem::Problem;
 use crate::model::status::Status;
 use crate::model::text::command_word;
 
@@ -23,7 +23,7 @@ const PEERS_TRIED: usize = 3;
 /// "Discard", on which nothing listens. A refusal shows that the packet arrived whole.
 const CLOSED_PORT: u16 = 9;
 const ATTEMPTS: usize = 3;
-const PATIENCE: Duration = Duration::from_secs(1);
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub async fn test(status: &Status, local: &Local, health: &Health) -> Vec<Finding> {
     let answering = status
@@ -39,24 +39,22 @@ pub async fn test(status: &Status, local: &Local, health: &Health) -> Vec<Findin
 async fn test_peer(local: &Local, peer: &Peer) -> Option<Finding> {
     let target = SocketAddr::new(*peer.tunnel_addresses.first()?, CLOSED_PORT);
     let tcp = is_answered(async || TcpStream::connect(target).await.map(drop));
-    let silent = match tokio::join!(tcp, is_answered(async || udp_exchange(target).await)) {
+    let failing = match tokio::join!(tcp, is_answered(async || udp_exchange(target).await)) {
         (true, true) => return None,
         (false, true) => "TCP",
         (true, false) => "UDP",
         (false, false) => "TCP or UDP",
     };
     let (name, device) = (&peer.name, &local.tunnel().device);
-    let problem = Problem::warning(
-        "OnlyPingsPass",
-        format!("node {name} answers pings through the tunnel, but not {silent}"),
+    let problem = Code::OnlyPingsPass.warning(format!("node {name} answers pings through the tunnel, but not {failing}"),
         format!(
-            "unless a firewall on {name} drops them, a NIC may write wrong checksums: try \
+            "check for a firewall on {name} that drops them. If there is none, this node's NIC may compute wrong checksums: turn that offload off with \
              `ethtool -K {device} tx off` and `ethtool -K {} tx-udp_tnl-segmentation off`",
             command_word(&local.tunnel().nic.name, "NIC")
         ),
     );
     Some(problem.of_peer(name).shown_by(format!(
-        "{target} neither accepted nor refused {ATTEMPTS} attempts"
+        "{ATTEMPTS} connection attempts to {target} timed out; a closed port would have refused them"
     )))
 }
 
@@ -72,7 +70,7 @@ async fn udp_exchange(target: SocketAddr) -> io::Result<()> {
 
 async fn is_answered(attempt: impl AsyncFn() -> io::Result<()>) -> bool {
     for _ in 0..ATTEMPTS {
-        match timeout(PATIENCE, attempt()).await {
+        match timeout(ATTEMPT_TIMEOUT, attempt()).await {
             Ok(Ok(())) => return true,
             // A firewall's rejection is an answer too.
             Ok(Err(error))

@@ -13,7 +13,7 @@ use rtnetlink::packet_route::route::{
 
 use super::netlink::{Netlink, unless_gone};
 use crate::model::family::Family;
-use crate::model::host::Way;
+use crate::model::host::UnderlayRoute;
 use crate::model::subnet::Subnet;
 use crate::model::tables::PeerRoute;
 
@@ -112,7 +112,7 @@ impl Netlink {
     }
 
     /// The whole route that the host's packets from `source` to `address` match.
-    pub async fn way_between(&self, source: IpAddr, address: IpAddr) -> Option<Way> {
+    pub async fn way_between(&self, source: IpAddr, address: IpAddr) -> Option<UnderlayRoute> {
         let mut query = route_query(address);
         query.header.flags = RouteFlags::FibMatch;
         query.header.source_prefix_length = Subnet::single(source).prefix();
@@ -134,7 +134,7 @@ impl Netlink {
                 RouteAttribute::Gateway(_) | RouteAttribute::Via(_) | RouteAttribute::MultiPath(_)
             )
         };
-        Some(Way {
+        Some(UnderlayRoute {
             is_on_link: answer.header.kind == RouteType::Unicast
                 && !answer.attributes.iter().any(is_hop),
             devices: devices.collect(),

@@ -1,4 +1,4 @@
-//! Everything that the sources know.
+//! Everything that was read from the API or the nodes file.
 
 use std::collections::BTreeMap;
 
@@ -149,11 +149,11 @@ impl<T> Listing<T> {
 
     fn restore(&mut self, saved: Self) {
         if !self.has_answered() {
-            let silence = || Failure::Unavailable("it has not answered yet".into());
+            let unanswered = || Failure::Unavailable("it has not answered yet".into());
             self.failure = saved
                 .failure
                 .or(self.failure.take())
-                .or_else(|| Some(silence()));
+                .or_else(|| Some(unanswered()));
             self.items = saved.items;
         }
     }

@@ -1,4 +1,4 @@
-//! flannel's Node annotations, which is how nodes tell each other their tunnel ends.
+//! flannel's Node annotations, which is how nodes publish their tunnel endpoints.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -72,7 +72,7 @@ impl BackendData {
     }
 }
 
-/// What a node publishes about one of its tunnel ends.
+/// What a node publishes about one of its tunnel endpoints.
 pub fn annotations(endpoint: IpAddr, vni: Vni, vtep_mac: Mac) -> BTreeMap<String, String> {
     // flannel finds its MAC again by splitting this text: no spaces, and VtepMAC last.
     let data = format!(r#"{{"VNI":{vni},"VtepMAC":"{vtep_mac}"}}"#);

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
+use super::code::Code;
 use super::problem::Problem;
 use super::subnet::listed;
 
@@ -21,7 +22,7 @@ impl Health {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PeerHealth {
-    /// Of a peer with two tunnel ends, the one that fares worse.
+    /// Of a peer with two tunnel endpoints, the less healthy one.
     pub endpoint: Option<IpAddr>,
     pub reach: Reach,
     pub round_trip_micros: Option<u32>,
@@ -36,7 +37,7 @@ pub enum Reach {
     #[default]
     Unknown,
     Up,
-    /// It answers neither through the tunnel nor beside it.
+    /// It answers neither through the tunnel nor on its node address.
     HostDown,
     /// Its tunnel packets arrive here, and ours do not arrive there.
     BlockedOutbound,
@@ -68,7 +69,7 @@ impl Reach {
 }
 
 impl PeerHealth {
-    /// Greater for worse news.
+    /// Greater for a less healthy peer.
     pub fn concern(&self) -> impl Ord + use<> {
         (
             self.reach > Reach::Up,
@@ -82,19 +83,15 @@ impl PeerHealth {
     pub fn problem(&self, name: &str, own: &str, port: u16) -> Option<Problem> {
         let endpoint = listed(self.endpoint);
         let blocked = |direction: String| {
-            Problem::error(
-                "TunnelBlocked",
-                format!("UDP {port} is blocked {direction}"),
+            Code::TunnelBlocked.error(format!("UDP {port} is blocked {direction}, so their pods cannot reach each other"),
                 format!(
-                    "allow UDP port {port} in the firewalls on and between them, and check that both use that --port"
+                    "allow UDP port {port} in the firewalls and security groups on and between both nodes, and check that both agents use that --port"
                 ),
             )
         };
         let problem = match (self.reach, self.path_mtu) {
-            (Reach::HostDown, _) => Problem::error(
-                "PeerDown",
-                format!("node {name} is down: {endpoint} does not answer"),
-                "check its power and network, or delete its Node if it is gone for good",
+            (Reach::HostDown, _) => Code::PeerDown.error(format!("node {name} seems to be down: {endpoint} does not answer pings"),
+                "check that machine and its network, or delete its Node if it was removed",
             ),
             (Reach::BlockedOutbound, _) => {
                 blocked(format!("outbound, from {own} to {name} ({endpoint})"))
@@ -105,12 +102,10 @@ impl PeerHealth {
             (Reach::Blocked, _) => blocked(format!(
                 "between {own} and {name} ({endpoint}), in one direction or both"
             )),
-            (_, Some(mtu)) => Problem::warning(
-                "NarrowPath",
-                format!(
-                    "the path to node {name} carries only {mtu} bytes; the MTU towards it is lowered to fit"
+            (_, Some(mtu)) => Code::NarrowPath.warning(format!(
+                    "the path MTU to node {name} is only {mtu} bytes; overlay has lowered the MTU of pod traffic to that node"
                 ),
-                "raise the MTU of the narrow hop, or set --mtu to that size on every node",
+                "raise the MTU of the links between the two nodes, or run every agent with that size as --mtu",
             ),
             _ => return None,
         };

@@ -74,7 +74,7 @@ impl Device {
 
 /// The host's route to a peer.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Way {
+pub struct UnderlayRoute {
     /// Several for a multipath route.
     pub devices: Vec<u32>,
     pub mtu: Option<u32>,
@@ -83,7 +83,10 @@ pub struct Way {
 }
 
 /// By the peer's address. `None` is no route.
-pub type Ways = std::collections::HashMap<IpAddr, Option<Way>>;
+pub type Ways = std::collections::HashMap<IpAddr, Option<UnderlayRoute>>;
+
+/// Its name in release 0.1.0.
+pub use self::UnderlayRoute as Way;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct VxlanSettings {

@@ -1,4 +1,4 @@
-//! A pod's hold on an address, and what the plugin needs to give one out.
+//! A pod's address lease, and what the plugin needs to allocate one.
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::PathBuf;
@@ -131,7 +131,7 @@ impl PodAddress {
 /// The agent's instructions to the plugin, saved so that pods start while the agent is down.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PodSetup {
-    /// After a reboot the tunnel is gone, and this file with it counts for nothing.
+    /// After a reboot the tunnel is gone, so a file from another boot is ignored.
     pub boot_id: String,
     pub subnets: Vec<Subnet>,
     pub mtu: u32,

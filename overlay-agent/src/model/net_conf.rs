@@ -22,6 +22,7 @@ fn object(json: &str) -> Result<Value> {
         json.len() <= limit.0,
         "it is larger than the limit of {limit}"
     );
+    ensure!(!json.trim().is_empty(), "it is empty");
     serde_json::from_str(json).context("it is not JSON")
 }
 
@@ -95,7 +96,7 @@ impl NetConf {
         let backend = field(&config, "Backend").unwrap_or(&Value::Null);
         let kind = field(backend, "Type").and_then(Value::as_str);
         let kind = kind.context(
-            "it has no Backend.Type, which to flannel means \"udp\"; overlay needs \"vxlan\"",
+            "it has no Backend.Type, so flannel would use \"udp\"; overlay needs \"vxlan\"",
         )?;
         ensure!(
             kind == flannel::VXLAN,

@@ -53,7 +53,7 @@ pub struct Local {
 }
 
 impl Local {
-    /// The first, which stands for the node where only one can be shown.
+    /// The first, for where only one can be shown.
     pub fn tunnel(&self) -> &Tunnel {
         &self.tunnels[0]
     }
@@ -168,7 +168,7 @@ pub struct Peer {
     /// The addresses of its VXLAN devices, if it has any yet.
     pub tunnel_addresses: Vec<IpAddr>,
     pub runs_flannel: bool,
-    /// Whether both nodes would do without the tunnel on a shared link.
+    /// Whether both nodes accept direct routing on a shared link.
     pub allows_direct: bool,
 }
 

@@ -5,6 +5,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use super::code::Code;
 use super::config::Datapath;
 use super::paths::PinDir;
 use super::plan::{Local, Peer};
@@ -36,10 +37,8 @@ pub struct Repair {
 impl Repair {
     pub fn as_problem(&self) -> Problem {
         let Self { number, what, .. } = self;
-        Problem::warning(
-            "Repaired",
-            format!("put back {what}, which something else had changed (repair {number})"),
-            "if this repeats, tell the host's network manager or firewall to leave them alone",
+        Code::Repaired.warning(format!("another program changed {what}; the agent has undone that change (repair {number})"),
+            "none needed. If this repeats, configure the host's network manager or firewall to ignore overlay's devices, routes and rules",
         )
     }
 }

@@ -188,7 +188,7 @@ impl From<IpNetwork> for Subnet {
 impl FromStr for Subnet {
     type Err = String;
 
-    /// Spaces and host bits are forgiven, as Kubernetes forgives host bits.
+    /// Spaces and host bits are ignored, as Kubernetes ignores host bits.
     fn from_str(text: &str) -> Result<Self, String> {
         let parse = || {
             let (address, prefix) = text.split_once('/')?;

@@ -1,5 +1,5 @@
-//! Probes the peers through the tunnel and beside it. The probes are ICMP echoes, which any host
-//! answers, so they work against flannel and against a node whose agent is down.
+//! Probes the peers through the tunnel and on the underlay. The probes are ICMP echoes, which any
+//! host answers, so they work against flannel and against a node whose agent is down.
 
 mod peer;
 mod sockets;
@@ -13,8 +13,9 @@ use tokio::sync::watch;
 use tokio::time::{MissedTickBehavior, interval};
 
 use self::peer::PeerProbe;
-use self::sockets::{Heard, Sockets};
+use self::sockets::{Received, Sockets};
 use crate::compile::underlay::PathMtus;
+use crate::model::code::Code;
 use crate::model::family::Family;
 use crate::model::health::{Health, PeerHealth, Reach};
 use crate::model::plan::End;
@@ -27,8 +28,8 @@ const PROBES_PER_TICK: usize = 10;
 /// Round-trip times change with every probe, and are not worth a write each.
 const PUBLISH_PERIOD: Duration = Duration::from_secs(10);
 
-/// Publishing takes time for each peer, so in a large cluster news waits this long for each.
-const NEWS_DELAY: Duration = Duration::from_micros(400);
+/// Delay per peer before publishing a change, since publishing takes time for each peer.
+const PUBLISH_DELAY_PER_PEER: Duration = Duration::from_micros(400);
 /// More failing peers than this have one cause, and get one line.
 const LOGGED_PEERS: usize = 20;
 
@@ -62,9 +63,9 @@ pub async fn run(mut status: watch::Receiver<Status>, outputs: Outputs) {
     let mut ticks = interval(TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut published_at = Instant::now();
-    let (mut has_warned, mut has_news) = (false, false);
+    let (mut has_warned, mut has_changed) = (false, false);
     loop {
-        let heard = async {
+        let received = async {
             match &prober {
                 Some(prober) => prober.sockets.receive().await,
                 None => std::future::pending().await,
@@ -73,24 +74,24 @@ pub async fn run(mut status: watch::Receiver<Status>, outputs: Outputs) {
         tokio::select! {
             // An answer that is waiting must count before its probe is called lost.
             biased;
-            heard = heard => prober.iter_mut().for_each(|prober| prober.hear(heard)),
+            received = received => prober.iter_mut().for_each(|prober| prober.receive(received)),
             changed = status.changed() => {
                 if changed.is_err() {
                     return;
                 }
                 prober = Prober::follow(prober, &status.borrow_and_update()).unwrap_or_else(|error| {
                     if !std::mem::replace(&mut has_warned, true) {
-                        tracing::warn!("cannot probe peers: {error}; the agent needs CAP_NET_RAW for that");
+                        tracing::warn!("cannot check whether other nodes are reachable: {error}. Fix: give the agent's container the NET_RAW capability, or pass --peer-probes=false");
                     }
                     None
                 });
             }
             _ = ticks.tick() => {
                 let Some(prober) = &mut prober else { continue };
-                has_news |= prober.tick();
-                let pause = if has_news { NEWS_DELAY * prober.targets.len() as u32 } else { PUBLISH_PERIOD };
+                has_changed |= prober.tick();
+                let pause = if has_changed { PUBLISH_DELAY_PER_PEER * prober.targets.len() as u32 } else { PUBLISH_PERIOD };
                 if published_at.elapsed() >= pause.min(PUBLISH_PERIOD) {
-                    has_news = false;
+                    has_changed = false;
                     prober.publish(&outputs);
                     published_at = Instant::now();
                 }
@@ -107,9 +108,9 @@ pub fn has_every_verdict(status: &Status, health: &Health) -> bool {
     probed.all(|peer| health.of(&peer.name).reach != Reach::Unknown)
 }
 
-/// Probes until every peer has a verdict, for `overlayctl doctor` while no agent has one.
+/// Probes until every peer has a result, for `overlayctl doctor` when no agent has results.
 pub async fn once(status: &Status) -> Health {
-    const PATIENCE: Duration = Duration::from_secs(8);
+    const TIMEOUT: Duration = Duration::from_secs(8);
     let (sender, mut receiver) = watch::channel(status.clone());
     receiver.mark_changed();
     let (health, mut found) = watch::channel(Health::default());
@@ -121,7 +122,7 @@ pub async fn once(status: &Status) -> Health {
     let is_complete = |health: &Health| has_every_verdict(status, health);
     tokio::select! {
         () = run(receiver, outputs) => {}
-        _ = tokio::time::timeout(PATIENCE, found.wait_for(is_complete)) => {}
+        _ = tokio::time::timeout(TIMEOUT, found.wait_for(is_complete)) => {}
     }
     drop(sender);
     found.borrow().clone()
@@ -133,10 +134,11 @@ impl Prober {
         let Some(local) = status.local.as_ref().filter(|_| status.datapath.is_some()) else {
             return Ok(previous);
         };
-        let (sockets, mut known) = match previous.filter(|previous| previous.sockets.suit(local)) {
-            Some(previous) => (previous.sockets, previous.targets),
-            None => (Sockets::open(local)?, BTreeMap::new()),
-        };
+        let (sockets, mut known) =
+            match previous.filter(|previous| previous.sockets.are_open_for(local)) {
+                Some(previous) => (previous.sockets, previous.targets),
+                None => (Sockets::open(local)?, BTreeMap::new()),
+            };
         let now = Instant::now();
         let (mut targets, mut endpoints) = (Vec::new(), Vec::new());
         for peer in &status.peers {
@@ -172,15 +174,20 @@ impl Prober {
         }))
     }
 
-    fn hear(&mut self, heard: Heard) {
+    fn receive(&mut self, received: Received) {
         let now = Instant::now();
-        let beside = self.endpoints.get(&heard.source).copied();
-        if let Some(target) = self.targets.get_mut(&beside.unwrap_or(heard.source)) {
-            target.probe.hear(heard.echo, beside.is_none(), now);
+        let via_underlay = self.endpoints.get(&received.source).copied();
+        if let Some(target) = self
+            .targets
+            .get_mut(&via_underlay.unwrap_or(received.source))
+        {
+            target
+                .probe
+                .receive(received.echo, via_underlay.is_none(), now);
         }
     }
 
-    /// Sends the probes that are due. True if a verdict changed.
+    /// Sends the probes that are due. True if a result changed.
     fn tick(&mut self) -> bool {
         let now = Instant::now();
         // Healthy peers take a fifth of the budget at most, which leaves the rest for the failing.
@@ -197,7 +204,7 @@ impl Prober {
             self.sockets
                 .send(target.probe.next(now, period), address, &target.end);
         }
-        (self.targets.values_mut()).fold(false, |any, target| target.probe.take_news() | any)
+        (self.targets.values_mut()).fold(false, |any, target| target.probe.take_changed() | any)
     }
 
     fn publish(&self, outputs: &Outputs) {
@@ -219,7 +226,7 @@ impl Prober {
                 .count()
         });
         if failing > LOGGED_PEERS && were_failing <= LOGGED_PEERS {
-            tracing::warn!(code = %"ManyPeersFail", "probes of {failing} or more nodes fail. Fix: `overlayctl doctor` names each");
+            tracing::warn!(code = %Code::ManyPeersFail.name(), "at least {failing} nodes are unreachable or have a low path MTU. Fix: run `overlayctl doctor` on this node for each node and its cause");
         }
         for (name, found) in health
             .peers

@@ -1,7 +1,7 @@
 //! What to send to one peer next, and what its answers mean. There is no I/O here.
 //!
-//! Small and full-sized probes take turns. Lost small ones lead to a verdict on the peer; lost
-//! full-sized ones, to a search for the size that passes.
+//! Small and full-sized probes alternate. Lost small ones mark the peer unreachable; lost
+//! full-sized ones start a search for the path MTU.
 
 use std::time::{Duration, Instant};
 
@@ -13,9 +13,9 @@ const TIMEOUT: Duration = Duration::from_secs(1);
 const SEARCH_TIMEOUT: Duration = Duration::from_millis(200);
 const SEARCH_PERIOD: Duration = Duration::from_secs(60);
 /// Losses in a row before they count.
-const PATIENCE: u8 = 3;
-/// How long a sign of life beside or through the tunnel holds. A failing peer sends one a second.
-const MEMORY: Duration = Duration::from_secs(3);
+const MAX_LOSSES: u8 = 3;
+/// How long a received probe counts as recent. A failing peer sends one a second.
+const RECENT: Duration = Duration::from_secs(3);
 /// Every IPv4 path carries this much.
 const SMALLEST: u32 = 576;
 
@@ -28,9 +28,9 @@ pub struct Request {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Small,
-    /// A small one, and one beside the tunnel that tells the peer whether its own probes arrive.
-    Doubtful {
-        hears_peer: bool,
+    /// A small one, and one on the underlay that tells the peer whether its own probes arrive.
+    Diagnostic {
+        receives_from_peer: bool,
     },
     /// A tunnel packet of this size, which must not be fragmented.
     Sized(u32),
@@ -43,7 +43,7 @@ pub enum Echo {
     },
     /// Another agent's probe.
     Request {
-        hears_us: bool,
+        receives_from_us: bool,
     },
 }
 
@@ -59,10 +59,10 @@ pub struct PeerProbe {
     sized_losses: u8,
     search: Option<Search>,
     searched_at: Option<Instant>,
-    answered_beside: Option<Instant>,
-    heard_through: Option<Instant>,
-    peer_hears_us: Option<Instant>,
-    has_news: bool,
+    answered_on_underlay: Option<Instant>,
+    received_in_tunnel: Option<Instant>,
+    peer_receives_from_us: Option<Instant>,
+    has_changed: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -85,10 +85,10 @@ impl PeerProbe {
             sized_losses: 0,
             search: None,
             searched_at: None,
-            answered_beside: None,
-            heard_through: None,
-            peer_hears_us: None,
-            has_news: true,
+            answered_on_underlay: None,
+            received_in_tunnel: None,
+            peer_receives_from_us: None,
+            has_changed: true,
         }
     }
 
@@ -96,25 +96,25 @@ impl PeerProbe {
         now >= self.due
     }
 
-    /// Whether a verdict waits on the next probe.
+    /// Whether a result depends on the next probe.
     pub fn is_urgent(&self) -> bool {
-        self.search.is_some() || (1..=PATIENCE).contains(&self.small_losses)
+        self.search.is_some() || (1..=MAX_LOSSES).contains(&self.small_losses)
     }
 
-    pub fn take_news(&mut self) -> bool {
-        std::mem::take(&mut self.has_news)
+    pub fn take_changed(&mut self) -> bool {
+        std::mem::take(&mut self.has_changed)
     }
 
-    pub fn hear(&mut self, echo: Echo, through_tunnel: bool, now: Instant) {
+    pub fn receive(&mut self, echo: Echo, through_tunnel: bool, now: Instant) {
         match (echo, through_tunnel) {
             (Echo::Reply { sequence }, true) if sequence == self.sequence => self.answered(now),
             (Echo::Reply { .. }, true) => {}
-            (Echo::Reply { .. }, false) => self.answered_beside = Some(now),
-            (Echo::Request { .. }, true) => self.heard_through = Some(now),
-            (Echo::Request { hears_us }, false) => {
-                self.answered_beside = Some(now);
-                self.peer_hears_us = hears_us.then_some(now);
-                // The peer has doubts, and needs our side of the story.
+            (Echo::Reply { .. }, false) => self.answered_on_underlay = Some(now),
+            (Echo::Request { .. }, true) => self.received_in_tunnel = Some(now),
+            (Echo::Request { receives_from_us }, false) => {
+                self.answered_on_underlay = Some(now);
+                self.peer_receives_from_us = receives_from_us.then_some(now);
+                // The peer is losing probes, and needs to know whether they arrive here.
                 self.due = self.due.min(now + TIMEOUT);
             }
         }
@@ -131,8 +131,8 @@ impl PeerProbe {
         }
         let (kind, wait) = match self.search {
             _ if self.small_losses > 0 => {
-                let hears_peer = is_recent(self.heard_through, now);
-                (Kind::Doubtful { hears_peer }, TIMEOUT)
+                let receives_from_peer = is_recent(self.received_in_tunnel, now);
+                (Kind::Diagnostic { receives_from_peer }, TIMEOUT)
             }
             Some(search) => {
                 let round_trip =
@@ -167,7 +167,7 @@ impl PeerProbe {
         self.set_reach(Reach::Up);
         if let Kind::Sized(size) = kind {
             self.sized_losses = 0;
-            self.narrow(|search| search.passes = Some(size));
+            self.update_search(|search| search.passes = Some(size));
         }
     }
 
@@ -175,7 +175,7 @@ impl PeerProbe {
         let Kind::Sized(size) = kind else {
             self.small_losses = self.small_losses.saturating_add(1);
             self.sized_losses = 0;
-            if self.small_losses > PATIENCE {
+            if self.small_losses > MAX_LOSSES {
                 self.search = None;
                 self.health.round_trip_micros = None;
                 self.set_reach(self.diagnosis(now));
@@ -183,10 +183,10 @@ impl PeerProbe {
             return;
         };
         self.sized_losses += 1;
-        if self.sized_losses >= PATIENCE - 1 {
+        if self.sized_losses >= MAX_LOSSES - 1 {
             self.sized_losses = 0;
             if self.search.is_some() {
-                self.narrow(|search| search.fails = Some(size));
+                self.update_search(|search| search.fails = Some(size));
             } else if self.health.path_mtu.is_some()
                 || self.searched_at.is_none_or(|at| now - at >= SEARCH_PERIOD)
             {
@@ -196,19 +196,22 @@ impl PeerProbe {
     }
 
     fn diagnosis(&self, now: Instant) -> Reach {
-        let [beside, inbound, outbound] =
-            [self.answered_beside, self.heard_through, self.peer_hears_us]
-                .map(|at| is_recent(at, now));
+        let [underlay, inbound, outbound] = [
+            self.answered_on_underlay,
+            self.received_in_tunnel,
+            self.peer_receives_from_us,
+        ]
+        .map(|at| is_recent(at, now));
         match (inbound, outbound) {
             (true, false) => Reach::BlockedOutbound,
             (false, true) => Reach::BlockedInbound,
-            _ if beside || inbound => Reach::Blocked,
+            _ if underlay || inbound => Reach::Blocked,
             _ => Reach::HostDown,
         }
     }
 
     fn set_reach(&mut self, reach: Reach) {
-        self.has_news |= std::mem::replace(&mut self.health.reach, reach) != reach;
+        self.has_changed |= std::mem::replace(&mut self.health.reach, reach) != reach;
     }
 
     fn begin_search(&mut self, now: Instant) {
@@ -230,7 +233,7 @@ impl PeerProbe {
         }
     }
 
-    fn narrow(&mut self, learn: impl FnOnce(&mut Search)) {
+    fn update_search(&mut self, learn: impl FnOnce(&mut Search)) {
         let Some(search) = &mut self.search else {
             return;
         };
@@ -252,12 +255,12 @@ impl PeerProbe {
             _ => return,
         };
         self.search = None;
-        self.has_news |= std::mem::replace(&mut self.health.path_mtu, path_mtu) != path_mtu;
+        self.has_changed |= std::mem::replace(&mut self.health.path_mtu, path_mtu) != path_mtu;
     }
 }
 
 fn is_recent(time: Option<Instant>, now: Instant) -> bool {
-    time.is_some_and(|time| now - time <= MEMORY)
+    time.is_some_and(|time| now - time <= RECENT)
 }
 
 #[cfg(test)]
@@ -276,7 +279,7 @@ mod tests {
             {
                 sent += 1;
                 if mtu > 0 && !matches!(kind, Kind::Sized(size) if size > mtu) {
-                    probe.hear(Echo::Reply { sequence }, true, *now);
+                    probe.receive(Echo::Reply { sequence }, true, *now);
                 }
             }
         }

@@ -16,13 +16,13 @@ use crate::model::family::Family;
 use crate::model::mac::Mac;
 use crate::model::plan::{End, Local};
 
-/// The payload begins with this, and ends with one byte: whether the sender hears the receiver.
+/// The payload begins with this, and ends with one byte: whether the receiver's probes arrive.
 const SIGNATURE: &[u8] = b"overlay probe 1";
 const ECHO_ID: u16 = 0x4f56;
 const ECHO_REQUEST_V6: u8 = 128;
 
 #[derive(Clone, Copy)]
-pub struct Heard {
+pub struct Received {
     pub source: IpAddr,
     pub echo: Echo,
 }
@@ -31,7 +31,7 @@ pub struct Sockets {
     /// A raw ICMP socket on each of this node's addresses, inner and outer. They are in tokio's
     /// type for datagrams, which fits any socket that has them.
     icmp: BTreeMap<IpAddr, UdpSocket>,
-    /// By underlay. They send tunnel packets of an exact size, whatever MTU the kernel believes in.
+    /// By underlay. They send tunnel packets of an exact size, ignoring the cached path MTU.
     udp: BTreeMap<Family, Socket>,
     local: Local,
 }
@@ -85,9 +85,9 @@ impl Sockets {
         Ok(Self { icmp, udp, local })
     }
 
-    /// Whether they would be opened just so for `local`.
-    pub fn suit(&self, local: &Local) -> bool {
-        let essence = |local: &Local| {
+    /// Whether `local` has the settings that they were opened with.
+    pub fn are_open_for(&self, local: &Local) -> bool {
+        let settings = |local: &Local| {
             (
                 local.tunnels.clone(),
                 local.tunnel_addresses.clone(),
@@ -96,7 +96,7 @@ impl Sockets {
                 local.mtu,
             )
         };
-        essence(&self.local) == essence(local)
+        settings(&self.local) == settings(local)
     }
 
     /// `to` is the peer's tunnel address. A probe that cannot be sent is a lost probe.
@@ -113,9 +113,9 @@ impl Sockets {
         };
         match request.kind {
             Kind::Small => self.echo(from, to, header, false),
-            Kind::Doubtful { hears_peer } => {
+            Kind::Diagnostic { receives_from_peer } => {
                 self.echo(from, to, header, false);
-                self.echo(tunnel.nic.address, end.address, header, hears_peer);
+                self.echo(tunnel.nic.address, end.address, header, receives_from_peer);
             }
             Kind::Sized(size) => {
                 let mut datagram = vec![8, 0, 0, 0];
@@ -131,8 +131,8 @@ impl Sockets {
         }
     }
 
-    fn echo(&self, from: IpAddr, to: IpAddr, header: IcmpEchoHeader, hears_peer: bool) {
-        let payload = [SIGNATURE, &[hears_peer.into()]].concat();
+    fn echo(&self, from: IpAddr, to: IpAddr, header: IcmpEchoHeader, receives_from_peer: bool) {
+        let payload = [SIGNATURE, &[receives_from_peer.into()]].concat();
         let header = Icmpv4Header::with_checksum(Icmpv4Type::EchoRequest(header), &payload);
         let mut packet = [&header.to_bytes()[..], &payload].concat();
         // ICMPv6 has the same layout, and the kernel writes its checksum.
@@ -143,14 +143,14 @@ impl Sockets {
             .send_to(&packet, &SocketAddr::new(to, 0).into());
     }
 
-    pub async fn receive(&self) -> Heard {
+    pub async fn receive(&self) -> Received {
         let listen = async |socket: &UdpSocket| {
             let mut buffer = [0; 128];
             loop {
                 if let Ok((length, from)) = socket.recv_from(&mut buffer).await
                     && let Some(echo) = parse(&buffer[..length], Family::of(from.ip()))
                 {
-                    return Heard {
+                    return Received {
                         source: from.ip(),
                         echo,
                     };
@@ -194,12 +194,12 @@ fn parse(packet: &[u8], family: Family) -> Option<Echo> {
         Family::V6 => packet,
     };
     let (&[kind, .., high, low], payload) = icmp.split_first_chunk::<8>()?;
-    let hears_us = payload.strip_prefix(SIGNATURE)? == [1];
+    let receives_from_us = payload.strip_prefix(SIGNATURE)? == [1];
     match (family, kind) {
         (Family::V4, 0) | (Family::V6, 129) => Some(Echo::Reply {
             sequence: u16::from_be_bytes([high, low]),
         }),
-        (Family::V4, 8) | (Family::V6, ECHO_REQUEST_V6) => Some(Echo::Request { hears_us }),
+        (Family::V4, 8) | (Family::V6, ECHO_REQUEST_V6) => Some(Echo::Request { receives_from_us }),
         _ => None,
     }
 }

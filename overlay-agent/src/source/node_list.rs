@@ -177,6 +177,10 @@ impl<'de> Visitor<'de> for Items {
     }
 }
 
+fn is_node_kind(kind: &str) -> bool {
+    kind.trim().eq_ignore_ascii_case("Node")
+}
+
 /// A Node, or its name and what is wrong with it.
 struct Item(Result<Node, (String, String)>);
 
@@ -185,12 +189,12 @@ impl From<BoundedValue> for Item {
         /// Any entry may be bad, and a reason may quote its value.
         const LONGEST_REASON: Size = Size(256);
         let name = clipped(value["metadata"]["name"].as_str().unwrap_or_default(), NAME);
-        let node = match value["kind"].as_str() {
+        let node = match value["kind"].as_str().filter(|kind| !is_node_kind(kind)) {
             _ if is_cut => Err(format!(
                 "it is over the limit of {VALUES_PER_NODE} values or {DEPTH} levels of nesting"
             )),
-            None | Some("Node") => NodeObject::deserialize(value).map_err(|e| e.to_string()),
-            Some(kind) => Err(format!("it is a {kind}, not a Node")),
+            None => NodeObject::deserialize(value).map_err(|e| e.to_string()),
+            Some(kind) => Err(format!("its kind is {kind:?}, not \"Node\"")),
         };
         let named = node.and_then(|NodeObject { node, .. }| match node.name.as_str() {
             "" => Err("it has no metadata.name".to_owned()),
@@ -237,6 +241,7 @@ kind: List
         let texts = [
             YAML.to_owned(),
             YAML.replace('\n', "\r\n"),
+            YAML.replace("kind: Node", "kind: ' node '"),
             format!("{list:#}"),
             format!("{alder}\n{birch}"),
             format!("---\n{alder}\n---\n{birch}\n---\n"),

@@ -58,7 +58,8 @@ fn publish(path: &Path, cluster: &watch::Sender<Cluster>) {
             let fix = "save it again with `kubectl get nodes -o yaml`";
             cluster.problems = vec![match cluster.nodes.items {
                 None => Code::BadNodesFile.error(message, fix),
-                Some(_) => Code::BadNodesFile.warning(message + "; the last good one stays", fix),
+                Some(_) => Code::BadNodesFile
+                    .warning(message + "; the agent keeps using the last valid list", fix),
             }];
         }
     });

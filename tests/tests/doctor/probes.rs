@@ -60,7 +60,7 @@ fn a_dead_host_is_told_from_a_port_blocked_both_ways_and_neither_clears_readines
     );
     assert_mentions(&report.findings[1].message, &["between cedar and alder"]);
     let report = Report::wait_for(&alder.node, &["PeerDown", "TunnelBlocked"]);
-    report.assert_cause("error", &["node birch is down", "192.0.2.12"]);
+    report.assert_cause("error", &["node birch seems to be down", "192.0.2.12"]);
     assert_mentions(&report.findings[1].message, &["between alder and cedar"]);
     assert!(alder.agent.is_ready());
     for code in ["PeerDown", "TunnelBlocked"] {

@@ -162,7 +162,7 @@ fn route_predicts_the_path_that_the_counters_show() {
             "fast",
             &["node cedar", "default/alder-pod"],
         ),
-        (&alder.pod, &neighbour, "fast", &["one redirect"]),
+        (&alder.pod, &neighbour, "fast", &["an eBPF redirect"]),
         (
             &limited,
             &cedar.pod,
@@ -171,7 +171,7 @@ fn route_predicts_the_path_that_the_counters_show() {
         ),
         (&alder.pod, &limited, "kernel", &["bandwidth"]),
         (&alder.pod, &visitor, "kernel", &["masqueraded"]),
-        (node, &cedar.pod, "kernel", &["host stack"]),
+        (node, &cedar.pod, "kernel", &["kernel's network stack"]),
     ];
     for (from, to, path, words) in cases {
         assert_route(
@@ -190,7 +190,11 @@ fn route_predicts_the_path_that_the_counters_show() {
         "none",
         &["no pod has it"],
     );
-    assert_route(["alder-pod", "10.71.9.9"], "none", &["no routed node"]);
+    assert_route(
+        ["alder-pod", "10.71.9.9"],
+        "none",
+        &["not in the subnet of any reachable node"],
+    );
     for (ends, words) in [
         ("nobody 10.71.3.2", "\"nobody\""),
         ("10.71.3.2 10.71.3.3", "neither"),

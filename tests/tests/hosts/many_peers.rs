@@ -115,7 +115,7 @@ fn among_many_peers_one_joins_moves_and_leaves_with_no_drift() {
     });
     let repairs = repairs(&alder.agent);
     assert!(
-        matches!(&repairs[..], [only] if only.contains("put back routes and neighbours (1), which")),
+        matches!(&repairs[..], [only] if only.contains("another program changed routes and neighbours (1);")),
         "{repairs:?}"
     );
 }

@@ -204,7 +204,7 @@ fn pods_and_nodes_that_come_and_go_are_no_damage() {
         let logged = repairs(&member.agent);
         assert_eq!(logged.len(), 1, "{logged:#?}");
         assert!(
-            logged[0].contains("back routes and neighbours (1), which"),
+            logged[0].contains("changed routes and neighbours (1);"),
             "{logged:#?}"
         );
     }
@@ -227,7 +227,7 @@ fn a_routing_rule_that_covers_the_pods_is_no_damage() {
         assert_eq!(counted(), round, "{:#?}", repairs(&alder.agent));
     }
     let logged = repairs(&alder.agent);
-    let is_real = |line: &String| line.contains("back routes and neighbours (1), which");
+    let is_real = |line: &String| line.contains("changed routes and neighbours (1);");
     assert!(
         !logged.is_empty() && logged.iter().all(is_real),
         "{logged:#?}"

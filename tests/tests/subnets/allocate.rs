@@ -61,14 +61,17 @@ fn a2_a_full_pool_gives_the_arithmetic_and_a_second_pool_is_added_live() {
     let [alder, birch] = cluster.register([alder, birch]);
     let _agents = cluster.start_agents([&alder, &birch], &flags);
     let (pa, pb) = (alder.add_pod("pa"), birch.add_pod("pb"));
-    cluster.wait_for_event("PodNetworkNearlyFull", &["room for 2 nodes, 2 registered"]);
+    cluster.wait_for_event(
+        "PodNetworkNearlyFull",
+        &["room for 2 nodes; the cluster has 2"],
+    );
     let before = cluster.claims();
 
     let [cedar] = cluster.register([cedar]);
     let mut agent = cluster.spawn_agent(&cedar, &flags);
     let words = [
         "10.71.0.0/23",
-        "room for 2 nodes, 3 registered",
+        "room for 2 nodes; the cluster has 3",
         "/25 (4 nodes of 125 pods)",
     ];
     assert_eq!(cluster.wait_for_event("PodNetworkFull", &words), "cedar");
@@ -89,14 +92,17 @@ fn a2_pod_cidrs_that_run_out_are_announced_before_and_after() {
     let flags = ["--pod-network=10.71.0.0/23", NO_EBPF];
     let [alder] = cluster.register([NodeSpec::alder()]);
     let _agent = cluster.start_agents([&alder], &flags);
-    cluster.wait_for_event("PodNetworkNearlyFull", &["room for 2 nodes, 1 registered"]);
+    cluster.wait_for_event(
+        "PodNetworkNearlyFull",
+        &["room for 2 nodes; the cluster has 1"],
+    );
 
     let birch = NodeSpec::new("birch", "192.0.2.12", "10.71.0.0/24");
     let [_, cedar] = cluster.register([birch, without_pod_cidr(NodeSpec::cedar())]);
     let _agent = cluster.spawn_agent(&cedar, &flags);
     cluster.wait_for_event(
         "NoPodCIDR",
-        &["room for 2 nodes, 3 registered", "/25", "would fit"],
+        &["room for 2 nodes; the cluster has 3", "/25", "would fit"],
     );
 }
 

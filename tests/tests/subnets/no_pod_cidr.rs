@@ -49,7 +49,7 @@ fn situation_a_five_blades_share_a_range_that_the_controller_manager_gives_to_on
     let words = [
         POOL,
         "too small",
-        "room for 1 node, 5 registered",
+        "room for 1 node; the cluster has 5",
         "/27",
         "--subnet-source allocate",
     ];

@@ -122,6 +122,29 @@ fn a_bad_value_is_named_and_the_other_nodes_are_planned() {
 }
 
 #[test]
+fn five_thousand_nodes_are_read_as_yaml_too() {
+    let workstation = Workstation::offline();
+    // Enough images to pass the parser's default budget. Fifty would only make the test slow.
+    let images =
+        "    - names:\n      - registry.example/application:v1\n      sizeBytes: 9\n".repeat(8);
+    let nodes = (0..5_000_u16).map(|number| {
+        let [high, low] = number.to_be_bytes();
+        format!(
+            "- metadata:\n    name: node{number}\n  spec:\n    podCIDR: 10.{high}.{low}.0/24\n  \
+             status:\n    addresses:\n    - address: 172.16.{high}.{low}\n      \
+             type: InternalIP\n    images:\n{images}"
+        )
+    });
+    let large = plan(
+        &workstation,
+        format!("items:\n{}", String::from_iter(nodes)),
+    )
+    .unwrap();
+    assert_eq!(large["nodes"].as_array().unwrap().len(), 5_000);
+    assert_eq!([&large["overlaps"], &large["problems"]], [&json!([]); 2]);
+}
+
+#[test]
 fn five_thousand_real_nodes_are_read_and_a_file_past_the_limit_is_refused_unread() {
     let workstation = Workstation::offline();
     let mut template = NodeSpec::new("NAME", "172.16.255.254", "10.255.255.0/24").to_json();

@@ -76,7 +76,7 @@ fn plan_says_who_gets_no_block_and_why() {
     assert_mentions(
         &text,
         &[
-            "room for 2 nodes, 3 registered",
+            "room for 2 nodes; the cluster has 3",
             "/25",
             "willow uses flannel",
         ],
@@ -133,7 +133,10 @@ fn plan_suggests_no_pod_cidr_outside_the_controller_managers_range() {
     let outside = workstation.overlayctl(&["plan", "--pod-network", POD_NETWORK]);
     assert_mentions(
         &outside,
-        &["--cluster-cidr 10.73.0.0/16", "stop the controller manager"],
+        &[
+            "--cluster-cidr 10.73.0.0/16",
+            "makes kube-controller-manager crash",
+        ],
     );
     assert!(!outside.contains("kubectl patch"), "{outside}");
 }

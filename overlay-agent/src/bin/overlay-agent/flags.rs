@@ -32,24 +32,24 @@ pub struct Flags {
     #[arg(long, default_value = "calico-ipam", value_name = "NAME")]
     ipam_plugin: String,
 
-    /// The NIC for tunnel packets, by name, address or CIDR; repeatable [default: the one with the
+    /// The interface for VXLAN traffic, by name, address or CIDR; repeatable [default: the one with the
     /// Node's InternalIP]
     #[arg(long, value_delimiter = ',')]
     iface: Vec<String>,
 
-    /// The NIC whose address or name matches; repeatable
+    /// Use the interface whose address or name matches this; repeatable
     #[arg(long, value_name = "REGEX")]
     iface_regex: Vec<Regex>,
 
-    /// The NIC that has the route to this address
+    /// Use the interface that has the route to this address
     #[arg(long, value_name = "ADDRESS")]
     iface_can_reach: Option<IpAddr>,
 
-    /// The address that other nodes send to [default: the NIC's]
+    /// The address that other nodes send VXLAN traffic to [default: the interface's]
     #[arg(long, value_name = "ADDRESS")]
     public_ip: Option<IpAddr>,
 
-    /// The same over IPv6
+    /// As --public-ip, for IPv6
     #[arg(long, value_name = "ADDRESS")]
     public_ipv6: Option<Ipv6Addr>,
 
@@ -57,29 +57,29 @@ pub struct Flags {
     #[arg(long)]
     advertise_external_ip: bool,
 
-    /// Reach nodes on the same link with no tunnel
+    /// Route directly, without VXLAN, to nodes on the same layer 2 network
     #[arg(long)]
     direct_routing: bool,
 
-    /// What carries pod-to-pod packets
+    /// How pod-to-pod packets are forwarded
     #[arg(long, value_enum, default_value_t = DatapathFlag::Auto)]
     datapath: DatapathFlag,
 
-    /// The VXLAN network identifier, the same on every node [default: that of the flannel that ran
-    /// here, else 1; 4096 with Calico]
+    /// The VXLAN network identifier, the same on every node [default: flannel's, if it ran on
+    /// this node, else 1; 4096 with Calico]
     #[arg(long)]
     vni: Option<Vni>,
 
-    /// The tunnel's UDP port, the same on every node [default: that of the flannel that ran here,
-    /// else 8472; 4789 with Calico]
+    /// The tunnel's UDP port, the same on every node [default: flannel's, if it ran on this
+    /// node, else 8472; 4789 with Calico]
     #[arg(long, value_parser = value_parser!(u16).range(1..))]
     port: Option<u16>,
 
-    /// The underlay's MTU; pods get 50 less, or 70 over IPv6 [default: the NIC's]
+    /// The MTU between nodes; pods get 50 less, or 70 over IPv6 [default: the interface's]
     #[arg(long, value_parser = value_parser!(u32).range(626..=65_535))]
     mtu: Option<u32>,
 
-    /// Give packets that leave the pod network the node's address
+    /// Masquerade (SNAT) pod traffic that leaves the pod network
     #[arg(long, default_value_t = true)]
     ip_masq: bool,
 
@@ -91,7 +91,7 @@ pub struct Flags {
     #[arg(long, default_value_t = true)]
     peer_probes: bool,
 
-    /// flannel's net-conf.json; flags win over it [default: /etc/kube-flannel/net-conf.json, if
+    /// flannel's net-conf.json; flags override it [default: /etc/kube-flannel/net-conf.json, if
     /// it exists]
     #[arg(long, value_name = "FILE")]
     net_config_path: Option<PathBuf>,
@@ -104,13 +104,14 @@ pub struct Flags {
     #[arg(long, default_value = "info")]
     pub log_level: String,
 
+    /// The format of log lines
     #[arg(long, value_enum, default_value_t = LogFormat::Text)]
     pub log_format: LogFormat,
 
     #[command(flatten)]
     paths: PathFlags,
 
-    #[command(flatten, next_help_heading = "As in flannel")]
+    #[command(flatten, next_help_heading = "flannel compatibility")]
     flannel: FlannelFlags,
 }
 
@@ -126,7 +127,7 @@ enum DatapathFlag {
     Auto,
     /// eBPF at the TC hooks
     Tc,
-    /// As tc, but native XDP strips the tunnel headers
+    /// As tc, but incoming VXLAN is decapsulated by XDP in the NIC's driver
     Xdp,
     /// The kernel's VXLAN device, with no eBPF
     Kernel,

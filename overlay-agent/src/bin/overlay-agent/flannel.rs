@@ -16,7 +16,7 @@ pub struct FlannelFlags {
     #[arg(long, default_value = "0.0.0.0")]
     healthz_ip: IpAddr,
 
-    /// 0 leaves --http-address in force
+    /// With --healthz-ip, replaces --http-address unless it is 0
     #[arg(long, default_value_t = 0)]
     healthz_port: u16,
 
