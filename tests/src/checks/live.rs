@@ -7,8 +7,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::{
-    Agent, Connection, Datapath, EchoServer, Fabric, Host, Member, NIC, NODES_FILE, Node, NodeSpec,
-    Protocol, wait_for, wait_until,
+    Agent, Connection, Daemon, Datapath, EchoServer, Fabric, Host, Member, NIC, NODES_FILE, Node,
+    NodeSpec, Protocol, wait_for, wait_until,
 };
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -97,6 +97,16 @@ pub fn wait_for_problem(node: &Node, code: &str) -> (String, String) {
     wait_for(code, PATIENCE, || {
         problem(node, code).ok_or_else(|| node.overlayctl(&["status"]))
     })
+}
+
+/// For an agent that was started by hand, whose HTTP port may be another.
+#[track_caller]
+pub fn wait_for_ready_status(node: &Node, agent: &mut Daemon) {
+    agent.wait_for("a ready status", super::PATIENCE, |_| {
+        let status: Value = node.try_overlayctl(&["status", "--output=json"])?.parse()?;
+        ensure!(status["ready"] == true, "{status}");
+        Ok(())
+    });
 }
 
 #[track_caller]

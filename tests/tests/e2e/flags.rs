@@ -124,14 +124,14 @@ fn flags_choose_among_nics() {
         &["--nodes-file", NODES_FILE, "--iface", "absent0"],
     );
     lost.process.wait_for_log("absent0", PATIENCE);
-    let (code, reason) = lost.get("/readyz").unwrap();
-    assert_eq!(code, 503);
-    assert!(
-        ["absent0", NIC, STORAGE]
+    wait_for("the reason", PATIENCE, || {
+        let (code, reason) = lost.get("/readyz")?;
+        let names_all = ["absent0", NIC, STORAGE]
             .iter()
-            .all(|name| reason.contains(name)),
-        "{reason}"
-    );
+            .all(|name| reason.contains(name));
+        ensure!(code == 503 && names_all, "{code}: {reason}");
+        Ok(())
+    });
 }
 
 #[test]

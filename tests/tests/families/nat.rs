@@ -6,7 +6,7 @@ use anyhow::ensure;
 use overlay_tests::Datapath::{Kernel, Tc, Xdp};
 use overlay_tests::Family::{V4, V6};
 use overlay_tests::checks::paths::assert_way;
-use overlay_tests::checks::{Cluster, PATIENCE, Way, wait_for_ping};
+use overlay_tests::checks::{Cluster, PATIENCE, Way, peer, wait_for_ping};
 use overlay_tests::{
     Connection, Datapath, EchoServer, Family, Member, NIC, NodeSpec, Offloads, Protocol, Stack,
     Vtep, assert_mesh, ping, wait_for, wait_until,
@@ -29,6 +29,12 @@ fn assert_known_as(
     wait_for("cedar's announcement", PATIENCE, || {
         let announced = Vtep::announced(&cluster.plane.get("node/cedar"), family)?.address;
         ensure!(announced == public, "it is {announced}");
+        Ok(())
+    });
+    // Until then a ping may pass by the old address, or by the kernel path.
+    wait_for("the peer's new address", PATIENCE, || {
+        let row = peer(&pair[0].node, "cedar").to_string();
+        ensure!(row.contains(&format!("\"{public}\"")), "{row}");
         Ok(())
     });
     wait_for_ping(pair[0], pair[1]);

@@ -8,11 +8,11 @@ use aya_obj::generated::bpf_cmd::{BPF_MAP_CREATE, BPF_PROG_LOAD};
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter, sock_fprog};
 use overlay_tests::Datapath::{Kernel, Tc};
 use overlay_tests::{
-    Daemon, Datapath, Fabric, NODES_FILE, Node, NodeSpec, assert_mesh, product_binary, wait_until,
+    Daemon, Datapath, Fabric, NODES_FILE, Node, NodeSpec, assert_mesh, product_binary,
 };
 
 use crate::checks::{
-    PATIENCE, assert_datapath, join, pair, problem, tunnelled, wait_for_fast_path,
+    assert_datapath, join, pair, problem, tunnelled, wait_for_fast_path, wait_for_ready_status,
 };
 
 /// Runs the agent that `command` starts on alder, beside an ordinary birch.
@@ -27,11 +27,7 @@ fn assert_serves_pods(
     let mut command = command(&alder);
     command.args(["--nodes-file", NODES_FILE]);
     let mut agent = Daemon::spawn("overlay-agent on alder", command);
-    agent.wait_for_log("ready: ", PATIENCE);
-    // The log line comes before the status.
-    wait_until("a ready status", PATIENCE, || {
-        alder.try_overlayctl(&["status", "--output=json"]).is_ok() && alder.status().ready
-    });
+    wait_for_ready_status(&alder, &mut agent);
     assert_datapath(&alder, datapath);
     let pod = alder.add_pod("pa");
     assert_mesh(&[&pod, &birch.pod]);

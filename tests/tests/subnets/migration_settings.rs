@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{self, Write};
 use std::net::TcpStream;
 
+use overlay_tests::checks::live::wait_for_ready_status;
 use overlay_tests::{
     Connection, Daemon, EchoServer, Fabric, NIC, NODES_FILE, Node, NodeSpec, Protocol,
     product_binary, seen_as, wait_for,
@@ -40,8 +41,10 @@ fn spawn(node: &Node, flags: &[&str], variables: Variables) -> Daemon {
 }
 
 fn start(node: &Node, flags: &[&str], variables: Variables) -> Daemon {
+    // An earlier agent's status would pass for this one's.
+    node.sh("rm -f /var/lib/overlay/status.json");
     let mut agent = spawn(node, flags, variables);
-    agent.wait_for_log("ready: pods get", PATIENCE);
+    wait_for_ready_status(node, &mut agent);
     agent
 }
 
