@@ -16,12 +16,12 @@ use crate::{Verdict, kernel, route};
 pub fn receive<A: Family>(skb: &mut Skb) -> Option<Result<Verdict, Outcome>> {
     let ip: &A::Header = skb.bytes().at(Ethernet::LEN)?;
     let pod = ip.destination().pod()?;
-    let peer = route::to(&ip.source(), kernel::now()).ok()?.peer().get();
-    if peer.kind != Peer::DIRECT {
+    let peer = route::to(&ip.source(), kernel::now()).ok()?.peer();
+    if peer.get().kind != Peer::DIRECT {
         return None;
     }
     // No outer header names the sender, so the link is all there is to check.
-    if peer.link != skb.ifindex() {
+    if peer.get().link != skb.ifindex() {
         return Some(Err(Outcome::WrongNode));
     }
     Some(to_pod::<A>(skb, pod))

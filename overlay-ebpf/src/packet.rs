@@ -207,8 +207,11 @@ impl Skb {
         // Each piece of such a packet, as SCTP makes them, is a packet of its own. After a pull
         // from one, the kernel panics when it cuts them apart.
         const GSO_BY_FRAGS: u32 = 0xffff;
-        let wanted = wanted.min(self.length() as usize);
         let bytes = self.bytes();
+        if bytes.start + wanted <= bytes.end {
+            return;
+        }
+        let wanted = wanted.min(self.length() as usize);
         if bytes.start + wanted > bytes.end && self.gso_size() != GSO_BY_FRAGS {
             // SAFETY: the context is valid. On failure the caller's bounds checks fail.
             unsafe { bpf_skb_pull_data(self.0, wanted as u32) };

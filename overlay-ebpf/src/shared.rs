@@ -25,13 +25,13 @@ impl<T: Copy> Shared<T> {
     #[inline(always)]
     pub fn get(&self) -> T {
         // SAFETY: the value is alive, and no reference to it exists.
-        unsafe { self.0.get().read() }
+        unsafe { *self.0.get() }
     }
 
     #[inline(always)]
     pub fn set(&self, value: T) {
         // SAFETY: as above.
-        unsafe { self.0.get().write(value) }
+        unsafe { *self.0.get() = value }
     }
 }
 

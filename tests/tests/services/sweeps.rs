@@ -6,6 +6,8 @@ use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use overlay_common::abi::TABLES_VERSION;
+use overlay_common::sweep::{PROGRAM, RENEWAL_PERIOD};
 use overlay_tests::checks::PATIENCE;
 use overlay_tests::checks::services::{ECHO_PORT, FlowMaps, QUIET_PORT, Site, TIMEOUT};
 use overlay_tests::{Connection, Datapath, Host, Protocol, ProxyMode, wait_until};
@@ -147,4 +149,31 @@ fn a_busy_direct_flow_on_the_ports_of_an_ended_service_flow_returns_to_the_fast_
         !maps.holds(&direct, backend)
     });
     wait_until("the fast path", PATIENCE, || site.is_fast(&direct));
+}
+
+/// After a rollback, the sweep's program is still pinned beside programs that renew unguarded.
+#[test]
+fn nothing_is_removed_while_the_sweep_program_is_of_another_load() {
+    let mut site = Site::start(Datapath::Tc, ProxyMode::Iptables);
+    let [service, _] = site.expose_backends(ECHO_PORT);
+    let mut maps = FlowMaps::open(&site.near);
+    let pin = format!("/sys/fs/bpf/overlay/tables-v{TABLES_VERSION}/{PROGRAM}");
+    (site.near).sh(&format!(
+        "bpftool prog pin pinned {pin} /sys/fs/bpf/earlier"
+    ));
+    site.agents[0].restart();
+    site.near.sh(&format!("mv /sys/fs/bpf/earlier {pin}"));
+
+    let backend = site.remote.pod.at(ECHO_PORT);
+    let ended = Connection::open(Protocol::Udp, &site.client, service.cluster_address).unwrap();
+    ended.echo(10).unwrap();
+    site.near.sh("conntrack -F");
+    thread::sleep(Duration::from_nanos(RENEWAL_PERIOD));
+    maps.sweep();
+    assert!(maps.holds(&ended, backend));
+    assert!(site.agents[0].log().contains("ended flows stay"));
+
+    site.agents[0].restart();
+    maps.sweep();
+    assert!(!maps.holds(&ended, backend));
 }
