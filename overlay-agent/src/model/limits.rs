@@ -23,7 +23,8 @@ impl fmt::Display for Size {
 pub const NODES_FILE: Size = Size(512 * MIB);
 /// Kubernetes supports 5,000.
 pub const NODES_FILE_ENTRIES: usize = 50_000;
-/// Scalars, lists and maps in one entry of a nodes file. A real Node has about 1,000.
+/// Scalars, lists and maps in one entry of a nodes file. A real Node has a few hundred, since
+/// `images` and `managedFields` do not count.
 pub const VALUES_PER_NODE: usize = 100_000;
 /// Keys, scalars, lists and maps in one YAML text.
 pub const YAML_VALUES: usize = 20_000_000;

@@ -1,4 +1,5 @@
-//! A JSON or YAML value that cannot fill the memory. One byte of input can cost a hundred as a tree.
+//! An entry of a node list, as a tree that cannot fill the memory. Unbounded, one byte of input can
+//! cost a hundred.
 
 use std::cell::Cell;
 use std::fmt;
@@ -11,6 +12,9 @@ use crate::model::limits::{ANNOTATION, DEPTH, VALUES_PER_NODE};
 
 /// Strings are cut here. What is left is still over the limit of any field that overlay reads.
 const LONGEST_STRING: usize = 2 * ANNOTATION.0;
+
+/// Most of a real Node, and of no use to overlay.
+const SKIPPED_KEYS: [&str; 2] = ["images", "managedFields"];
 
 #[derive(Default)]
 pub struct BoundedValue {
@@ -118,6 +122,10 @@ impl<'de> Visitor<'de> for Builder<'_> {
     fn visit_map<A: MapAccess<'de>>(self, mut input: A) -> Result<Value, A::Error> {
         let mut map = Map::new();
         while let Some(key) = input.next_key::<String>()? {
+            if SKIPPED_KEYS.contains(&key.as_str()) {
+                input.next_value::<IgnoredAny>()?;
+                continue;
+            }
             // Even if the value uses up the room, since its start may hold the Node's name.
             let keeps = self.has_room();
             let value = input.next_value_seed(self.inner())?;

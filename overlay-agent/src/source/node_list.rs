@@ -93,7 +93,10 @@ impl Extend<Document> for Entries {
         for document in documents {
             let earlier = self.0.take().unwrap_or(Ok(Vec::new()));
             self.0 = Some(earlier.and_then(|mut items| {
-                items.extend(document.into_items()?);
+                match items.is_empty() {
+                    true => items = document.into_items()?,
+                    false => items.extend(document.into_items()?),
+                }
                 ensure!(
                     items.len() <= NODES_FILE_ENTRIES,
                     "it has more than the limit of {NODES_FILE_ENTRIES} entries"
@@ -274,7 +277,7 @@ kind: List
     #[test]
     fn an_entry_over_a_limit_is_skipped_by_itself() {
         let entry = |name: &str, extra: &str| {
-            format!(r#"{{"metadata": {{"name": "{name}"}}, "status": {{"images": {extra}}}}}"#)
+            format!(r#"{{"metadata": {{"name": "{name}"}}, "status": {{"other": {extra}}}}}"#)
         };
         let zeros = |count| format!("[{}0]", "0,".repeat(count));
         let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
