@@ -1,5 +1,5 @@
-//! The product on hosts as people have them: damaged, oddly wired, firewalled and cut off. A test
-//! whose name starts with a case such as `u6` is that row of the table in docs/hosts.md.
+//! The product on hosts as people have them: damaged, oddly wired, firewalled and cut off. Tests
+//! of one kind of fault share a prefix, such as `u6`.
 
 #[allow(dead_code, reason = "the packet tests use the rest")]
 #[path = "../datapath/frames.rs"]
