@@ -1,6 +1,7 @@
 //! Starts the agent's parts, and keeps them running until a signal. If any ends, so does the agent.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tokio::net::TcpListener;
@@ -9,15 +10,16 @@ use tokio::sync::watch;
 
 pub use crate::compat::agent::{NodeSource, block_on, is_running};
 use crate::kernel::files;
+use crate::kernel::loader::KernelTypes;
 use crate::metrics::Metrics;
 use crate::model::cluster::Cluster;
-use crate::model::config::Config;
+use crate::model::config::{Config, Datapath};
 use crate::model::health::Health;
 use crate::model::heartbeat::Heartbeat;
 use crate::model::status::Status;
 use crate::probe;
 use crate::reconcile::{self, Inputs};
-use crate::resource::fast_path::FastPath;
+use crate::resource::pinned::Pinned;
 use crate::source::nodes_file;
 use crate::state::Stored;
 use crate::state::lock;
@@ -43,7 +45,9 @@ pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -
         config.node_name
     );
     limit_retained_memory();
-    let fast_path = FastPath::new(config.paths.pins.clone());
+    // Before the Nodes are listed, so that the two do not take memory at the same time.
+    let types = (config.datapath != Some(Datapath::Kernel)).then(KernelTypes::read);
+    let pinned = Arc::new(Pinned::new(config.paths.pins.clone(), types));
 
     let (path_mtus_sender, path_mtus) = watch::channel(Default::default());
     // Held so that the end of one task does not end others, which might then be reported first.
@@ -93,11 +97,11 @@ pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -
         Ok(())
     })?;
 
-    // Applying blocks on locks, the verifier and nft. On its own thread it delays no probe.
+    // On its own thread, a large compile delays no probe or health check.
     tasks.spawn_thread("reconciler", move || {
-        let reconcile = reconcile::run_with_heartbeat(
+        let reconcile = reconcile::follow(
             config,
-            fast_path,
+            pinned,
             Inputs { cluster, path_mtus },
             status_sender,
             passes,

@@ -1,7 +1,8 @@
 //! The library behind `overlay-agent`, `overlay-cni` and `overlayctl`.
 //!
-//! Data flows one way: [`source`] reads a snapshot, [`compile`] turns it into a plan without any
-//! I/O, and [`apply`] makes the kernel hold the plan. [`reconcile`] is the loop around them.
+//! Data flows one way: [`source`] reads a snapshot, [`compile`] turns it into the desired state
+//! without any I/O, and one resource for each kind of kernel state converges on that. [`reconcile`] is
+//! the loop around them. CONTRIBUTING.md has a tour.
 
 pub mod agent;
 pub mod cni;
@@ -12,6 +13,8 @@ pub mod doctor;
 pub mod flags;
 pub mod ipam;
 pub mod kernel;
+#[cfg(test)]
+mod layers;
 mod logging;
 pub mod metrics;
 pub mod model;

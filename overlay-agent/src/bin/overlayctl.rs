@@ -16,6 +16,7 @@ use overlay_agent::ctl::subnets::Subnets;
 use overlay_agent::ctl::{Selection, capture, plan, survey, trace};
 use overlay_agent::doctor;
 use overlay_agent::flags::{AddressingFlags, ClusterFlags, PathFlags, exit_code};
+use overlay_agent::kernel::hooks::detach_unpinned;
 use overlay_agent::kernel::loader::ensure_bpffs;
 
 /// Shows and explains overlay's pod network.
@@ -223,7 +224,11 @@ async fn run(flags: Flags) -> Result<ExitCode> {
                 tokio::signal::unix::signal(kind)?.recv().await;
             }
         }
-        Command::MountBpffs => ensure_bpffs(paths.pins.root())?,
+        Command::MountBpffs => {
+            ensure_bpffs(paths.pins.root())?;
+            // The agent's own container lacks the right.
+            detach_unpinned(&paths.pins);
+        }
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -10,10 +10,10 @@ use nix::net::if_::if_nametoindex;
 use rscni_plugin::error::Error;
 use rscni_plugin::types::{CNIResult, Interface, IpConfig, Route};
 
-use super::Fault;
 use super::request::Request;
+use super::{Fault, is_timeout};
 use crate::ipam::host_local::HostLocal;
-use crate::ipam::store::Shared;
+use crate::ipam::store::{LOCK_DEADLINE, Shared};
 use crate::model::calico;
 use crate::model::family::Family;
 use crate::model::host::FLANNEL_BRIDGE;
@@ -21,9 +21,8 @@ use crate::model::lease::{Delegate, Lease, PodAddress, PodSetup};
 use crate::model::mac::Mac;
 use crate::model::subnet::{Subnet, listed};
 use crate::resource::pod::{self, Assigned, Sandbox, Veth};
-use crate::resource::pods;
+use crate::resource::{leases, pinned, pods};
 
-pub const SETTLE_PATIENCE: Duration = Duration::from_secs(30);
 /// How long a full node waits for its agent to claim another block.
 const GROWTH_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -95,13 +94,7 @@ async fn allocate(request: &Request, lease: &mut Lease) -> Result<(Shared, PodSe
         }
         drop(lock);
         if !std::mem::replace(&mut has_reclaimed, true) {
-            pods::settle(
-                host,
-                store,
-                &store.exclude(SETTLE_PATIENCE)?,
-                &setup.pin_dir,
-            )
-            .await?;
+            leases::settle(host, store, &store.exclude(LOCK_DEADLINE)?, &setup.pin_dir).await?;
         } else if setup.can_grow && request.agent_is_running() && Instant::now() < deadline {
             sleep(Duration::from_millis(100));
         } else {
@@ -138,9 +131,12 @@ fn allocate_by(request: &Request, delegate: &Delegate, lease: &Lease) -> Result<
         );
         request.store.record(address, lease).map(|()| address)
     };
-    call.add()
-        .and_then(record)
-        .inspect_err(|_| drop(call.del()))
+    call.add().and_then(record).inspect_err(|error| {
+        // One that has hung would again, and the runtime sends a DEL of its own.
+        if !is_timeout(error) {
+            let _ = call.del();
+        }
+    })
 }
 
 fn full(setup: &PodSetup) -> Error {
@@ -182,8 +178,15 @@ async fn connect(
     let device = veth.create(&request.host, sandbox).await?;
     // With no pins, the node is on the kernel path. The hooks go on while the veth is still down,
     // so the pod's first packet meets them.
-    if setup.pin_dir.tables().exists() {
+    if pinned::missing_pins(&setup.pin_dir).is_empty() {
         pod::hook_up(veth.address, &device, lease, setup)?;
+        // The agent does not wait for plugins when a policy comes. It writes the file, then the map.
+        let is_now_covered = |now: &PodSetup| {
+            now.opt_outs.reason(lease).is_some() && setup.opt_outs.reason(lease).is_none()
+        };
+        if let Some(now) = request.setup().ok().filter(is_now_covered) {
+            pod::hook_up(veth.address, &device, lease, &now)?;
+        }
     }
     veth.connect(&request.host, &device, sandbox).await
 }

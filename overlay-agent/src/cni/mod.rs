@@ -15,6 +15,7 @@ use rscni_plugin::types::{Args, CNIResult};
 use rscni_plugin::version::SpecVersion;
 
 use self::request::Request;
+use crate::ipam::store::Busy;
 use crate::kernel::runtime::block_on;
 
 const NEWEST: SpecVersion = SpecVersion::new(1, 1, 0);
@@ -73,10 +74,20 @@ impl Cni for Overlay {
     }
 }
 
-/// A verb fails with a CNI error where one fits. Any other failure is an I/O error, code 5.
+/// A verb fails with a CNI error where one fits. A timeout is code 11, and anything else an I/O
+/// failure: code 5.
 fn serve<T>(args: Args, verb: impl AsyncFnOnce(&Request) -> anyhow::Result<T>) -> Result<T, Error> {
     let result = block_on(async { verb(&Request::new(args)?).await });
     result.flatten().map_err(|error| {
-        (error.downcast()).unwrap_or_else(|other| Error::IOFailure(format!("{other:#}")))
+        (error.downcast()).unwrap_or_else(|other| match is_timeout(&other) {
+            true => Error::TryAgainLater(format!("{other:#}")),
+            false => Error::IOFailure(format!("{other:#}")),
+        })
     })
+}
+
+/// Of a lock, or of an IPAM plugin.
+fn is_timeout(error: &anyhow::Error) -> bool {
+    let kind = error.downcast_ref().map(std::io::Error::kind);
+    error.is::<Busy>() || kind == Some(std::io::ErrorKind::TimedOut)
 }

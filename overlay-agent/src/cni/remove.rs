@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::add::SETTLE_PATIENCE;
+use super::is_timeout;
 use super::request::Request;
 use crate::ipam::host_local::HostLocal;
+use crate::ipam::store::LOCK_DEADLINE;
 use crate::model::lease::{Attachment, Lease, PodAddress};
-use crate::resource::{pod, pods};
+use crate::resource::{leases, pod, pods};
 
 pub async fn del(request: &Request) -> Result<()> {
     let attachment = request.attachment()?;
@@ -35,32 +36,48 @@ async fn remove_foreign_veth(request: &Request, attachment: &Attachment) -> Resu
     Ok(())
 }
 
-/// Removes every pod that the runtime does not list.
+/// Removes every pod that is gone, or that the runtime does not list.
 pub async fn gc(request: &Request) -> Result<()> {
     let Request { host, store, .. } = request;
-    let lock = store.exclude(SETTLE_PATIENCE)?;
-    let running = pods::settle(host, store, &lock, &request.pins()).await?;
+    let (lock, pins) = (store.exclude(LOCK_DEADLINE)?, request.pins());
     // An absent list says nothing about running pods; an empty one says that none is wanted.
-    let Some(valid) = &request.args.config().valid_attachments else {
-        return Ok(());
+    let valid = request.args.config().valid_attachments.as_ref();
+    let is_unwanted = |Lease { attachment, .. }: &Lease| {
+        valid.is_some_and(|valid| {
+            !(valid.iter()).any(|kept| {
+                kept.container_id == attachment.container_id && kept.ifname == attachment.ifname
+            })
+        })
     };
-    let is_valid = |Attachment {
-                        container_id,
-                        ifname,
-                    }: &Attachment| {
-        (valid.iter()).any(|kept| kept.container_id == *container_id && kept.ifname == *ifname)
-    };
-    let unwanted = running
-        .iter()
-        .filter(|(_, pod)| !is_valid(&pod.lease.attachment));
-    remove_all(
-        request,
-        unwanted.clone().map(|(&address, _)| address).collect(),
-    )
-    .await?;
-    unwanted
-        .into_iter()
-        .try_for_each(|(_, pod)| request.release_delegated(&pod.lease.attachment))
+    if !request.has_delegate() {
+        let mut running = leases::settle(host, store, &lock, &pins).await?;
+        running.retain(|_, pod| is_unwanted(&pod.lease));
+        return remove_all(request, running.into_keys().collect()).await;
+    }
+    let mut unwanted = store.leases()?;
+    for (address, pod) in pods::running(pods::devices(host).await?, store, &mut BTreeMap::new()) {
+        match is_unwanted(&pod.lease) {
+            true => unwanted.insert(address, Some(pod.lease)),
+            false => unwanted.remove(&address),
+        };
+    }
+    // The IPAM plugin may be slow. Each lease stays until it has answered, so that this is retried.
+    drop(lock);
+    let mut outcome = Ok(());
+    for (address, lease) in unwanted {
+        let free = async {
+            lease
+                .iter()
+                .try_for_each(|lease| request.release_delegated(&lease.attachment))?;
+            let _alone = store.exclude(LOCK_DEADLINE)?;
+            leases::free_released(address, &lease.unwrap_or_default(), host, store, &pins).await
+        };
+        match free.await {
+            Err(error) if is_timeout(&error) => return Err(error),
+            freed => outcome = outcome.and(freed),
+        }
+    }
+    outcome
 }
 
 /// By the leases, or by the veths' aliases if no lease names the attachment.

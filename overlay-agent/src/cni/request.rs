@@ -71,6 +71,11 @@ impl Request {
         }
     }
 
+    pub fn has_delegate(&self) -> bool {
+        self.any_setup()
+            .is_some_and(|setup| setup.delegate.is_some())
+    }
+
     /// Gives an address back to the IPAM plugin, if that is where addresses come from.
     pub fn release_delegated(&self, attachment: &Attachment) -> Result<()> {
         match self.any_setup().and_then(|setup| setup.delegate) {

@@ -2,6 +2,7 @@
 //! Only other people's programs use these. `cargo xtask compat` checks that none is missing.
 
 pub mod apply;
+pub mod reconcile;
 
 pub mod agent {
     pub use crate::kernel::runtime::block_on;
@@ -11,7 +12,21 @@ pub mod agent {
 
 pub mod compile {
     pub mod diff {
-        pub use crate::model::diff::{Diff, patch};
+        use std::collections::BTreeMap;
+
+        pub use crate::model::diff::Diff;
+
+        /// Brings a whole table up to date, when `old` rows of it have become `new`.
+        pub fn patch<K: Ord, V>(
+            table: &mut BTreeMap<K, V>,
+            old: &BTreeMap<K, V>,
+            new: BTreeMap<K, V>,
+        ) {
+            for key in old.keys() {
+                table.remove(key);
+            }
+            table.extend(new);
+        }
     }
 
     pub mod ruleset {

@@ -5,6 +5,7 @@ pub mod allocation;
 mod api_problems;
 pub mod assignment;
 mod capacity;
+pub(crate) mod desired;
 mod local;
 pub mod member;
 pub mod networks;

@@ -1,14 +1,16 @@
 //! What else on the host can break pods: its NIC, firewall, CNI directory and leases.
 
 use anyhow::Result;
+use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::Finding;
 use crate::ipam::store::Store;
 use crate::kernel::files;
 use crate::kernel::input;
 use crate::kernel::netlink::Netlink;
+use crate::model::code::Code;
 use crate::model::limits;
-use crate::model::paths::Paths;
+use crate::model::paths::{Paths, StateDir};
 use crate::model::plan::{Local, Nic};
 use crate::model::problem::{Problem, Severity};
 use crate::model::subnet::{counted, listed};
@@ -38,8 +40,29 @@ pub async fn nic(netlink: &Netlink, nic: &Nic) -> Result<Option<Finding>> {
     };
     let evidence = format!("the tunnel uses {name}, which {}", nic.reason);
     Ok(Some(
-        Problem::error("InterfaceDown", defect, fix).shown_by(evidence),
+        Code::InterfaceDown.error(defect, fix).shown_by(evidence),
     ))
+}
+
+/// Why nothing can be written to the state directory, if that is so.
+pub fn state_disk(StateDir(directory): &StateDir) -> Option<Finding> {
+    let (disk, shown) = (statvfs(directory).ok()?, directory.display());
+    let lacks = |total, free| total > 0 && free == 0;
+    if disk.flags().contains(FsFlags::ST_RDONLY) {
+        let message = format!("{shown} is read-only, so new pods cannot start");
+        let problem = Code::CannotSaveStatus.error(
+            message,
+            "check that disk for errors, and mount it read-write",
+        );
+        return Some(problem.shown_by("its file system is mounted read-only"));
+    }
+    let is_full = lacks(disk.blocks(), disk.blocks_available())
+        || lacks(disk.files(), disk.files_available());
+    is_full.then(|| {
+        let message = format!("the disk that holds {shown} is full, so new pods cannot start");
+        (Code::StateDiskFull.error(message, "free some space on that disk"))
+            .shown_by("it has no free blocks, or no free inodes")
+    })
 }
 
 pub fn firewall(local: &Local) -> Vec<Finding> {
@@ -48,8 +71,7 @@ pub fn firewall(local: &Local) -> Vec<Finding> {
         .iter()
         .find(|(_, command)| command.starts_with("-A"))
     {
-        problems.push(Problem::error(
-            forward_rules::DROPS_FORWARDING,
+        problems.push(Code::FirewallDropsForwarding.error(
             format!("the policy of {}'s FORWARD chain is DROP, and overlay's accept rules are not in it", backend.program()),
             "start the agent, and leave --iptables-forward-rules on; or set the policy to ACCEPT",
         ));
@@ -74,11 +96,8 @@ pub fn cni_files(paths: &Paths) -> Result<Vec<Finding>> {
         .filter(|path| !path.exists())
     {
         let fix = "start overlay-agent, or pass the doctor its --cni-conf-dir and --cni-bin-dir";
-        let problem = Problem::error(
-            "CNIFileMissing",
-            "the container runtime cannot start overlay's pods",
-            fix,
-        );
+        let problem =
+            Code::CNIFileMissing.error("the container runtime cannot start overlay's pods", fix);
         findings.push(problem.shown_by(format!("{} does not exist", path.display())));
     }
     for (name, path) in files::list(&paths.cni_conf_dir)? {
@@ -98,7 +117,11 @@ pub fn cni_files(paths: &Paths) -> Result<Vec<Finding>> {
                 "runtimes take the first file by name, and it sorts before {}",
                 own.display()
             );
-            findings.push(Problem::error("CompetingCNIConfig", message, fix).shown_by(evidence));
+            findings.push(
+                Code::CompetingCNIConfig
+                    .error(message, fix)
+                    .shown_by(evidence),
+            );
         }
     }
     Ok(findings)
@@ -109,17 +132,17 @@ pub async fn leases(netlink: &Netlink, paths: &Paths) -> Result<Option<Finding>>
     let running = pods::devices(netlink).await?;
     leased.retain(|address, _| !running.contains_key(address));
     Ok((!leased.is_empty()).then(|| {
-        Problem::warning(
-            "LeakedLeases",
-            format!(
-                "pods that are gone still hold {}",
-                counted(leased.len() as u128, "lease")
-            ),
-            "start overlay-agent, which frees them; a full node also frees them by itself",
-        )
-        .shown_by(format!(
-            "no veth exists for {}",
-            listed(leased.keys().map(|address| address.0))
-        ))
+        Code::LeakedLeases
+            .warning(
+                format!(
+                    "pods that are gone still hold {}",
+                    counted(leased.len() as u128, "lease")
+                ),
+                "start overlay-agent, which frees them; a full node also frees them by itself",
+            )
+            .shown_by(format!(
+                "no veth exists for {}",
+                listed(leased.keys().map(|address| address.0))
+            ))
     }))
 }

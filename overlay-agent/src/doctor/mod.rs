@@ -12,6 +12,7 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use crate::kernel::netlink::Netlink;
+use crate::model::code::Code;
 use crate::model::health::{Health, Reach};
 use crate::model::paths::Paths;
 use crate::model::problem::{Problem, Severity};
@@ -58,8 +59,19 @@ pub async fn examine(paths: &Paths) -> Result<Report> {
         findings: Vec::new(),
         not_checked: Vec::new(),
     };
+    let is_running = lock::is_running(&paths.state);
+    let unwritable = host::state_disk(&paths.state);
+    // A running agent has gone on from the last status that it could save.
+    let is_status_current = unwritable.is_none() || !is_running;
+    report.findings.extend(unwritable);
+    if is_running && is_status_current && !paths.state.status().exists() {
+        tokio::time::sleep(SECOND_LOOK).await;
+    }
     match Status::load(&paths.state.status()) {
-        Ok(Some(status)) => examine_node(paths, &status, &mut report).await?,
+        Ok(Some(status)) if is_status_current => examine_node(paths, &status, &mut report).await?,
+        _ if !is_status_current => {
+            (report.not_checked).push("everything else, since the agent cannot save its status")
+        }
         unusable => {
             let path = paths.state.status();
             let evidence = unusable
@@ -68,15 +80,12 @@ pub async fn examine(paths: &Paths) -> Result<Report> {
                     format!("{e:#}")
                 });
             let fix = "start overlay-agent, or pass its --state-dir";
-            let problem = Problem::error(
-                "NoStatus",
-                "overlay-agent has left no status on this node",
-                fix,
-            );
+            let problem =
+                Code::NoStatus.error("overlay-agent has left no status on this node", fix);
             report.findings.push(problem.shown_by(evidence));
             report
                 .not_checked
-                .push("everything else, which needs the agent's plan");
+                .push("everything else, which needs the agent's status");
         }
     }
     report
@@ -98,7 +107,7 @@ async fn examine_node(paths: &Paths, status: &Status, report: &mut Report) -> Re
         findings.extend(reported::stopped_agent(paths, is_running));
         report
             .not_checked
-            .push("the kernel's state and the peers, since this node has no plan");
+            .push("the kernel's state and the peers, since the agent has not set this node up");
         return Ok(());
     };
     let mut has_link = true;
@@ -109,7 +118,7 @@ async fn examine_node(paths: &Paths, status: &Status, report: &mut Report) -> Re
     }
 
     let look = async || {
-        let mut found = drift::find(&netlink, paths, status, local).await?;
+        let mut found = drift::find(paths, status, local).await?;
         found.extend(host::firewall(local));
         found.extend(host::cni_files(paths)?);
         found.extend(host::leases(&netlink, paths).await?);
@@ -122,7 +131,7 @@ async fn examine_node(paths: &Paths, status: &Status, report: &mut Report) -> Re
     }
     let has_tunnel = !found
         .iter()
-        .any(|finding| finding.problem.code == drift::TUNNEL_DRIFT);
+        .any(|finding| finding.problem.code == Code::TunnelDrift.name());
     findings.extend(found);
     findings.extend(reported::stopped_agent(paths, is_running));
     let latest = Status::load(&paths.state.status()).ok().flatten();

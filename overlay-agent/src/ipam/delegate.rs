@@ -1,15 +1,19 @@
 //! Calls another CNI IPAM plugin.
 
-use std::io::Write;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use serde_json::Value;
 
+use crate::kernel::child;
 use crate::model::lease::{Attachment, Delegate};
 use crate::model::subnet::listed;
+
+/// It may ask an API server several times.
+const DEADLINE: Duration = Duration::from_secs(30);
 
 pub struct Call<'a> {
     pub delegate: &'a Delegate,
@@ -41,25 +45,17 @@ impl Call<'_> {
 
     fn run(&self, verb: &str) -> Result<Value> {
         let plugin = &self.delegate.plugin;
-        let mut child = Command::new(locate(plugin, self.directories)?)
+        let mut command = Command::new(locate(plugin, self.directories)?);
+        command
             .env("CNI_COMMAND", verb)
             .env("CNI_CONTAINERID", &self.attachment.container_id)
             .env("CNI_IFNAME", &self.attachment.ifname)
             .env("CNI_NETNS", self.netns)
             .env("CNI_ARGS", self.arguments)
-            .env("CNI_PATH", std::env::join_paths(self.directories)?)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .spawn()
-            .with_context(|| format!("cannot run {plugin}"))?;
-        // A plugin that exits without reading says why by its status.
+            .env("CNI_PATH", std::env::join_paths(self.directories)?);
         let input = self.delegate.config.to_string();
-        let _ = child
-            .stdin
-            .take()
-            .map(|mut stdin| stdin.write_all(input.as_bytes()));
-        let output = child.wait_with_output()?;
+        let output = child::run(command, input.as_bytes(), DEADLINE)
+            .with_context(|| format!("cannot run {plugin}"))?;
         let answer: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
         if !output.status.success() {
             let reasons = [&answer["msg"], &answer["details"]].map(Value::as_str);

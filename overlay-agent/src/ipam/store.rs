@@ -22,6 +22,11 @@ use crate::model::paths::StateDir;
 use crate::model::subnet::{Subnet, number};
 use crate::state::Stored;
 
+/// How long a plugin waits for the locks. Runtimes give up on a plugin after minutes.
+pub(crate) const LOCK_DEADLINE: Duration = Duration::from_secs(15);
+
+type TryLock<'a> = &'a dyn Fn() -> Result<(), TryLockError>;
+
 /// `None` is a damaged file, which still holds its address.
 pub type Leases = BTreeMap<PodAddress, Option<Lease>>;
 
@@ -47,10 +52,14 @@ impl Store {
         Self { directory }
     }
 
-    /// Holds up other plugins until [`Self::allocate`] or [`Shared::yield_turn`].
+    /// Holds up other plugins until [`Self::allocate`] or [`Shared::yield_turn`]. Fails with
+    /// [`Busy`] after 15 s.
     pub fn share(&self) -> Result<Shared> {
         let (turn, busy) = self.lock_files()?;
-        turn.lock().and_then(|()| busy.lock_shared())?;
+        self.wait_for(
+            LOCK_DEADLINE,
+            [&|| turn.try_lock(), &|| busy.try_lock_shared()],
+        )?;
         Ok(Shared {
             _busy: busy,
             turn: Some(turn),
@@ -60,18 +69,7 @@ impl Store {
     /// Waits for running plugins to finish, for at most `patience`.
     pub fn exclude(&self, patience: Duration) -> Result<Exclusive> {
         let (turn, busy) = self.lock_files()?;
-        let deadline = Instant::now() + patience;
-        for file in [&turn, &busy] {
-            while let Err(error) = file.try_lock() {
-                match error {
-                    TryLockError::Error(error) => return Err(error.into()),
-                    TryLockError::WouldBlock if Instant::now() > deadline => {
-                        bail!(Busy(self.directory.clone(), patience))
-                    }
-                    TryLockError::WouldBlock => sleep(Duration::from_millis(2)),
-                }
-            }
-        }
+        self.wait_for(patience, [&|| turn.try_lock(), &|| busy.try_lock()])?;
         Ok(Exclusive {
             _busy: busy,
             _turn: turn,
@@ -184,13 +182,31 @@ impl Store {
         self.directory.join(address.0.to_string())
     }
 
+    fn wait_for(&self, patience: Duration, locks: [TryLock; 2]) -> Result<()> {
+        let deadline = Instant::now() + patience;
+        for try_lock in locks {
+            while let Err(error) = try_lock() {
+                match error {
+                    TryLockError::Error(error) => return Err(error.into()),
+                    TryLockError::WouldBlock if Instant::now() > deadline => {
+                        bail!(Busy(self.directory.clone(), patience))
+                    }
+                    TryLockError::WouldBlock => sleep(Duration::from_millis(2)),
+                }
+            }
+        }
+        Ok(())
+    }
+
     fn lock_files(&self) -> Result<(File, File)> {
         let open = |name| {
             use std::os::unix::fs::OpenOptionsExt;
             let mut options = File::options();
             // Anyone who can open a lock can hold it.
             options.create(true).append(true).mode(0o600);
-            options.open(self.directory.join(name))
+            let path = self.directory.join(name);
+            // Locking needs no writing, so the agent goes on in a directory that is read-only.
+            File::open(&path).or_else(|_| options.open(&path))
         };
         fs::create_dir_all(&self.directory)
             .and_then(|()| Ok((open("turn.lock")?, open("busy.lock")?)))
@@ -208,5 +224,7 @@ impl Shared {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("an overlay-cni process has held the locks in {0:?} for over {1:?}; end it if it hangs")]
+#[error(
+    "another process has held the address locks in {0:?} for over {1:?}; `lslocks` on the node names it"
+)]
 pub struct Busy(PathBuf, Duration);

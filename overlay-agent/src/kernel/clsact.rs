@@ -10,10 +10,12 @@ use futures::TryStreamExt;
 use nix::net::if_::if_indextoname;
 use rtnetlink::packet_route::tc;
 
+use super::hooks::Hook;
 use super::netlink::Netlink;
 
 /// With the priority, this is how our filter is told from anyone else's.
-const HANDLE: TcHandle = TcHandle::new(0, 0x4f56);
+const HANDLE: TcHandle = TcHandle::new(0, HANDLE_MINOR);
+const HANDLE_MINOR: u16 = 0x4f56;
 
 /// Last on ingress and early on egress, as with tcx. `tc` numbers filters down from 49152.
 fn priority(direction: TcAttachType) -> u16 {
@@ -64,6 +66,20 @@ pub fn detach(ifindex: u32, direction: TcAttachType) {
 }
 
 impl Netlink {
+    /// Whether the device has our filter on that hook.
+    pub(crate) async fn has_filter(&self, hook: Hook) -> bool {
+        let request = self.handle.traffic_filter(hook.ifindex as i32).get();
+        let (request, direction) = match hook.role.direction() {
+            egress @ TcAttachType::Egress => (request.egress(), egress),
+            ingress => (request.ingress(), ingress),
+        };
+        let filters: Vec<_> = request.execute().try_collect().await.unwrap_or_default();
+        filters.iter().any(|tc::TcMessage { header, .. }| {
+            header.handle.minor == HANDLE_MINOR
+                && header.info >> 16 == u32::from(priority(direction))
+        })
+    }
+
     /// Deletes a device's clsact qdisc if it holds no filter. Does nothing if it has none.
     pub async fn delete_unused_clsact(&self, ifindex: u32) {
         let filters = || self.handle.traffic_filter(ifindex as i32).get();

@@ -1,16 +1,14 @@
 //! Reads the kernel's connection table.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use netlink_packet_netfilter::conntrack::{
     ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Status, Tuple,
 };
-use netlink_packet_netfilter::{
-    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
-};
+use netlink_packet_netfilter::{NetfilterMessageInner, NetfilterProtoFamily};
 use overlay_common::address::Address;
 use overlay_common::flows::Socket;
-use rtnetlink::packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload};
-use rtnetlink::sys::protocols::NETLINK_NETFILTER;
+
+use super::netfilter::{self, Answers};
 
 /// One direction of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,44 +37,17 @@ impl<A: Address> Connection<A> {
 
 /// Calls `visit` for each connection of one family, without holding the table in memory.
 pub fn for_each<A: Address>(mut visit: impl FnMut(Connection<A>)) -> Result<()> {
-    let hint = "cannot read conntrack; load the nf_conntrack_netlink module";
-    let socket = rtnetlink::sys::Socket::new(NETLINK_NETFILTER).context(hint)?;
-    let family = if A::IS_V6 {
-        NetfilterProtoFamily::IPv6
-    } else {
-        NetfilterProtoFamily::IPv4
+    let family = match A::IS_V6 {
+        true => NetfilterProtoFamily::IPv6,
+        false => NetfilterProtoFamily::IPv4,
     };
-    let mut request = NetlinkMessage::from(NetfilterMessage::new(
-        NetfilterHeader::new(family, 0, 0),
-        ConntrackMessage::Get(Vec::new()),
-    ));
-    request.header.flags = NLM_F_REQUEST | NLM_F_DUMP;
-    request.finalize();
-    let mut buffer = vec![0; request.buffer_len()];
-    request.serialize(&mut buffer);
-    socket.send(&buffer, 0).context(hint)?;
-
-    buffer.resize(1 << 16, 0);
-    loop {
-        let size = socket.recv(&mut &mut buffer[..], 0).context(hint)?;
-        let mut rest = &buffer[..size];
-        while !rest.is_empty() {
-            let message = NetlinkMessage::<NetfilterMessage>::deserialize(rest)
-                .context("cannot decode a conntrack entry")?;
-            let length = (message.header.length as usize).next_multiple_of(4);
-            rest = rest.get(length..).unwrap_or_default();
-            match message.payload {
-                NetlinkPayload::Done(done) if done.code == 0 => return Ok(()),
-                NetlinkPayload::Done(done) => bail!("{hint}: error {}", done.code),
-                NetlinkPayload::Error(error) => bail!("{hint}: {error}"),
-                NetlinkPayload::InnerMessage(NetfilterMessage {
-                    inner: NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)),
-                    ..
-                }) => connection(&attributes).into_iter().for_each(&mut visit),
-                _ => {}
-            }
+    let request = ConntrackMessage::Get(Vec::new());
+    netfilter::request(family, request, Answers::Dump, |answer| {
+        if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = answer {
+            connection(&attributes).into_iter().for_each(&mut visit);
         }
-    }
+    })
+    .context("cannot read conntrack; load the nf_conntrack_netlink module")
 }
 
 fn connection<A: Address>(attributes: &[ConntrackAttribute]) -> Option<Connection<A>> {

@@ -47,7 +47,7 @@ pub fn replace(path: &Path, content: &[u8], mode: u32, durability: Durability) -
     Ok(true)
 }
 
-fn holds(path: &Path, content: &[u8]) -> io::Result<bool> {
+pub fn holds(path: &Path, content: &[u8]) -> io::Result<bool> {
     let mut file = super::input::open(path)?;
     if file.metadata()?.len() != content.len() as u64 {
         return Ok(false);

@@ -3,7 +3,7 @@
 
 use std::ffi::CString;
 use std::fs;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -14,7 +14,8 @@ use aya::programs::tc::TcAttachOptions;
 use aya::programs::{SchedClassifier, TcAttachType, Xdp, XdpMode};
 use aya_obj::programs::XdpAttachType;
 
-use super::clsact;
+pub use super::strays::detach_unpinned;
+use super::{bpf, clsact};
 use crate::kernel::files;
 use crate::model::paths::PinDir;
 
@@ -40,7 +41,13 @@ impl Role {
         matches!(self, Self::Stack | Self::Direct)
     }
 
-    fn direction(self) -> TcAttachType {
+    /// XDP goes before the TC program that delivers what it strips, and the programs that record
+    /// flows go after those that rely on the records.
+    pub(crate) fn removal_order(self) -> impl Ord {
+        (self != Self::Xdp, self.is_exit())
+    }
+
+    pub(super) fn direction(self) -> TcAttachType {
         match self.is_exit() {
             true => TcAttachType::Egress,
             false => TcAttachType::Ingress,
@@ -150,27 +157,11 @@ impl Hook {
 
 /// The device of a pinned tcx or XDP link; zero once it is detached. aya does not expose it.
 fn link_ifindex(pin: &Path) -> Option<u32> {
-    let link = bpf_object(pin)?;
+    let path = CString::new(pin.as_os_str().as_bytes()).ok()?;
+    let link = bpf::open(bpf::OBJ_GET, path.as_ptr() as u64)?;
     let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", link.as_raw_fd())).ok()?;
     info.lines()
         .find_map(|line| line.strip_prefix("ifindex:")?.trim().parse().ok())
-}
-
-fn bpf_object(pin: &Path) -> Option<OwnedFd> {
-    const BPF_OBJ_GET: libc::c_long = 7;
-    let path = CString::new(pin.as_os_str().as_bytes()).ok()?;
-    // The start of `bpf_attr` for this command: the path, then a descriptor and flags, both zero.
-    let attributes = [path.as_ptr() as u64, 0];
-    // SAFETY: the path outlives the call, and a descriptor that it returns is ours alone.
-    unsafe {
-        let fd = libc::syscall(
-            libc::SYS_bpf,
-            BPF_OBJ_GET,
-            &raw const attributes,
-            size_of_val(&attributes),
-        );
-        (fd >= 0).then(|| OwnedFd::from_raw_fd(fd as i32))
-    }
 }
 
 /// Asks the kernel, since distributions carry tcx back to older versions.

@@ -4,13 +4,14 @@ use std::fs;
 use std::io::ErrorKind;
 use std::process::Command;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
+use super::child;
 use super::nft::ForwardChain;
 use crate::model::family::Family;
 
 /// A host may have rules in both kinds, and a packet must pass both.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Backend {
     pub family: Family,
     pub is_legacy: bool,
@@ -63,13 +64,10 @@ impl Backend {
         // Distributions with one backend install it under the plain name only.
         for program in [&self.program(), self.plain_program()] {
             let mut command = Command::new(program);
-            let output = match command
-                .args(["--wait", "2"])
-                .args(arguments.split(' '))
-                .output()
-            {
+            command.args(["--wait", "2"]).args(arguments.split(' '));
+            let output = match child::run(command, &[], child::DEADLINE) {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
-                other => other?,
+                other => other.with_context(|| format!("cannot run {program}"))?,
             };
             let message = String::from_utf8_lossy(&output.stderr);
             ensure!(

@@ -137,12 +137,13 @@ fn has_cmpxchg() -> bool {
 fn ensure_programs_may_load() -> Result<()> {
     let refusal = "the kernel loads no TC program";
     let is_supported = is_program_supported(ProgramType::SchedClassifier).context(refusal)?;
-    ensure!(is_supported, refusal);
+    ensure!(is_supported, Unsupported(refusal.into()));
     Ok(())
 }
 
 /// The verifier's log runs to thousands of lines, of which the last few give the cause.
 fn refused(name: &str, error: ProgramError) -> anyhow::Error {
+    let is_final = is_lasting(&error);
     let cause = match error {
         ProgramError::LoadError {
             io_error,
@@ -157,7 +158,29 @@ fn refused(name: &str, error: ProgramError) -> anyhow::Error {
         }
         other => other.to_string(),
     };
-    anyhow!("the kernel refused {name}: {}", cause.trim())
+    let message = format!("the kernel refused {name}: {}", cause.trim());
+    match is_final {
+        true => Unsupported(message).into(),
+        false => anyhow!(message),
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Unsupported(String);
+
+/// Whether loading again is pointless, since the kernel lacks a feature or its verifier objects. A
+/// lack of memory, of a right or of a mount can end while the agent runs.
+pub(crate) fn is_unsupported(error: &anyhow::Error) -> bool {
+    let is_from_aya = error.is::<aya::EbpfError>() || error.is::<ProgramError>();
+    error.is::<Unsupported>() || is_from_aya && is_lasting(error.as_ref())
+}
+
+fn is_lasting(error: &(dyn std::error::Error + 'static)) -> bool {
+    use libc::{E2BIG, EACCES, EINVAL, ENOSYS, EOPNOTSUPP};
+    let mut numbers = anyhow::Chain::new(error)
+        .filter_map(|cause| cause.downcast_ref::<std::io::Error>()?.raw_os_error());
+    numbers.any(|number| [ENOSYS, EOPNOTSUPP, EINVAL, EACCES, E2BIG].contains(&number))
 }
 
 /// Mounts the BPF file system on its usual place, if the host has not.

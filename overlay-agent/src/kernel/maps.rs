@@ -151,7 +151,6 @@ impl<V: Pod> ByAddress<V> {
     }
 
     /// Changes a row, but never brings back one that has been removed.
-    #[allow(dead_code)]
     pub(crate) fn replace(&mut self, address: IpAddr, value: V) -> Result<(), MapError> {
         let flags = BPF_EXIST.into();
         unless_absent(match address {

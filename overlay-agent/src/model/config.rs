@@ -36,6 +36,27 @@ pub struct Config {
     pub paths: Paths,
 }
 
+impl Config {
+    /// The defaults, for a program that only looks at a node or works on part of it.
+    pub(crate) fn with_paths(node_name: String, paths: Paths) -> Self {
+        Self {
+            node_name,
+            addressing: Addressing::default(),
+            ipam_plugin: String::new(),
+            nic: NicChoice::default(),
+            public_ips: Vec::new(),
+            advertise_external_ip: false,
+            direct_routing: false,
+            datapath: None,
+            tunnel: TunnelChoice::default(),
+            masquerade: Masquerade::RandomPorts,
+            forward_rules: true,
+            peer_probes: true,
+            paths,
+        }
+    }
+}
+
 /// Where pods' addresses come from.
 #[derive(Clone, Debug, Default)]
 pub struct Addressing {

@@ -9,32 +9,25 @@ pub struct Diff<K, V> {
     pub remove: Vec<(K, V)>,
 }
 
-impl<K: Ord + Copy, V: PartialEq + Copy> Diff<K, V> {
+impl<K: Ord + Clone, V: PartialEq + Clone> Diff<K, V> {
     pub fn between(held: &BTreeMap<K, V>, wanted: &BTreeMap<K, V>) -> Self {
         let (mut write, mut remove) = (Vec::new(), Vec::new());
+        let owned = |(key, value): (&K, &V)| (key.clone(), value.clone());
         // Both are sorted, so one walk does without lookups.
-        let mut held = held.iter().map(|(&key, &value)| (key, value)).peekable();
-        for (&key, &value) in wanted {
-            remove.extend(std::iter::from_fn(|| held.next_if(|row| row.0 < key)));
-            if held.next_if(|row| row.0 == key) != Some((key, value)) {
-                write.push((key, value));
+        let mut held = held.iter().peekable();
+        for row in wanted {
+            remove.extend(std::iter::from_fn(|| held.next_if(|old| old.0 < row.0)).map(owned));
+            if held.next_if(|old| old.0 == row.0) != Some(row) {
+                write.push(owned(row));
             }
         }
-        remove.extend(held);
+        remove.extend(held.map(owned));
         Self { write, remove }
     }
 
     pub fn changes(&self) -> usize {
         self.write.len() + self.remove.len()
     }
-}
-
-/// Brings a whole table up to date, when `old` rows of it have become `new`.
-pub fn patch<K: Ord, V>(table: &mut BTreeMap<K, V>, old: &BTreeMap<K, V>, new: BTreeMap<K, V>) {
-    for key in old.keys() {
-        table.remove(key);
-    }
-    table.extend(new);
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ pub mod calico;
 pub mod cluster;
 pub(crate) mod code;
 pub mod config;
+pub(crate) mod desired;
 pub(crate) mod diff;
 pub mod family;
 pub mod flannel;

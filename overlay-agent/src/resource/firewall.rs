@@ -1,56 +1,183 @@
-//! Keeps overlay's nftables table as compiled.
+//! overlay's nftables table, as [`super::ruleset`] defines it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context as _, Result};
+use parking_lot::Mutex;
 
-use crate::kernel::nft;
-use crate::model::diff::{Diff, patch};
-use crate::resource::ruleset::{Element, Ruleset, TABLE};
+use super::ruleset::{Element, Ruleset, TABLE};
+use super::{Context, Failures, Kind, Resource, RowDiff, Rows, describe_row};
+use crate::kernel::nft::{self, Layout, SetKey, Table};
+use crate::kernel::runtime::unblock;
+use crate::model::code::Code;
+use crate::model::desired::Input;
+use crate::model::diff::Diff;
+
+/// Reading more elements than this at every change of any table would cost too much.
+const ALWAYS_READ: usize = 1500;
+
+pub static KIND: Kind = Kind {
+    inputs: &[Input::Peers],
+    finding: Some((Code::RulesMissing, "overlay's nftables rules are gone or changed")),
+    ..Kind::named("nftables rules")
+};
+
+#[derive(Clone, Default)]
+pub struct Firewall(Arc<Mutex<Memory>>);
 
 #[derive(Default)]
-pub struct Firewall {
-    applied: Option<(Ruleset, Outline)>,
+struct Memory {
+    /// The last definition written, and what the kernel made of it. nft compiles rules, so an edit
+    /// shows only against that.
+    written: Option<(Arc<str>, Compiled)>,
+    elements: usize,
+    generation: Vec<u8>,
 }
 
-/// How nft prints the table. nft rewrites rules as it prints them, so drift shows only against its
-/// own earlier output. Elements are only counted, so that a change of Nodes needs no listing.
-#[derive(PartialEq, Eq)]
-struct Outline {
-    rules: String,
-    rule_count: usize,
-    /// Those that the definition itself has.
-    other_elements: usize,
+/// All of the table that its definition gives.
+#[derive(Clone, PartialEq, Eq)]
+struct Compiled {
+    layout: Layout,
+    fixed_sets: BTreeMap<String, Vec<SetKey>>,
 }
 
-/// Listing more elements than this at every change of any table would delay Nodes' changes.
-const ALWAYS_LISTED: usize = 1500;
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Key {
+    Definition,
+    Element(Element),
+}
 
-impl Outline {
-    fn read(ruleset: &Ruleset) -> Result<Self> {
-        let listing = nft::run(&format!("list table {TABLE}"))?;
-        let mut pieces = listing.split("elements = {");
-        let mut rules = pieces.next().unwrap_or_default().to_owned();
-        let mut count = 0;
-        for (elements, rest) in pieces.filter_map(|piece| piece.split_once('}')) {
-            count += elements.split(',').count();
-            rules += rest;
+pub fn rows(ruleset: Ruleset) -> Rows<Firewall> {
+    let definition = (Key::Definition, Some(ruleset.definition.into()));
+    let elements = ruleset.elements.into_keys().map(|element| (Key::Element(element), None));
+    [definition].into_iter().chain(elements).collect()
+}
+
+fn definition(rows: &Rows<Firewall>) -> Option<Arc<str>> {
+    rows.get(&Key::Definition)?.clone()
+}
+
+impl Compiled {
+    fn read() -> Result<Option<Self>> {
+        let table = Table::named(TABLE)?;
+        let Some(layout) = table.layout()? else {
+            return Ok(None);
+        };
+        let mut fixed_sets = BTreeMap::new();
+        for set in table.set_names()?.into_iter().filter(|set| !Element::belongs_in(set)) {
+            fixed_sets.insert(set.clone(), table.set_keys(&set)?);
         }
-        rules.retain(|character| !character.is_whitespace());
-        Ok(Self {
-            rules,
-            rule_count: nft::count_rules(TABLE)?,
-            other_elements: count.wrapping_sub(ruleset.elements.len()),
+        Ok(Some(Self { layout, fixed_sets }))
+    }
+
+    /// All that can be told without having written it.
+    fn could_be(&self, definition: &str) -> bool {
+        self.layout.rules.len() == Ruleset::rules_in(definition)
+    }
+}
+
+impl Firewall {
+    /// The definition that the table has, if this process wrote it and nobody has changed it.
+    pub fn intact_definition(&self) -> Result<Option<Arc<str>>> {
+        let (held, written) = (Compiled::read()?, self.0.lock().written.clone());
+        Ok(written.and_then(|(text, compiled)| (held == Some(compiled)).then_some(text)))
+    }
+
+    /// A table that has another definition, or an element of no kind that we add, reads as empty.
+    pub fn read_rows(definition: Option<Arc<str>>) -> Result<Rows<Self>> {
+        let Some(definition) = definition else {
+            return Ok(BTreeMap::new());
+        };
+        let (table, mut rows) = (Table::named(TABLE)?, vec![(Key::Definition, Some(definition))]);
+        for set in table.set_names()?.iter().filter(|set| Element::belongs_in(set)) {
+            let Some(elements) = Element::read(set, &table.set_keys(set)?) else {
+                return Ok(BTreeMap::new());
+            };
+            rows.extend(elements.into_iter().map(|element| (Key::Element(element), None)));
+        }
+        Ok(rows.into_iter().collect())
+    }
+
+    /// Makes the change in one transaction, so that no packet meets half a table.
+    pub fn write_rows(&self, diff: &RowDiff<Self>, held: &Rows<Self>) -> Result<()> {
+        let keeps_definition = diff.write.first().is_none_or(|(key, _)| *key != Key::Definition);
+        self.0.lock().elements = (held.len() + diff.write.len()).saturating_sub(diff.remove.len());
+        // This fails if the table has drifted.
+        if keeps_definition && nft::run(&script(diff)).is_ok() {
+            return Ok(());
+        }
+        let mut wanted = held.clone();
+        diff.remove.iter().for_each(|(key, _)| drop(wanted.remove(key)));
+        wanted.extend(diff.write.iter().cloned());
+        let text = definition(&wanted).context("the table has no definition")?;
+        let elements = script(&Diff::between(&BTreeMap::new(), &wanted));
+        self.0.lock().written = None;
+        nft::run(&(removal() + &text + &elements))?;
+        // If it was flushed meanwhile, the next poll sees that. This write has succeeded.
+        let compiled = Compiled::read().ok().flatten().filter(|held| held.could_be(&text));
+        self.0.lock().written = compiled.map(|compiled| (text, compiled));
+        Ok(())
+    }
+}
+
+impl Resource for Firewall {
+    type Key = Key;
+    /// The definition's text. An element has no value.
+    type Value = Option<Arc<str>>;
+    const KIND: &'static Kind = &KIND;
+
+    async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
+        let local = cx.desired.local.as_ref();
+        Ok(local.map(|local| rows(Ruleset::of(local, &cx.desired.peers))))
+    }
+
+    async fn read(&self, cx: &Context, wanted: &Rows<Self>) -> Result<Rows<Self>> {
+        let (firewall, wanted, is_observer) = (self.clone(), definition(wanted), cx.is_observer);
+        let read = move || match is_observer {
+            false => Self::read_rows(firewall.intact_definition()?),
+            true => {
+                let held = Compiled::read()?;
+                Self::read_rows(wanted.filter(|text| held.is_some_and(|held| held.could_be(text))))
+            }
+        };
+        // A flush in mid-reading takes the sets away.
+        let was_flushed = |error: &anyhow::Error| {
+            (error.downcast_ref::<std::io::Error>()).is_some_and(|error| error.kind() == std::io::ErrorKind::NotFound)
+        };
+        unblock(read).await.or_else(|error| match was_flushed(&error) {
+            true => Ok(BTreeMap::new()),
+            false => Err(error),
         })
     }
 
-    fn still_fits(&self, ruleset: &Ruleset, is_thorough: bool) -> Result<bool> {
-        Ok(
-            match is_thorough || ruleset.elements.len() <= ALWAYS_LISTED {
-                true => Self::read(ruleset)? == *self,
-                false => nft::count_rules(TABLE)? == self.rule_count,
-            },
-        )
+    async fn write(&self, _: &Context, diff: &RowDiff<Self>, held: &Rows<Self>) -> Result<Failures<Self>> {
+        let (firewall, held) = (self.clone(), held.clone());
+        let diff = Diff { write: diff.write.clone(), remove: diff.remove.clone() };
+        unblock(move || firewall.write_rows(&diff, &held)).await?;
+        Ok(Vec::new())
+    }
+
+    async fn may_have_drifted(&self, _: &Context) -> bool {
+        let generation = nft::generation().unwrap_or_default();
+        let is_small = {
+            let mut memory = self.0.lock();
+            if std::mem::replace(&mut memory.generation, generation) == memory.generation && memory.written.is_some() {
+                return false;
+            }
+            memory.elements <= ALWAYS_READ
+        };
+        is_small || !matches!(self.intact_definition(), Ok(Some(_)))
+    }
+
+    fn describe(key: &Key, held: Option<&Self::Value>, wanted: Option<&Self::Value>) -> String {
+        match key {
+            Key::Definition => format!("table {TABLE} is missing, or has other rules"),
+            Key::Element(element) => {
+                let (set, text) = element.written();
+                describe_row(format!("{text} in the set {set}"), held, wanted)
+            }
+        }
     }
 }
 
@@ -63,59 +190,18 @@ fn removal() -> String {
     format!("add table {TABLE}\ndelete table {TABLE}\n")
 }
 
-impl Firewall {
-    /// Reads the table. If it has drifted, the next [`Self::apply`] writes it whole.
-    pub fn is_intact(&mut self, is_thorough: bool) -> bool {
-        self.applied.take_if(|(ruleset, outline)| {
-            !outline.still_fits(ruleset, is_thorough).unwrap_or(false)
-        });
-        self.applied.is_some()
-    }
-
-    /// Exchanges the elements of a few peers. Returns the number of changes.
-    pub fn revise(&mut self, old: &Ruleset, new: Ruleset) -> Result<usize> {
-        let diff = Diff::between(&old.elements, &new.elements);
-        let (mut held, outline) = self.applied.take().context("the table has drifted")?;
-        if diff.changes() > 0 {
-            nft::run(&script(&diff))?;
-        }
-        patch(&mut held.elements, &old.elements, new.elements);
-        self.applied = Some((held, outline));
-        Ok(diff.changes())
-    }
-
-    /// Returns the number of changes.
-    pub fn apply(&mut self, wanted: Ruleset) -> Result<usize> {
-        if let Some((held, outline)) = self
-            .applied
-            .take()
-            .filter(|(held, _)| held.definition == wanted.definition)
-        {
-            let diff = Diff::between(&held.elements, &wanted.elements);
-            // This fails if the table has drifted, and then it is written whole.
-            if diff.changes() == 0 || nft::run(&script(&diff)).is_ok() {
-                self.applied = Some((wanted, outline));
-                return Ok(diff.changes());
-            }
-        }
-        // It is all one transaction, so no packet meets a missing table.
-        let elements = script(&Diff::between(&BTreeMap::new(), &wanted.elements));
-        nft::run(&(removal() + &wanted.definition + &elements))?;
-        let outline = Outline::read(&wanted)?;
-        self.applied = Some((wanted, outline));
-        Ok(1)
-    }
-}
-
 /// Deleting first, since a set of ranges takes none that overlaps another.
-fn script(diff: &Diff<Element, ()>) -> String {
+fn script(diff: &RowDiff<Firewall>) -> String {
     element_commands("delete", &diff.remove) + &element_commands("add", &diff.write)
 }
 
-fn element_commands(verb: &str, elements: &[(Element, ())]) -> String {
+fn element_commands<V>(verb: &str, rows: &[(Key, V)]) -> String {
     let mut by_set = BTreeMap::<_, Vec<_>>::new();
-    for (set, text) in elements.iter().map(|(element, ())| element.written()) {
-        by_set.entry(set).or_default().push(text);
+    for (key, _) in rows {
+        if let Key::Element(element) = key {
+            let (set, text) = element.written();
+            by_set.entry(set).or_default().push(text);
+        }
     }
     let command = |(set, texts): (String, Vec<String>)| {
         format!("{verb} element {TABLE} {set} {{ {} }}\n", texts.join(", "))

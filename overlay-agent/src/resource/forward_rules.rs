@@ -1,18 +1,66 @@
 //! Lets pod traffic through a FORWARD chain whose policy is DROP, as Docker leaves it.
 
 use anyhow::Result;
+use parking_lot::Mutex;
 
+use super::{Context, Failures, Kind, Resource, RowDiff, Rows};
+use crate::kernel::runtime::unblock;
+use crate::model::code::Code;
 use crate::kernel::iptables::Backend;
-use crate::kernel::nft;
+use crate::kernel::nft::{self, Table};
 use crate::model::lease::POD_DEVICE_PREFIX;
 use crate::model::plan::Local;
 use crate::model::problem::Problem;
 use crate::model::subnet::listed;
 use crate::resource::ruleset::TABLE;
 
-pub const DROPS_FORWARDING: &str = "FirewallDropsForwarding";
+pub const DROPS_FORWARDING: &str = Code::FirewallDropsForwarding.name();
 const ENDING: &str = "-m comment --comment overlay -j ACCEPT";
 const DROP_POLICY: &str = "-P FORWARD DROP";
+
+pub static KIND: Kind = Kind::named("FORWARD rules");
+
+#[derive(Default)]
+pub struct ForwardRules {
+    /// What drops pod traffic in spite of our rules.
+    problems: Mutex<Vec<Problem>>,
+    generation: Mutex<Vec<u8>>,
+}
+
+/// Whether a rule is needed depends on the chain that it goes in. So a row is a command that is still
+/// to be run, and none is wanted.
+impl Resource for ForwardRules {
+    type Key = Command;
+    type Value = ();
+    const KIND: &'static Kind = &KIND;
+
+    async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
+        Ok(cx.desired.local.as_ref().map(|_| Rows::<Self>::new()))
+    }
+
+    async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
+        let (desired, is_enabled) = (cx.desired.clone(), cx.config.forward_rules);
+        let (commands, problems) = unblock(move || drift(desired.local.as_ref(), is_enabled)).await?;
+        *self.problems.lock() = problems;
+        Ok(commands.into_iter().map(|command| (command, ())).collect())
+    }
+
+    async fn write(&self, _: &Context, diff: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+        // Those that append sort before those that delete. One that fails says that iptables does.
+        let commands = Vec::from_iter(diff.remove.iter().map(|(command, ())| command.clone()));
+        unblock(move || run_all(&commands)).await?;
+        Ok(Vec::new())
+    }
+
+    async fn may_have_drifted(&self, _: &Context) -> bool {
+        let (generation, mut seen) = (nft::generation().unwrap_or_default(), self.generation.lock());
+        std::mem::replace(&mut *seen, generation) != *seen || Backend::legacy_in_use().next().is_some()
+    }
+
+    fn problems(&self) -> Vec<Problem> {
+        self.problems.lock().clone()
+    }
+}
 
 /// Appended, so that a policy enforcer's rules and the operator's come first.
 fn wanted(tunnels: &[String]) -> Vec<String> {
@@ -50,10 +98,9 @@ pub fn drift(local: Option<&Local>, is_enabled: bool) -> Result<(Vec<Command>, V
                 problems.extend(blanket_rule(backend, &held, &tunnels).filter(|_| matters));
             }
             Err(error) if matters && (backend.is_legacy || chains.iter().any(drops)) => {
-                problems.push(Problem::warning(
-                    "CannotAddForwardRules",
+                problems.push(Code::CannotAddForwardRules.warning(
                     format!("FORWARD may drop pod traffic, and cannot be changed: {error:#}"),
-                    format!("install {}", backend.program()),
+                    format!("install {}, and check that it runs", backend.program()),
                 ));
             }
             // Without a DROP policy iptables need not even be installed.
@@ -63,17 +110,12 @@ pub fn drift(local: Option<&Local>, is_enabled: bool) -> Result<(Vec<Command>, V
     Ok((commands, problems))
 }
 
-/// Returns the number of changes, and what still drops pod traffic.
-pub fn apply(local: Option<&Local>, is_enabled: bool) -> Result<(usize, Vec<Problem>)> {
-    let (commands, problems) = drift(local, is_enabled)?;
-    for (backend, command) in &commands {
-        backend.run(command)?;
-    }
-    Ok((commands.len(), problems))
+pub fn run_all(commands: &[Command]) -> Result<()> {
+    (commands.iter()).try_for_each(|(backend, command)| backend.run(command).map(drop))
 }
 
 pub fn remove() -> Result<()> {
-    apply(None, false).map(drop)
+    run_all(&drift(None, false)?.0)
 }
 
 fn differences<'a>(held: &'a [String], wanted: &'a [String]) -> impl Iterator<Item = String> + 'a {
@@ -107,8 +149,7 @@ fn blanket_rule(backend: Backend, held: &[String], tunnels: &[String]) -> Option
             rule.replacen("-A", "-I", 1).replace(ENDING, "-j ACCEPT")
         )
     };
-    Some(Problem::warning(
-        DROPS_FORWARDING,
+    Some(Code::FirewallDropsForwarding.warning(
         format!("the {program} rule `{rule}` drops forwarded packets"),
         wanted(tunnels)
             .iter()
@@ -126,20 +167,16 @@ fn foreign_drop(chain: &nft::ForwardChain, tunnels: &[String]) -> Option<Problem
     {
         return None;
     }
-    let rules = nft::run(&format!("list chain {table} {name}")).unwrap_or_default();
-    let is_blanket = |rule: &str| {
-        let verdict = rule.trim().trim_start_matches("counter").trim_start();
-        verdict.starts_with("drop") || verdict.starts_with("reject")
-    };
+    let foreign = Table::named(table).ok()?;
+    let rules = foreign.rules(Some(name)).unwrap_or_default();
     // firewalld decides in chains of its own, which cannot be judged from here.
     let is_zoned = table == "inet firewalld";
-    let drops = chain.drops_by_default || !is_zoned && rules.lines().any(is_blanket);
-    (drops && !rules.contains(&format!("\"{POD_DEVICE_PREFIX}*\""))).then(|| {
+    let drops = chain.drops_by_default || !is_zoned && rules.iter().any(|rule| rule.refuses_everything());
+    (drops && !rules.iter().any(|rule| rule.mentions(POD_DEVICE_PREFIX, &foreign))).then(|| {
         let tunnels = listed(tunnels.iter().map(|name| format!("{name:?}")));
         let devices = format!("{{ \"{POD_DEVICE_PREFIX}*\", {tunnels} }}");
         let rule = |side| format!("insert rule {table} {name} {side} {devices} accept");
-        Problem::warning(
-            DROPS_FORWARDING,
+        Code::FirewallDropsForwarding.warning(
             format!("nftables table {table}, chain {name}, drops forwarded packets by default"),
             format!("nft '{}; {}'", rule("iifname"), rule("oifname")),
         )

@@ -15,7 +15,7 @@ use overlay_common::tables;
 use rtnetlink::packet_route::link::{InfoData, InfoVeth};
 use rtnetlink::{LinkMessageBuilder, LinkUnspec, LinkVeth};
 
-use super::sysctl;
+use super::sysctls;
 use crate::ipam::host_local::HostLocal;
 use crate::ipam::store::Store;
 use crate::kernel::hooks::{Hook, has_tcx};
@@ -87,7 +87,7 @@ impl Veth<'_> {
     /// Brings both ends up. The pod gets no route to its subnet, so all that it sends goes to the
     /// gateway and meets the same hooks.
     pub async fn connect(&self, host: &Netlink, device: &Device, sandbox: &Sandbox) -> Result<()> {
-        sysctl::set_up_pod_device(&device.name, self.lease.ipv6.is_some())?;
+        sysctls::set_up_pod_device(&device.name, self.lease.ipv6.is_some())?;
         let link = LinkUnspec::new_with_index(device.index);
         let link = link.alias(self.lease.alias()).up();
         host.change_link(link.build()).await?;

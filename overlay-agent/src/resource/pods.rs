@@ -1,23 +1,26 @@
-//! Brings the leases in line with the pods that exist. A pod exists for as long as its veth does,
-//! which the kernel deletes with the pod's namespace.
+//! The pods on this host. A pod exists for as long as its veth does, which the kernel deletes with
+//! the pod's namespace.
 
 use std::collections::BTreeMap;
 
 use anyhow::Result;
 
-use super::pod;
-use crate::ipam::store::{Exclusive, Store};
+use super::Reaction;
+use crate::ipam::store::Store;
+use crate::kernel::events::HostChange;
 use crate::kernel::netlink::Netlink;
 use crate::model::host::Device;
 use crate::model::lease::{Lease, PodAddress};
-use crate::model::paths::PinDir;
 
+#[derive(Clone)]
 pub struct RunningPod {
     pub device: Device,
     pub lease: Lease,
 }
 
 pub type RunningPods = BTreeMap<PodAddress, RunningPod>;
+
+pub type KnownLeases = BTreeMap<PodAddress, Lease>;
 
 /// The host ends of pods' veths.
 pub async fn devices(netlink: &Netlink) -> Result<BTreeMap<PodAddress, Device>> {
@@ -26,35 +29,31 @@ pub async fn devices(netlink: &Netlink) -> Result<BTreeMap<PodAddress, Device>> 
     Ok(devices.filter_map(of_pod).collect())
 }
 
-/// Frees the addresses of pods that went without a DEL, as in a power cut, and gives a running pod
-/// its lease back if that was lost or damaged.
-pub async fn settle(
-    netlink: &Netlink,
+/// Each device with its lease: as saved, else as last seen, else as far as its alias tells.
+pub fn running(
+    devices: BTreeMap<PodAddress, Device>,
     store: &Store,
-    _alone: &Exclusive,
-    pins: &PinDir,
-) -> Result<RunningPods> {
-    let mut leases = store.leases()?;
+    known: &mut KnownLeases,
+) -> RunningPods {
+    let mut earlier = std::mem::take(known);
     let mut running = RunningPods::new();
-    for (address, device) in devices(netlink).await? {
-        let lease = match leases.remove(&address).flatten() {
-            Some(lease) => lease,
-            None => {
-                let lease = device
-                    .alias
-                    .as_deref()
-                    .and_then(Lease::from_alias)
-                    .unwrap_or_default();
-                store.record(address, &lease)?;
-                tracing::warn!("restored the lost lease of the running pod {}", address.0);
-                lease
-            }
-        };
+    for (address, device) in devices {
+        let alias = device.alias.as_deref();
+        let lease = (store.lease(address))
+            .or_else(|| {
+                earlier
+                    .remove(&address)
+                    .filter(|lease| Some(&*lease.alias()) == alias)
+            })
+            .or_else(|| Lease::from_alias(alias?))
+            .unwrap_or_default();
+        known.insert(address, lease.clone());
         running.insert(address, RunningPod { device, lease });
     }
-    for address in leases.into_keys() {
-        pod::remove(address, netlink, store, pins).await?;
-        tracing::info!("freed {}, whose pod is gone", address.0);
-    }
-    Ok(running)
+    running
+}
+
+/// Whether an event may tell of a pod that came, went or was damaged.
+pub fn react(change: &HostChange) -> Reaction {
+    Reaction::read_back_if(matches!(change, HostChange::PodDevice))
 }

@@ -1,17 +1,20 @@
 //! overlay's nftables table. Rules match on devices and hashed sets, so that their number and cost
 //! do not grow with the cluster.
 
+mod sets;
+
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
 
 use overlay_common::abi::{MARK_REMAP_PORT, MARK_UNTRANSLATED};
 
+pub use self::sets::Element;
+use self::sets::Size;
 use crate::model::config::Masquerade;
 use crate::model::family::Family;
 use crate::model::host::FLANNEL_BRIDGE;
 use crate::model::lease::POD_DEVICE_PREFIX;
 use crate::model::plan::{Local, Peer};
-use crate::model::subnet::{Subnet, listed, number};
+use crate::model::subnet::{Subnet, listed};
 
 pub const TABLE: &str = "inet overlay";
 
@@ -26,72 +29,6 @@ pub struct Ruleset {
     /// The table, with the sets of `elements` empty.
     pub definition: String,
     pub elements: BTreeMap<Element, ()>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Element {
-    Node(IpAddr),
-    /// Some node has this subnet.
-    Subnet(Subnet),
-    /// The node at this address has it.
-    Owner(Subnet, IpAddr),
-    /// It is reached with no tunnel.
-    Direct(Subnet),
-}
-
-impl Element {
-    /// The set's name, and the element in nft's syntax.
-    pub fn written(self) -> (String, String) {
-        let key = |subnet: Subnet| format!("{:#x}", number(subnet.first()));
-        match self {
-            Self::Node(address) => (
-                format!("nodes_{}", Family::of(address).suffix()),
-                address.to_string(),
-            ),
-            Self::Subnet(subnet) => (Size::of(subnet).subnets(), key(subnet)),
-            Self::Owner(subnet, node) => (
-                Size::of(subnet).owners(Family::of(node)),
-                format!("{node} . {}", key(subnet)),
-            ),
-            Self::Direct(subnet) => (
-                format!("direct_{}", subnet.family().suffix()),
-                subnet.to_string(),
-            ),
-        }
-    }
-}
-
-/// Subnets of one family and prefix length share hashed sets.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Size(Family, u8);
-
-impl Size {
-    fn of(subnet: Subnet) -> Self {
-        Self(subnet.family(), subnet.prefix())
-    }
-
-    fn subnets(self) -> String {
-        format!("subnets_{}_{}", self.0.suffix(), self.1)
-    }
-
-    fn owners(self, underlay: Family) -> String {
-        format!(
-            "owners_{}_{}_over_{}",
-            self.0.suffix(),
-            self.1,
-            underlay.suffix()
-        )
-    }
-
-    fn inner_source(self) -> &'static str {
-        self.0.pick("@th,336,32", "@th,304,128")
-    }
-
-    fn mask(self) -> u128 {
-        let Self(family, prefix) = self;
-        let all = number(Subnet::everything(family).last());
-        all & !all.checked_shr(prefix.into()).unwrap_or(0)
-    }
 }
 
 /// nft's word for a family's header, and the ending of its sets' names.
@@ -126,7 +63,7 @@ impl Ruleset {
             sets(local, &sizes),
             source_checks(local),
             sender_checks(local, &sizes),
-            excuses(local),
+            notrack_rules(local),
             untracked_tunnel_packets(local),
             translation(local),
         ];
@@ -134,6 +71,17 @@ impl Ruleset {
             definition: format!("table {TABLE} {{{}}}\n", sections.concat()),
             elements: elements.into_iter().map(|element| (element, ())).collect(),
         }
+    }
+
+    /// The number of rules in a definition, which has one a line.
+    pub(crate) fn rules_in(definition: &str) -> usize {
+        let chains = definition.split("chain ").skip(1);
+        let lines = chains
+            .flat_map(|chain| chain.lines().skip(1))
+            .map(str::trim);
+        lines
+            .filter(|line| line.len() > 1 && !line.starts_with('#') && !line.starts_with("type "))
+            .count()
     }
 }
 
@@ -323,7 +271,7 @@ fn sender_checks(local: &Local, sizes: &BTreeSet<Size>) -> String {
 
 /// Conntrack cannot pick up a fast-path flow from a FIN, a RST or an ICMP error, and kube-proxy
 /// drops what conntrack calls invalid.
-fn excuses(local: &Local) -> String {
+fn notrack_rules(local: &Local) -> String {
     let tunnels = tunnels(local);
     let rules = each(local.pod_families().map(words), |(ip, v)| {
         let own = format!("@own_subnets_{v}");

@@ -54,7 +54,6 @@ pub fn stops() -> u64 {
 
 /// Hands every packet to the kernel path. It does not wait for a running sweep, and that sweep
 /// will not undo it.
-#[allow(dead_code)]
 pub fn stop_fast_path(swept_at: &mut SweptAt) -> Result<()> {
     let mut stops = lock_stops();
     *stops += 1;
@@ -67,7 +66,6 @@ pub fn sweep(tables: &Tables, flows: &mut Flows) -> Result<()> {
 }
 
 /// Waits for other sweeps, sweeps, and turns the fast path on if [`stops`] is still `stops_seen`.
-#[allow(dead_code)]
 pub fn sweep_unless_stopped(tables: &Tables, flows: &mut Flows, stops_seen: u64) -> Result<()> {
     let _alone = EXCLUSION.lock();
     sweep_and_start(tables, flows, stops_seen)

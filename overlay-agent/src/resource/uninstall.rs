@@ -5,11 +5,11 @@ use std::fs;
 use anyhow::{Result, ensure};
 use rtnetlink::{LinkBridge, LinkUnspec};
 
-use super::{fast_path, firewall, forward_rules, pod, pods, sysctl};
+use super::{firewall, forward_rules, pinned, pod, pods, sysctls};
 use crate::ipam::host_local::HostLocal;
 use crate::ipam::store::Store;
 use crate::kernel::files;
-use crate::kernel::hooks::Hook;
+use crate::kernel::hooks::{self, Hook};
 use crate::kernel::netlink::Netlink;
 use crate::kernel::routes::Target;
 use crate::kernel::system::boot_id;
@@ -43,7 +43,8 @@ pub async fn run(paths: &Paths) -> Result<Vec<String>> {
     files::remove(&paths.cni_conf())?;
     files::remove(&paths.state.pod_setup())?;
     let classic = Hook::classic(&paths.pins);
-    fast_path::remove(&paths.pins)?;
+    pinned::remove(&paths.pins)?;
+    hooks::detach_unpinned(&paths.pins);
     for hook in classic {
         netlink.delete_unused_clsact(hook.ifindex).await;
     }
@@ -106,13 +107,13 @@ pub async fn run(paths: &Paths) -> Result<Vec<String>> {
     // After a reboot, the values that are there now may be someone else's.
     if footprint.boot_id == boot_id()? {
         for (name, value) in &footprint.sysctls {
-            let is_for_our_pods = sysctl::BRIDGE_SETTINGS
+            let is_for_our_pods = sysctls::BRIDGE_SETTINGS
                 .iter()
                 .any(|(setting, _)| setting == name)
                 || name == "ipv4/ip_forward"
                 || name.starts_with("ipv6/conf/");
             if !(is_for_our_pods && hands_back && !running.is_empty()) {
-                sysctl::set(&paths.sysctl_dir, name, value)?;
+                sysctls::set(&paths.sysctl_dir, name, value)?;
             }
         }
     }
@@ -127,8 +128,8 @@ async fn hand_pods_to_flannel(netlink: &Netlink, paths: &Paths, setup: &PodSetup
         netlink
             .add_link(LinkBridge::new(FLANNEL_BRIDGE).mtu(setup.mtu).build())
             .await?;
-        for (name, value) in sysctl::BRIDGE_SETTINGS {
-            sysctl::set(&paths.sysctl_dir, name, value)?;
+        for (name, value) in sysctls::BRIDGE_SETTINGS {
+            sysctls::set(&paths.sysctl_dir, name, value)?;
         }
     }
     let flannel = HostLocal::create()?;

@@ -1,7 +1,5 @@
 //! Tells when the host's network changes.
 
-use std::net::IpAddr;
-
 use anyhow::{Context, Result};
 use futures::{Stream, StreamExt, future};
 use rtnetlink::MulticastGroup;
@@ -12,39 +10,10 @@ use rtnetlink::packet_route::neighbour::NeighbourMessage;
 use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteHeader, RouteMessage};
 use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
-use crate::kernel::routes::{self, Target};
-use crate::kernel::{links, neighbours};
+pub use crate::kernel::events::HostChange;
+use crate::kernel::{links, neighbours, routes};
 use crate::model::family::is_link_local;
 use crate::model::lease::POD_DEVICE_PREFIX;
-use crate::model::mac::Mac;
-use crate::model::subnet::Subnet;
-
-#[derive(Clone, Copy, Debug)]
-pub enum HostChange {
-    /// A device or address, or events were lost because the socket was full.
-    Device,
-    AddressRemoved(IpAddr),
-    PodDevice,
-    /// A TC filter or qdisc was deleted.
-    Filter,
-    /// A rule, or a route of a kind that overlay never adds.
-    Routing,
-    Route {
-        subnet: Subnet,
-        target: Target,
-        exists: bool,
-    },
-    Neighbour {
-        index: u32,
-        address: IpAddr,
-        mac: Option<Mac>,
-    },
-    Forwarding {
-        index: u32,
-        mac: Mac,
-        endpoint: Option<IpAddr>,
-    },
-}
 
 pub const ADDRESSES: [MulticastGroup; 2] = [MulticastGroup::Ipv4Ifaddr, MulticastGroup::Ipv6Ifaddr];
 pub const EVERYTHING: [MulticastGroup; 9] = [

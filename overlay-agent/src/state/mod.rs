@@ -57,6 +57,9 @@ impl Footprint {
 
     /// Call before making the change that it records.
     pub fn record(state: &StateDir, change: impl FnOnce(&mut Self)) -> Result<()> {
+        // Resources record from several threads.
+        static WRITING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+        let _alone = WRITING.lock();
         let mut footprint = Self::read(state);
         change(&mut footprint);
         footprint.save(&state.footprint()).map(drop)

@@ -1,0 +1,312 @@
+//! Reads nftables over netlink. `nft list` would first fetch every element of every set, and prints
+//! differently from one version to the next.
+
+use anyhow::{Context, Result, bail};
+use netlink_packet_netfilter::nftables::{
+    ChainAttribute, ChainMessage, Cmp, DataAttribute, ExpressionAttribute, Expressions,
+    GenAttribute, GenMessage, Hook, HookNumber, Immediate, InetHookNumber, ListAttribute, Lookup,
+    NfTablesMessage, RuleAttribute, RuleMessage, SetAttribute, SetElementAttribute,
+    SetElementFlags, SetElementList, SetElementMessage, SetMessage, TableAttribute, TableMessage,
+    Verdict, VerdictAttribute,
+};
+use netlink_packet_netfilter::{NetfilterMessageInner, NetfilterProtoFamily};
+use overlay_common::tables::Count;
+use rtnetlink::packet_core::{DefaultNla, Nla, NlasIterator, parse_string, parse_u64_be};
+
+use crate::kernel::netfilter::{self, Answers};
+use crate::model::family::Family;
+
+/// Those that see routed packets, by nft's names.
+const FAMILIES: [(&str, NetfilterProtoFamily); 3] = [
+    ("ip", NetfilterProtoFamily::IPv4),
+    ("ip6", NetfilterProtoFamily::IPv6),
+    ("inet", NetfilterProtoFamily::Inet),
+];
+const DROP: u32 = libc::NF_DROP as u32;
+
+/// The first attribute that matches the pattern, as `$value`.
+macro_rules! find {
+    ($attributes:expr, $pattern:pat => $value:expr) => {
+        $attributes.iter().find_map(|attribute| match attribute {
+            $pattern => Some($value),
+            _ => None,
+        })
+    };
+}
+
+/// The attributes of each `NfTablesMessage::$answer` that the kernel lists for a request.
+macro_rules! list {
+    ($family:expr, $request:expr, $answer:ident) => {
+        dump($family, $request, |answer| match answer {
+            NfTablesMessage::$answer(found) => Some(found.attributes),
+            _ => None,
+        })
+    };
+}
+
+fn dump<T>(
+    family: NetfilterProtoFamily,
+    request: NfTablesMessage,
+    read: impl Fn(NfTablesMessage) -> Option<T>,
+) -> Result<Vec<T>> {
+    let mut found = Vec::new();
+    netfilter::request(family, request, Answers::Dump, |answer| {
+        if let NetfilterMessageInner::NfTables(answer) = answer {
+            found.extend(read(answer));
+        }
+    })
+    .context("cannot read nftables")?;
+    Ok(found)
+}
+
+fn chains(family: NetfilterProtoFamily) -> Result<Vec<Vec<ChainAttribute>>> {
+    let attributes = Vec::new();
+    list!(
+        family,
+        NfTablesMessage::GetChain(ChainMessage { attributes }),
+        NewChain
+    )
+}
+
+/// A value that changes with every change to any table. Reading it costs microseconds.
+pub fn generation() -> Result<Vec<u8>> {
+    let (attributes, mut id) = (Vec::new(), None);
+    let request = NfTablesMessage::GetGen(GenMessage { attributes });
+    netfilter::request(
+        NetfilterProtoFamily::Inet,
+        request,
+        Answers::One,
+        |answer| {
+            if let NetfilterMessageInner::NfTables(NfTablesMessage::NewGen(answer)) = answer {
+                id = find!(answer.attributes, &GenAttribute::Id(id) => id);
+            }
+        },
+    )?;
+    Ok(id
+        .context("nftables has no generation")?
+        .to_be_bytes()
+        .into())
+}
+
+/// `table` is named with its family, as in `inet overlay`.
+pub fn count_rules(table: &str) -> Result<usize> {
+    Ok(Table::named(table)?.rules(None)?.len())
+}
+
+/// The packets and bytes of each named counter in a table.
+pub fn counters(table: &str) -> Result<Vec<(String, Count)>> {
+    // The crate has no types for objects. These are `nft_object_attributes` and
+    // `nft_counter_attributes` of the kernel's nf_tables.h.
+    const OBJ_TABLE: u16 = 1;
+    const OBJ_NAME: u16 = 2;
+    const OBJ_TYPE: u16 = 3;
+    const OBJ_DATA: u16 = 4;
+    const COUNTER: u32 = 1;
+    const COUNTER_BYTES: u16 = 1;
+    const COUNTER_PACKETS: u16 = 2;
+    let Table { family, name } = Table::named(table)?;
+    let filter = vec![
+        DefaultNla::new(OBJ_TABLE, format!("{name}\0").into()),
+        DefaultNla::new(OBJ_TYPE, COUNTER.to_be_bytes().into()),
+    ];
+    dump(family, NfTablesMessage::GetObject(filter), |answer| {
+        let NfTablesMessage::NewObject(attributes) = answer else {
+            return None;
+        };
+        let value = |kind| {
+            let attribute = attributes.iter().find(|found| found.kind() == kind)?;
+            let mut value = vec![0; attribute.value_len()];
+            attribute.emit_value(&mut value);
+            Some(value)
+        };
+        let data = value(OBJ_DATA)?;
+        let number = |kind| {
+            let mut fields = NlasIterator::new(&data[..]).flatten();
+            parse_u64_be(fields.find(|field| field.kind() == kind)?.value()).ok()
+        };
+        let (packets, bytes) = number(COUNTER_PACKETS).zip(number(COUNTER_BYTES))?;
+        Some((
+            parse_string(&value(OBJ_NAME)?).ok()?,
+            Count { packets, bytes },
+        ))
+    })
+}
+
+/// A base chain on the forward hook.
+#[derive(Debug, PartialEq, Eq)]
+pub struct ForwardChain {
+    /// With its family, as in `ip filter`.
+    pub table: String,
+    pub name: String,
+    pub drops_by_default: bool,
+}
+
+impl ForwardChain {
+    /// `None` if it sees both.
+    pub fn family(&self) -> Option<Family> {
+        Family::ALL
+            .into_iter()
+            .find(|family| self.table.starts_with(family.pick("ip ", "ip6 ")))
+    }
+}
+
+/// Those that see routed packets.
+pub fn forward_chains() -> Result<Vec<ForwardChain>> {
+    const FORWARD: Hook = Hook::Number(HookNumber::Inet(InetHookNumber::Forward));
+    let mut found = Vec::new();
+    for (word, family) in FAMILIES {
+        found.extend(chains(family)?.iter().filter_map(|chain| {
+            find!(chain, ChainAttribute::Hook(hook) => hook.contains(&FORWARD))?.then_some(())?;
+            Some(ForwardChain {
+                table: find!(chain, ChainAttribute::Table(table) => format!("{word} {table}"))?,
+                name: find!(chain, ChainAttribute::Name(name) => name.clone())?,
+                drops_by_default: chain.contains(&ChainAttribute::Policy(DROP)),
+            })
+        }));
+    }
+    Ok(found)
+}
+
+pub(crate) struct Table {
+    family: NetfilterProtoFamily,
+    name: String,
+}
+
+/// All of a table but its sets, as the kernel holds it. It is only good for comparing.
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Layout {
+    is_dormant: bool,
+    chains: Vec<Vec<ChainAttribute>>,
+    pub rules: Vec<Rule>,
+}
+
+/// A member of a set. A set of ranges has one for the start of each, and one just past its end.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct SetKey {
+    pub bytes: Vec<u8>,
+    pub starts_range: bool,
+}
+
+impl Table {
+    pub fn named(table: &str) -> Result<Self> {
+        let (word, name) = table.split_once(' ').unwrap_or(("inet", table));
+        let Some(&(_, family)) = FAMILIES.iter().find(|(known, _)| *known == word) else {
+            bail!("cannot read table {table}; its family must be ip, ip6 or inet");
+        };
+        let name = name.to_owned();
+        Ok(Self { family, name })
+    }
+
+    /// `None` if there is no such table.
+    pub fn layout(&self) -> Result<Option<Layout>> {
+        let attributes = Vec::new();
+        let request = NfTablesMessage::GetTable(TableMessage { attributes });
+        let (tables, name) = (list!(self.family, request, NewTable)?, &self.name);
+        let own = TableAttribute::Name(name.clone());
+        let Some(table) = tables.iter().find(|table| table.contains(&own)) else {
+            return Ok(None);
+        };
+        let mut chains = chains(self.family)?;
+        chains.retain(|chain| chain.contains(&ChainAttribute::Table(name.clone())));
+        Ok(Some(Layout {
+            is_dormant: find!(table, TableAttribute::Flags(flags) => !flags.is_empty())
+                == Some(true),
+            chains,
+            rules: self.rules(None)?,
+        }))
+    }
+
+    /// Those of one chain, or of all.
+    pub fn rules(&self, chain: Option<&str>) -> Result<Vec<Rule>> {
+        let mut attributes = vec![RuleAttribute::Table(self.name.clone())];
+        attributes.extend(chain.map(|chain| RuleAttribute::Chain(chain.into())));
+        let request = NfTablesMessage::GetRule(RuleMessage { attributes });
+        let rules = list!(self.family, request, NewRule)?;
+        Ok(rules.into_iter().map(Rule).collect())
+    }
+
+    pub fn set_names(&self) -> Result<Vec<String>> {
+        let attributes = vec![SetAttribute::Table(self.name.clone())];
+        let request = NfTablesMessage::GetSet(SetMessage { attributes });
+        let sets = list!(self.family, request, NewSet)?.into_iter();
+        let names = sets.filter_map(|set| find!(set, SetAttribute::Name(name) => name.clone()));
+        Ok(names.collect())
+    }
+
+    /// In ascending order.
+    pub fn set_keys(&self, set: &str) -> Result<Vec<SetKey>> {
+        let attributes = vec![
+            SetElementList::Table(self.name.clone()),
+            SetElementList::Set(set.into()),
+        ];
+        let key = |element: &Vec<SetElementAttribute>| {
+            let ends_range = SetElementAttribute::Flags(SetElementFlags::IntervalEnd);
+            Some(SetKey {
+                bytes: find!(element, SetElementAttribute::Key(DataAttribute::Value(key)) => key.clone())?,
+                starts_range: !element.contains(&ends_range),
+            })
+        };
+        let request = NfTablesMessage::GetSetElement(SetElementMessage { attributes });
+        let pages = dump(self.family, request, |answer| {
+            let NfTablesMessage::NewSetElement(page) = answer else {
+                return None;
+            };
+            let elements = find!(page.attributes, SetElementList::Elements(all) => all)?;
+            Some(Vec::from_iter(members(elements).filter_map(key)))
+        })?;
+        let mut keys = Vec::from_iter(pages.into_iter().flatten());
+        keys.sort_unstable();
+        Ok(keys)
+    }
+}
+
+fn members<T>(list: &[ListAttribute<T>]) -> impl Iterator<Item = &Vec<T>> {
+    list.iter().filter_map(|member| match member {
+        ListAttribute::Element(attributes) => Some(attributes),
+        _ => None,
+    })
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub(crate) struct Rule(Vec<RuleAttribute>);
+
+impl Rule {
+    fn expressions(&self) -> impl Iterator<Item = &Vec<ExpressionAttribute>> {
+        let list = find!(self.0, RuleAttribute::Expressions(list) => list);
+        list.into_iter().flat_map(|list| members(list))
+    }
+
+    /// Whether it drops or rejects, with no condition.
+    pub fn refuses_everything(&self) -> bool {
+        let is = |expression: &[ExpressionAttribute], name: &str| {
+            expression.contains(&ExpressionAttribute::Name(name.into()))
+        };
+        let drop = Immediate::Data(DataAttribute::Verdict(vec![VerdictAttribute::Code(
+            Verdict::Other(DROP),
+        )]));
+        let first = (self.expressions()).find(|found| !is(found, "counter") && !is(found, "log"));
+        first.is_some_and(|first| {
+            let verdict =
+                find!(first, ExpressionAttribute::Data(Expressions::Immediate(all)) => all);
+            is(first, "reject") || verdict.is_some_and(|all| all.contains(&drop))
+        })
+    }
+
+    /// Whether it compares something with a value that begins with `prefix`, alone or in a set.
+    pub fn mentions(&self, prefix: &str, table: &Table) -> bool {
+        let matches = |value: &[u8]| value.starts_with(prefix.as_bytes());
+        let in_set = |set| (table.set_keys(set).iter().flatten()).any(|key| matches(&key.bytes));
+        self.expressions()
+            .flatten()
+            .any(|attribute| match attribute {
+                ExpressionAttribute::Data(Expressions::Cmp(all)) => {
+                    find!(all, Cmp::Data(DataAttribute::Value(value)) => matches(value))
+                        == Some(true)
+                }
+                ExpressionAttribute::Data(Expressions::Lookup(all)) => {
+                    find!(all, Lookup::Set(set) => in_set(set)) == Some(true)
+                }
+                _ => false,
+            })
+    }
+}

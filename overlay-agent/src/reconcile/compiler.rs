@@ -1,0 +1,66 @@
+//! Keeps the snapshot of the host, and compiles it with the cluster.
+
+use std::collections::hash_map::Entry;
+
+use anyhow::Result;
+
+use super::Inputs;
+use crate::compile::desired::{Snapshot, Unrouted};
+use crate::compile::revision::Fingerprints;
+use crate::model::desired::Desired;
+use crate::model::host::Host;
+use crate::resource::Machine;
+use crate::source::{self, calico};
+
+pub struct Compiler {
+    pub inputs: Inputs,
+    snapshot: Snapshot,
+    /// Of what the last result came from; `None` once the host has been read again.
+    fingerprints: Option<Fingerprints>,
+}
+
+impl Compiler {
+    pub fn new(inputs: Inputs) -> Self {
+        Self {
+            inputs,
+            snapshot: Snapshot::default(),
+            fingerprints: None,
+        }
+    }
+
+    /// On failure the last reading stays.
+    pub async fn read_host(&mut self, machine: &Machine) -> Result<()> {
+        let host = source::host(&machine.netlink, &machine.config).await?;
+        let footprint = machine.footprint();
+        self.snapshot.host = Host { footprint, ..host };
+        self.snapshot.delegate = Some(calico::delegate(&machine.config));
+        self.snapshot.routes.clear();
+        self.fingerprints = None;
+        Ok(())
+    }
+
+    pub async fn compile(&mut self, machine: &Machine) -> Desired {
+        let (config, before) = (&machine.config, machine.latest());
+        self.snapshot.path_mtus = self.inputs.path_mtus.borrow_and_update().clone();
+        loop {
+            let unrouted = {
+                let (cluster, snapshot) = (self.inputs.cluster.borrow_and_update(), &self.snapshot);
+                (self.fingerprints.take())
+                    .and_then(|prints| {
+                        Unrouted::revised(config, &cluster, snapshot, &before, &prints)
+                    })
+                    .unwrap_or_else(|| Unrouted::whole(config, &cluster, snapshot))
+            };
+            for (source, address) in unrouted.lookups() {
+                if let Entry::Vacant(entry) = self.snapshot.routes.entry(address) {
+                    entry.insert(machine.netlink.way_between(source, address).await);
+                }
+            }
+            // Only a revision can fail, and with no fingerprints the next turn compiles the whole.
+            if let Some((desired, fingerprints)) = unrouted.finish(&self.snapshot, &before) {
+                self.fingerprints = Some(fingerprints);
+                return desired;
+            }
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! The switch that lets the attached programs carry packets. It goes on last, by a sweep that tells
+//! them of the flows that conntrack has translated. [`super::Machine::fall_back`] turns it off.
+
+use std::sync::atomic::Ordering;
+
+use anyhow::Result;
+
+use super::{
+    Context, Drift, Failures, Kind, Resource, RowDiff, Rows, firewall, hooks, opt_outs, peer_maps,
+    pod_map, programs, stack_flows, sysctls,
+};
+use crate::kernel::maps::{Flows, SweptAt, Tables};
+use crate::kernel::runtime::unblock;
+use crate::model::desired::Feature;
+
+pub static KIND: Kind = Kind {
+    needs: &[&opt_outs::KIND, &peer_maps::KIND, &firewall::KIND, &pod_map::KIND, &hooks::KIND],
+    after: &[&programs::KIND, &sysctls::KIND],
+    drift: Drift::Never,
+    ..Kind::named("the fast path")
+};
+
+#[derive(Default)]
+pub struct Forwarding;
+
+impl Resource for Forwarding {
+    type Key = ();
+    /// Whether it is on, and knows every translated flow.
+    type Value = bool;
+    const KIND: &'static Kind = &KIND;
+
+    async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
+        let can_run = cx.desired.uses(Feature::Forwarding) && cx.pinned.is_complete();
+        Ok(can_run.then(|| [((), true)].into()))
+    }
+
+    async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
+        let is_on = SweptAt::open(&cx.pinned.dir.flows())?.get()? != 0;
+        Ok([((), is_on && !cx.pinned.needs_sweep.load(Ordering::Relaxed))].into())
+    }
+
+    async fn write(&self, cx: &Context, _: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+        let (pins, stops) = (cx.pinned.dir.clone(), stack_flows::stops());
+        cx.pinned.needs_sweep.store(false, Ordering::Relaxed);
+        let sweep = move || stack_flows::sweep_unless_stopped(&Tables::open(&pins)?, &mut Flows::open(&pins)?, stops);
+        let outcome = unblock(sweep).await;
+        cx.pinned.needs_sweep.fetch_or(outcome.is_err(), Ordering::Relaxed);
+        outcome.map(|()| Vec::new())
+    }
+
+    async fn may_have_drifted(&self, _: &Context) -> bool {
+        true
+    }
+}

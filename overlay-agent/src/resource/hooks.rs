@@ -1,0 +1,199 @@
+//! Attaches the pinned programs to the NIC, the tunnel devices and each pod's veth.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::Ordering;
+
+use anyhow::Result;
+use nix::net::if_::if_nametoindex;
+use parking_lot::Mutex;
+
+use super::pods::{self, RunningPods};
+use super::tunnel_devices::{self, Indexes};
+use super::{Context, Drift, Failures, Kind, Postponed, Reaction, Resource, RowDiff, Rows, note, peer_maps, pod, pod_map, programs, settings_map};
+use crate::kernel::events::HostChange;
+use crate::kernel::hooks::{Hook, Role};
+use crate::model::code::Code;
+use crate::model::desired::Feature;
+use crate::model::lease::POD_DEVICE_PREFIX;
+use crate::model::plan::Local;
+
+pub static KIND: Kind = Kind {
+    // A program drops what its maps do not know.
+    needs: &[&settings_map::KIND, &peer_maps::KIND, &pod_map::KIND],
+    after: &[&programs::KIND, &tunnel_devices::KIND],
+    locks_pods: true,
+    drift: Drift::MissingRows,
+    finding: Some((Code::PinMissing, "an eBPF program is no longer attached")),
+    ..Kind::named("pinned eBPF attachments")
+};
+
+#[derive(Default)]
+pub struct Hooks(Mutex<Memory>);
+
+#[derive(Default)]
+struct Memory {
+    /// The load of the programs that `outdated` is about.
+    load: u64,
+    /// The hooks that still have an earlier load's program.
+    outdated: BTreeSet<Hook>,
+    attached: Vec<Hook>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Attachment {
+    device: String,
+    is_attached: bool,
+    is_current: bool,
+}
+
+/// Each TC hook, with its device's name.
+pub fn tc_hooks(local: &Local, tunnels: &Indexes, pods: &RunningPods) -> BTreeMap<Hook, String> {
+    let mut hooks = BTreeMap::new();
+    let mut add = |ifindex, role, name: &String| hooks.insert(Hook { ifindex, role }, name.clone());
+    for tunnel in &local.tunnels {
+        if let Some(&ifindex) = tunnels.get(&tunnel.underlay()) {
+            add(ifindex, Role::Stack, &tunnel.device);
+        }
+    }
+    for (&ifindex, name) in &local.uplinks {
+        add(ifindex, Role::Wire, name);
+        if local.direct_routing {
+            add(ifindex, Role::Direct, name);
+        }
+    }
+    for pod in pods.values() {
+        let name = &pod.device.name;
+        hooks.extend(pod::hooks(&pod.device, &pod.lease).map(|hook| (hook, name.clone())));
+    }
+    hooks
+}
+
+impl Resource for Hooks {
+    type Key = Hook;
+    type Value = Attachment;
+    const KIND: &'static Kind = &KIND;
+
+    async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
+        let Some(local) = &cx.desired.local else {
+            return Ok(None);
+        };
+        if cx.desired.with_programs().is_none() {
+            return Ok(Some(BTreeMap::new()));
+        }
+        if !cx.pinned.is_complete() {
+            return Ok(None);
+        }
+        let pods = cx.pods().await?;
+        let mut hooks = tc_hooks(local, &tunnel_devices::indexes(local), &pods);
+        if cx.desired.uses(Feature::Xdp) {
+            let role = Role::Xdp;
+            hooks.extend((local.uplinks.iter()).map(|(&ifindex, name)| (Hook { ifindex, role }, name.clone())));
+        }
+        let row = |(hook, device)| (hook, Attachment { device, is_attached: true, is_current: true });
+        Ok(Some(hooks.into_iter().map(row).collect()))
+    }
+
+    async fn read(&self, cx: &Context, wanted: &Rows<Self>) -> Result<Rows<Self>> {
+        let (pins, mut held) = (&cx.pinned.dir, BTreeMap::new());
+        let (pinned, load) = (Hook::pinned(pins)?, cx.pinned.loads.load(Ordering::Relaxed));
+        let outdated = {
+            let mut memory = self.0.lock();
+            if std::mem::replace(&mut memory.load, load) != load {
+                memory.outdated = pinned.iter().copied().collect();
+            }
+            memory.outdated.clone()
+        };
+        for hook in pinned {
+            let device = wanted.get(&hook).map(|row| row.device.clone()).unwrap_or_default();
+            let is_attached = match hook.is_classic(pins) {
+                true => cx.netlink.has_filter(hook).await,
+                false => hook.is_attached(pins),
+            };
+            let is_current = !outdated.contains(&hook);
+            held.insert(hook, Attachment { device, is_attached, is_current });
+        }
+        self.0.lock().attached = held.iter().filter(|(_, row)| row.is_attached).map(|(&hook, _)| hook).collect();
+        Ok(held)
+    }
+
+    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, held: &Rows<Self>) -> Result<Failures<Self>> {
+        let pins = &cx.pinned.dir;
+        if cx.desired.with_programs().is_none() {
+            cx.pinned.stop_forwarding()?;
+        }
+        let _no_plugin = cx.pods().await?;
+        // A device that was made again just then got its link under the old one's index, and the
+        // kernel takes no second link of a program.
+        for hook in held.keys().filter(|hook| hook.has_strayed(pins)) {
+            hook.detach(pins)?;
+        }
+        // While packets skip the stack, its exits must record first. While none do, the entries go
+        // first: their marks keep the exits from recording direct flows.
+        let (is_stopped, mut failures) = (cx.pinned.is_stopped(), Vec::new());
+        let mut missing = Vec::from_iter(&diff.write);
+        missing.sort_by_key(|(hook, _)| (hook.role == Role::Xdp, hook.role.is_exit() == is_stopped));
+        for (hook, Attachment { device, .. }) in missing {
+            match self.attach(cx, *hook, device) {
+                Ok(()) => {}
+                // A pod's namespace may go at any moment, and its veth with it.
+                Err(_) if if_nametoindex(device.as_str()) != Ok(hook.ifindex) => failures.push((*hook, Postponed.into())),
+                Err(error) if hook.role == Role::Xdp => failures.push((*hook, xdp_unavailable(device, &error))),
+                Err(error) if device.starts_with(POD_DEVICE_PREFIX) => failures.push((*hook, error)),
+                // Translated flows would go unrecorded.
+                Err(error) => {
+                    cx.fall_back(Feature::Forwarding)?;
+                    return Err(programs::unavailable(&format!("{error:#}")).into());
+                }
+            }
+        }
+        let mut unwanted = Vec::from_iter(diff.remove.iter().map(|&(hook, _)| hook));
+        unwanted.sort_by_key(|hook| hook.role.removal_order());
+        for hook in unwanted {
+            let is_classic = hook.is_classic(pins);
+            note(&mut failures, &hook, hook.detach(pins));
+            if is_classic {
+                cx.netlink.delete_unused_clsact(hook.ifindex).await;
+            }
+        }
+        Ok(failures)
+    }
+
+    /// No event tells of a deleted pin or a detached link.
+    async fn may_have_drifted(&self, cx: &Context) -> bool {
+        !(self.0.lock().attached.iter()).all(|hook| hook.is_attached(&cx.pinned.dir))
+    }
+
+    fn react(&self, change: &HostChange, _: &Rows<Self>) -> Reaction {
+        match change {
+            HostChange::Filter => Reaction::ReadBack,
+            other => pods::react(other),
+        }
+    }
+
+    fn describe(hook: &Hook, held: Option<&Attachment>, wanted: Option<&Attachment>) -> String {
+        let device = wanted.map_or("", |row| &row.device);
+        let state = if held.is_some() { "is detached" } else { "does not exist" };
+        format!("the link of {} on {device} {state}", hook.role.program())
+    }
+}
+
+impl Hooks {
+    fn attach(&self, cx: &Context, hook: Hook, device: &str) -> Result<()> {
+        if let (Role::Xdp, Some(refusal)) = (hook.role, cx.pinned.xdp_refusal.lock().clone()) {
+            // An earlier load's program may be bound to other maps.
+            hook.detach(&cx.pinned.dir)?;
+            anyhow::bail!(refusal);
+        }
+        let is_new = hook.attach(device, &cx.pinned.dir)?;
+        cx.pinned.needs_sweep.fetch_or(is_new, Ordering::Relaxed);
+        let mut memory = self.0.lock();
+        memory.outdated.remove(&hook);
+        memory.attached.push(hook);
+        Ok(())
+    }
+}
+
+fn xdp_unavailable(device: &str, error: &anyhow::Error) -> anyhow::Error {
+    let fix = "use a NIC whose driver has native XDP at this MTU and no other XDP program, or pass --datapath tc";
+    (Code::XdpUnavailable.warning(format!("using TC on {device}: {error:#}"), fix)).into()
+}

@@ -1,0 +1,92 @@
+//! The fast path's map of this node's pods.
+
+use std::net::IpAddr;
+use std::sync::atomic::Ordering;
+
+use anyhow::Result;
+use overlay_common::tables::Pod;
+
+use super::pod::{add_to_map, map_entry};
+use super::pods::{self, RunningPods};
+use super::{Context, Drift, Failures, Kind, Reaction, Resource, RowDiff, Rows, describe_row, note, programs};
+use crate::kernel::events::HostChange;
+use crate::kernel::maps::{Flows, Tables, name_in};
+use crate::kernel::system::coarse_now;
+use crate::model::code::Code;
+use crate::model::desired::Input;
+use crate::model::family::Family;
+use crate::model::opt_out::OptOuts;
+use crate::model::plan::Local;
+
+pub static KIND: Kind = Kind {
+    inputs: &[Input::OptOuts],
+    after: &[&programs::KIND],
+    locks_pods: true,
+    drift: Drift::MissingRows,
+    finding: Some((Code::MapDrift, "the eBPF maps do not match this node's pods")),
+    ..Kind::named("eBPF maps")
+};
+
+#[derive(Default)]
+pub struct PodMap;
+
+/// An address that is left out can send nothing.
+pub fn rows(local: &Local, opt_outs: &OptOuts, pods: &RunningPods) -> Rows<PodMap> {
+    let rows = pods.iter().flat_map(|(&first, pod)| {
+        let entry = map_entry(first, &pod.device, &pod.lease, opt_outs);
+        pod.lease.addresses(first).map(move |address| (address, entry))
+    });
+    rows.filter(|&(address, _)| local.gateway_of(address).is_some()).collect()
+}
+
+pub fn write_rows(tables: &mut Tables, flows: &mut Flows, diff: &RowDiff<PodMap>, held: &Rows<PodMap>) -> Failures<PodMap> {
+    let mut failures = Vec::new();
+    for &(address, entry) in &diff.write {
+        let mut add = || {
+            // This pod has been running with nobody recording its flows.
+            if !held.contains_key(&address) {
+                flows.spill(address, coarse_now()?)?;
+            }
+            add_to_map(tables, address, entry)
+        };
+        note(&mut failures, &address, add());
+    }
+    for (address, _) in &diff.remove {
+        note(&mut failures, address, tables.pods.remove(*address).map_err(Into::into));
+    }
+    failures
+}
+
+impl Resource for PodMap {
+    type Key = IpAddr;
+    type Value = Pod;
+    const KIND: &'static Kind = &KIND;
+
+    async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
+        let Some(local) = cx.desired.with_programs().filter(|_| cx.pinned.is_complete()) else {
+            return Ok(None);
+        };
+        let pods = cx.pods().await?;
+        // A policy may have come during the wait for the lock, and must not be undone.
+        let latest = cx.latest();
+        Ok(Some(rows(local, latest.opt_outs.as_ref().unwrap_or(&local.opt_outs), &pods)))
+    }
+
+    async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
+        Tables::open(&cx.pinned.dir)?.pods.rows()
+    }
+
+    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, held: &Rows<Self>) -> Result<Failures<Self>> {
+        let pins = &cx.pinned.dir;
+        cx.pinned.needs_sweep.fetch_or(!diff.write.is_empty(), Ordering::Relaxed);
+        Ok(write_rows(&mut Tables::open(pins)?, &mut Flows::open(pins)?, diff, held))
+    }
+
+    fn react(&self, change: &HostChange, _: &Rows<Self>) -> Reaction {
+        pods::react(change)
+    }
+
+    fn describe(address: &IpAddr, held: Option<&Pod>, wanted: Option<&Pod>) -> String {
+        describe_row(format!("{address} in {}", name_in(Family::of(*address), "pods")), held, wanted)
+    }
+}

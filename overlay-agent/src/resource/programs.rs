@@ -1,0 +1,162 @@
+//! Loads the eBPF programs, and pins them with their maps. It attaches nothing.
+
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use tracing::Level;
+
+use super::pinned::{self, Pinned};
+use super::{Context, Failures, Kind, Resource, RowDiff, Rows};
+use crate::kernel::hooks::{self, Role, has_tcx};
+use crate::kernel::loader::{self, KernelTypes, Loaded};
+use crate::kernel::runtime::unblock;
+use crate::kernel::{files, program_log};
+use crate::model::code::Code;
+use crate::model::desired::Feature;
+use crate::model::problem::Problem;
+
+pub static KIND: Kind = Kind {
+    is_awaited: true,
+    finding: Some((Code::PinMissing, "a pinned eBPF map or program was deleted")),
+    ..Kind::named("pinned eBPF programs and maps")
+};
+
+#[derive(Default)]
+pub struct Programs {
+    /// Why this kernel will never take the programs.
+    refusal: Mutex<Option<String>>,
+    /// Whether another agent's programs were attached when this one failed to load its own.
+    is_upgrade: AtomicBool,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Item {
+    Pin(PathBuf),
+    /// The pinned programs are this build's.
+    Loaded,
+}
+
+impl Resource for Programs {
+    type Key = Item;
+    type Value = ();
+    const KIND: &'static Kind = &KIND;
+
+    async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
+        let items = pinned::all_pins(&cx.pinned.dir).map(Item::Pin).chain([Item::Loaded]);
+        Ok((cx.desired.with_programs()).map(|_| items.map(|item| (item, ())).collect()))
+    }
+
+    async fn read(&self, cx: &Context, wanted: &Rows<Self>) -> Result<Rows<Self>> {
+        let mut held = wanted.clone();
+        held.retain(|item, ()| match item {
+            Item::Pin(path) => path.exists(),
+            Item::Loaded => cx.is_observer || cx.pinned.loads.load(Ordering::Relaxed) > 0,
+        });
+        Ok(held)
+    }
+
+    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+        let pinned = cx.pinned.clone();
+        if pinned.loads.load(Ordering::Relaxed) == 0 && !pinned.hooks().is_empty() {
+            self.is_upgrade.store(true, Ordering::Relaxed);
+        }
+        let can_follow = pinned.running_tables().is_some();
+        if !can_follow {
+            retire(&pinned)?;
+        }
+        let refusal = self.refusal.lock().clone();
+        let why = match refusal {
+            Some(why) => why,
+            None => {
+                let with_xdp = cx.desired.uses(Feature::Xdp);
+                let Err(error) = unblock(move || load(&pinned, with_xdp)).await else {
+                    self.is_upgrade.store(false, Ordering::Relaxed);
+                    return Ok(Vec::new());
+                };
+                *self.refusal.lock() = loader::is_unsupported(&error).then(|| brief(&error));
+                brief(&error)
+            }
+        };
+        // Programs whose maps miss new Nodes and trust deleted ones must not go on.
+        let keeps_running = can_follow && !cx.pinned.hooks().is_empty();
+        if !keeps_running {
+            pinned::remove(&cx.pinned.dir)?;
+        }
+        if self.is_upgrade.load(Ordering::Relaxed) {
+            let effect = match keeps_running {
+                true => "the previous release's programs still forward",
+                false => "pods take the slower kernel path",
+            };
+            anyhow::bail!(Code::UpgradeFailed.error(
+                format!("{why}; {effect}"),
+                "roll back to the previous release, or pass --datapath kernel",
+            ));
+        }
+        // The kernel path does without the programs, so this holds up nothing.
+        let failure = |(item, ()): &(Item, ())| (item.clone(), unavailable(&why).into());
+        Ok(diff.write.iter().map(failure).collect())
+    }
+
+    async fn may_have_drifted(&self, _: &Context) -> bool {
+        true
+    }
+
+    fn describe(item: &Item, _: Option<&()>, _: Option<&()>) -> String {
+        match item {
+            Item::Pin(path) => format!("{} does not exist", path.display()),
+            Item::Loaded => "the programs are not loaded".into(),
+        }
+    }
+}
+
+/// Makes way for new maps. Until those have their programs, nothing takes them for the running ones.
+fn retire(pinned: &Pinned) -> Result<()> {
+    pinned.stop_forwarding()?;
+    hooks::detach_unpinned(&pinned.dir);
+    let tables = pinned.dir.tables();
+    (Role::TC.iter()).try_for_each(|role| files::remove(&tables.join(role.program())))
+}
+
+fn load(pinned: &Pinned, with_xdp: bool) -> Result<()> {
+    let has_new_maps = !pinned.is_complete();
+    let debug_log = tracing::enabled!(target: "overlay_ebpf", Level::DEBUG);
+    let mut types = pinned.types.lock();
+    let types = types.get_or_insert_with(KernelTypes::read);
+    let mut loaded = Loaded::new(types, &pinned.dir, debug_log)?;
+    if with_xdp {
+        let xdp = (loaded.load_xdp()).and_then(|()| loaded.pin(Role::Xdp, &pinned.dir));
+        *pinned.xdp_refusal.lock() = xdp.err().map(|error| format!("{error:#}"));
+    }
+    // Hooks are swapped one by one, and programs on different maps miss what the others record.
+    if has_new_maps {
+        pinned.stop_forwarding()?;
+    }
+    (Role::TC.into_iter()).try_for_each(|role| loaded.pin(role, &pinned.dir))?;
+    pinned.keep_in_reach();
+    pinned.loads.fetch_add(1, Ordering::Relaxed);
+    pinned.needs_sweep.store(true, Ordering::Relaxed);
+    if debug_log && let Err(error) = program_log::forward(&mut loaded.object) {
+        tracing::warn!("{error:#}");
+    }
+    if !has_tcx() {
+        tracing::info!("attaching with clsact, since this kernel has no tcx");
+    }
+    Ok(())
+}
+
+/// aya repeats a cause at each level.
+fn brief(error: &anyhow::Error) -> String {
+    match error.chain().skip(1).last() {
+        Some(cause) => format!("{error}: {cause}"),
+        None => error.to_string(),
+    }
+}
+
+pub fn unavailable(why: &str) -> Problem {
+    Code::FastPathUnavailable.warning(
+        format!("all pod traffic takes the slower kernel path: {why}"),
+        "run the agent as root on Linux 5.13 or later, with eBPF allowed; or pass --datapath kernel to accept this",
+    )
+}

@@ -1,0 +1,64 @@
+//! The map that tells the programs this node's own tunnel ends.
+
+use anyhow::{Context as _, Result};
+use overlay_common::tables::Settings;
+
+use super::{Context, Failures, Kind, Resource, RowDiff, Rows, programs};
+use crate::kernel::maps::Tables;
+use crate::model::code::Code;
+use crate::model::config::Datapath;
+use crate::model::mac::Mac;
+use crate::model::plan::Local;
+use crate::model::tables::settings;
+
+pub static KIND: Kind = Kind {
+    after: &[&programs::KIND],
+    finding: Some((Code::MapDrift, "the eBPF maps do not match the cluster")),
+    ..Kind::named("eBPF maps")
+};
+
+#[derive(Default)]
+pub struct SettingsMap;
+
+pub fn wanted(local: &Local, tables: &Tables, shrink_flags: Option<u32>) -> Result<Settings> {
+    let running = tables.settings.get(&0, 0)?;
+    let signature = match local.datapath {
+        // Frames that bear it may be on their way.
+        Some(Datapath::Xdp) if running.uses_xdp() => Some(Mac(running.xdp_signature.octets)),
+        Some(Datapath::Xdp) => Some(Mac::xdp_signature()?),
+        _ => None,
+    };
+    Ok(settings(local, shrink_flags.unwrap_or(running.shrink_flags), signature))
+}
+
+pub fn tables(cx: &Context) -> Result<Tables> {
+    cx.pinned.running_tables().context("their pins were deleted")
+}
+
+impl Resource for SettingsMap {
+    type Key = ();
+    type Value = Settings;
+    const KIND: &'static Kind = &KIND;
+
+    async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
+        let (Some(local), Ok(tables)) = (cx.desired.with_programs(), tables(cx)) else {
+            return Ok(None);
+        };
+        Ok(Some([((), wanted(local, &tables, cx.pinned.shrink_flags)?)].into()))
+    }
+
+    async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
+        Ok([((), tables(cx)?.settings.get(&0, 0)?)].into())
+    }
+
+    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+        for &((), settings) in &diff.write {
+            tables(cx)?.settings.set(0, settings, 0)?;
+        }
+        Ok(Vec::new())
+    }
+
+    fn describe((): &(), _: Option<&Settings>, _: Option<&Settings>) -> String {
+        "this node's address, VNI or port in the map `settings` is wrong".into()
+    }
+}
