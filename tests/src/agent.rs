@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 use std::{env, fmt};
 
@@ -138,9 +139,23 @@ impl Agent {
     }
 
     pub fn spawn_as(build: Build, node: &Node, flags: &[&str]) -> Self {
+        Self::launched(build, node, flags, |_| ())
+    }
+
+    /// As [`Self::spawn`], with a change to the command that no restart repeats.
+    pub fn spawn_with(node: &Node, flags: &[&str], adjust: impl FnOnce(&mut Command)) -> Self {
+        Self::launched(Build::Current, node, flags, adjust)
+    }
+
+    fn launched(
+        build: Build,
+        node: &Node,
+        flags: &[&str],
+        adjust: impl FnOnce(&mut Command),
+    ) -> Self {
         let flags: Vec<_> = flags.iter().map(|&flag| flag.to_owned()).collect();
         Self {
-            process: launch(build, node, &flags),
+            process: launch(build, node, &flags, adjust),
             build,
             node: node.clone(),
             flags,
@@ -199,7 +214,7 @@ impl Agent {
     /// Kills the agent if it runs, starts it with the same flags, and waits until it is ready.
     pub fn restart(&mut self) {
         self.kill();
-        self.process = launch(self.build, &self.node, &self.flags);
+        self.process = launch(self.build, &self.node, &self.flags, |_| ());
         self.wait_ready();
     }
 
@@ -225,10 +240,16 @@ impl Agent {
     }
 }
 
-fn launch(build: Build, node: &Node, flags: &[String]) -> Daemon {
+fn launch(
+    build: Build,
+    node: &Node,
+    flags: &[String],
+    adjust: impl FnOnce(&mut Command),
+) -> Daemon {
     let mut command = node.command(build.binary("overlay-agent"));
     command.args(["--node-name", node.name()]).args(flags);
     // Probes would blur the counts of the tunnel device. `--peer-probes=true` turns them on.
     command.env("OVERLAY_PEER_PROBES", "false");
+    adjust(&mut command);
     Daemon::spawn(&format!("overlay-agent on {}", node.name()), command)
 }

@@ -3,7 +3,7 @@
 use overlay_tests::{EchoServer, Member, NIC, NodeSpec, Protocol, VXLAN_DEVICE, ping, seen_as};
 
 use crate::report::Report;
-use crate::site::{assert_mentions, eventually, routed_pair, shell, start, wait_for_metric};
+use crate::site::{FLAGS, assert_mentions, eventually, routed_pair, shell, start, wait_for_metric};
 
 /// A shell command, the code that it must cause, and words of that finding.
 type Fault<'a> = (&'a str, &'a str, &'a [&'a str]);
@@ -84,6 +84,32 @@ fn damage_to_the_kernel_path_is_named() {
                 "CNIFileMissing",
                 &["/opt/cni/bin/overlay-cni"],
             ),
+        ],
+    );
+}
+
+#[test]
+fn a_tunnel_device_with_another_vni_or_port_is_named() {
+    let mut network = start([NodeSpec::alder()]);
+    let member = &mut network.members[0];
+    // With no programs on the device, its settings are all that a new one lacks.
+    let flags = [&FLAGS[..], &["--datapath=kernel"]].concat();
+    member.agent.restart_with(&flags);
+    let remake = |settings: &str| {
+        format!(
+            "cd /sys/class/net/flannel.1; mac=$(cat address) mtu=$(cat mtu); cd /
+             ip link del flannel.1
+             ip link add flannel.1 up address $mac mtu $mtu \
+                 type vxlan {settings} local 192.0.2.11 dev {NIC} nolearning
+             ip address add 10.71.1.0/32 dev flannel.1"
+        )
+    };
+    let [vni, port] = ["id 4242 dstport 8472", "id 1 dstport 4789"].map(remake);
+    assert_named_with_the_agent_down(
+        member,
+        &[
+            (&vni, "TunnelDrift", &[VXLAN_DEVICE, "VNI", "4242"]),
+            (&port, "TunnelDrift", &[VXLAN_DEVICE, "4789", "8472"]),
         ],
     );
 }

@@ -1,8 +1,9 @@
 //! Calico's blocks. Its CRDs have open schemas here, and a script stands in for calico-ipam.
 
 use anyhow::Context;
+use overlay_tests::checks::live::side_by_side;
 use overlay_tests::checks::{Way, exchange};
-use overlay_tests::{Datapath, Node, NodeSpec, PodSpec, ping, wait_until};
+use overlay_tests::{Datapath, Node, NodeSpec, PluginCall, PodSpec, Verb, ping, wait_until};
 use serde_json::{Value, json};
 
 use crate::cluster::{Cluster, poll};
@@ -281,4 +282,36 @@ fn blocks_of_departed_nodes_leave_pod_cidrs_in_use_and_a_missing_plugin_is_named
     cluster.plane.create(&block("10.2.56.0/26", "alder"));
     let _agent = cluster.spawn_agent(&alder, &[NO_EBPF]);
     cluster.wait_for_event("NoIPAMPlugin", &["calico-ipam", "--subnet-source node"]);
+}
+
+#[test]
+fn the_address_of_a_pod_that_went_without_del_goes_back_to_calico() {
+    let cluster = Cluster::borrow();
+    let nodes = cluster.register([NodeSpec::alder(), NodeSpec::birch()]);
+    cluster.plane.create(&list([
+        block("10.2.56.0/26", "alder"),
+        block("10.2.57.0/26", "birch"),
+    ]));
+    install_ipam(&nodes[0], &["10.2.56.1", "10.2.56.2", "10.2.56.3"]);
+    install_ipam(&nodes[1], &["10.2.57.1", "10.2.57.2", "10.2.57.3"]);
+    let [_running, mut stopped] = cluster.start_agents(nodes.each_ref(), &[NO_EBPF]);
+    stopped.kill();
+    side_by_side([("the agent", 0), ("GC", 1)], |(collector, index)| {
+        let node = &nodes[index];
+        let holders = || node.list(format!("{IPAM}/held")).unwrap();
+        let _staying = node.add_pod("staying");
+        let before = holders();
+        let crashed = node.add_pod("crashed");
+        assert_eq!(holders().len(), before.len() + 1);
+        let veth = format!("/sys/class/net/{}", crashed.host_device());
+        drop(crashed);
+        wait_until("the veth to go", PATIENCE, || !node.exists(&veth));
+        if collector == "GC" {
+            let mut gc = PluginCall::new(node, Verb::Gc, node.cni_configs().remove(0));
+            gc.config["cniVersion"] = json!("1.1.0");
+            gc.run().expect("GC");
+        }
+        let what = format!("{collector} to release that address alone");
+        wait_until(&what, PATIENCE, || holders() == before);
+    });
 }
