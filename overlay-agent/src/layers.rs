@@ -8,7 +8,7 @@ use regex_lite::Regex;
 
 /// Each top-level module, and those that it may name. None may name `compat`, or its `apply`, `files`
 /// and `http`, but to keep a released path by `pub use`.
-const LAYERS: [(&str, &str); 16] = [
+const LAYERS: [(&str, &str); 17] = [
     ("model", ""),
     ("kernel", "model"),
     ("state", "model kernel"),
@@ -39,7 +39,8 @@ const LAYERS: [(&str, &str); 16] = [
         "ctl",
         "model kernel state ipam source compile resource probe doctor",
     ),
-    ("flags", "model source"),
+    ("flags", "model kernel source"),
+    ("logging", "model"),
 ];
 /// These may name anything.
 const OUTERMOST: [&str; 4] = ["bin", "compat", "layers", "lib"];

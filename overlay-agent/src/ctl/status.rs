@@ -198,12 +198,12 @@ impl NodeStatus {
 
 /// All zero on the kernel path, where there are no maps.
 pub(super) fn counters(pins: &PinDir) -> Result<BTreeMap<&'static str, Counter>> {
-    let tables = pins
-        .tables()
+    // The programs are pinned after their maps, so a load that is under way counts as no maps.
+    let program = pins.tables().join(Role::Pod.program());
+    let is_loaded = program
         .try_exists()
-        .context("cannot read the counters; run as root")?
-        .then(|| Tables::open(pins))
-        .transpose()?;
+        .context("cannot read the counters; run as root")?;
+    let tables = is_loaded.then(|| Tables::open(pins)).transpose()?;
     let read = |&outcome: &Outcome| {
         let count = tables.as_ref().map(|tables| tables.count(outcome));
         let count = count.transpose()?.unwrap_or_default();

@@ -35,8 +35,8 @@ impl Supervisor {
         work: impl FnOnce() -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let (sender, ended) = oneshot::channel();
-        // Unnamed, because `ps` and `top` show the name of a thread in place of the program's.
         thread::Builder::new()
+            .name(name.into())
             .spawn(move || sender.send(catch_unwind(AssertUnwindSafe(work))))
             .with_context(|| format!("cannot start a thread for task {name:?}"))?;
         let ended = ended.map(|end| end.unwrap_or(Ok(Ok(()))));
