@@ -39,7 +39,7 @@ const LAYERS: [(&str, &str); 17] = [
         "ctl",
         "model kernel state ipam source compile resource probe doctor",
     ),
-    ("flags", "model kernel source"),
+    ("flags", "model kernel source logging"),
     ("logging", "model"),
 ];
 /// These may name anything.

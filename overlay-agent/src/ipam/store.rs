@@ -16,8 +16,10 @@ use anyhow::{Context, Result, bail};
 
 use super::pool;
 use crate::kernel::files::{self, Durability};
+use crate::kernel::input;
 use crate::model::family::Family;
 use crate::model::lease::{Lease, PodAddress};
+use crate::model::limits;
 use crate::model::paths::StateDir;
 use crate::model::subnet::{Subnet, number};
 use crate::state::Stored;
@@ -119,7 +121,7 @@ impl Store {
     ) -> Result<Option<PodAddress>> {
         let _turn = lock.turn.take().context("a plugin allocates once")?;
         let cursor = self.directory.join("last");
-        let last = crate::kernel::input::read_text(&cursor, crate::model::limits::LEASE_FILE).ok();
+        let last = input::read_text(&cursor, limits::LEASE_FILE).ok();
         let last: Option<IpAddr> = last.and_then(|text| text.parse().ok());
         let is_free =
             |address| !self.path(PodAddress(address)).exists() && !in_use(PodAddress(address));
@@ -199,15 +201,8 @@ impl Store {
     }
 
     fn lock_files(&self) -> Result<(File, File)> {
-        let open = |name| {
-            use std::os::unix::fs::OpenOptionsExt;
-            let mut options = File::options();
-            // Anyone who can open a lock can hold it.
-            options.create(true).append(true).mode(0o600);
-            let path = self.directory.join(name);
-            // Locking needs no writing, so the agent goes on in a directory that is read-only.
-            File::open(&path).or_else(|_| options.open(&path))
-        };
+        // Anyone who can open a lock can hold it.
+        let open = |name| input::open_lock(&self.directory.join(name), 0o600);
         fs::create_dir_all(&self.directory)
             .and_then(|()| Ok((open("turn.lock")?, open("busy.lock")?)))
             .with_context(|| {

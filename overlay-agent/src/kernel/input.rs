@@ -21,6 +21,16 @@ fn open_at_once(path: &Path) -> io::Result<File> {
         .open(path)
 }
 
+/// Opens a file that is only there to be locked, and makes it if need be.
+pub fn open_lock(path: &Path, mode: u32) -> io::Result<File> {
+    // Locking needs no writing, so the agent goes on in a directory that is read-only.
+    open(path).or_else(|_| {
+        let mut options = File::options();
+        options.create(true).append(true).mode(mode);
+        options.custom_flags(libc::O_NONBLOCK).open(path)
+    })
+}
+
 /// Refuses a FIFO, a device or a directory.
 pub fn open(path: &Path) -> io::Result<File> {
     let file = open_at_once(path)?;

@@ -5,7 +5,6 @@ use super::problem::Problem;
 macro_rules! codes {
     ($($name:ident,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        #[allow(dead_code)]
         pub enum Code {
             $($name,)*
         }
@@ -88,7 +87,6 @@ codes! {
     // The agent and its state directory.
     AgentNotRunning,
     AgentStarting,
-    AgentStuck,
     CannotSaveStatus,
     NoStatus,
     StateDirWiped,

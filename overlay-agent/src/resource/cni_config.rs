@@ -10,7 +10,9 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::{Context, Failures, Kind, Reaction, Resource, RowDiff, Rows, cni_plugins, pod_setup, pods};
+use super::{
+    Context, Failures, Kind, Reaction, Resource, RowDiff, Rows, cni_plugins, pod_setup, pods,
+};
 use crate::kernel::child;
 use crate::kernel::events::HostChange;
 use crate::kernel::files::{self, Durability};
@@ -66,21 +68,35 @@ impl Resource for CniConfig {
         let versions = match self.known_versions(&paths) {
             Some(versions) => versions,
             None => {
-                let (stamps, versions) = unblock(move || (stamps(&paths), shared_versions(&paths))).await;
+                let (stamps, versions) =
+                    unblock(move || (stamps(&paths), shared_versions(&paths))).await;
                 *self.versions.lock() = Some((stamps, versions.clone()));
                 versions
             }
         };
-        Ok(Some([((), text(&cx.config.paths, cx.desired.delegate.as_ref(), &versions))].into()))
+        Ok(Some(
+            [(
+                (),
+                text(&cx.config.paths, cx.desired.delegate.as_ref(), &versions),
+            )]
+            .into(),
+        ))
     }
 
     async fn read(&self, cx: &Context, wanted: &Rows<Self>) -> Result<Rows<Self>> {
         let mut held = wanted.clone();
-        held.retain(|(), text| files::holds(&cx.config.paths.cni_conf(), text.as_bytes()).unwrap_or(false));
+        held.retain(|(), text| {
+            files::holds(&cx.config.paths.cni_conf(), text.as_bytes()).unwrap_or(false)
+        });
         Ok(held)
     }
 
-    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        diff: &RowDiff<Self>,
+        _: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         for ((), text) in diff.write.clone() {
             let paths = cx.config.paths.clone();
             unblock(move || save(&paths, &text)).await?;
@@ -101,18 +117,34 @@ impl Resource for CniConfig {
 /// Those that every chained plugin says it speaks. A runtime does not ask, and every ADD would fail.
 pub fn shared_versions(paths: &Paths) -> Vec<&'static str> {
     let plugins = CHAINED.map(|(plugin, _)| paths.cni_bin_dir.join(plugin));
-    let answers = Vec::from_iter(plugins.iter().filter(|path| path.exists()).map(|path| versions_of(path)));
-    let is_shared = |version: &&str| answers.iter().all(|spoken| spoken.iter().any(|v| v == version));
-    [VERSIONS[0]].into_iter().chain(VERSIONS[1..].iter().copied().filter(is_shared)).collect()
+    let answers = Vec::from_iter(
+        plugins
+            .iter()
+            .filter(|path| path.exists())
+            .map(|path| versions_of(path)),
+    );
+    let is_shared = |version: &&str| {
+        answers
+            .iter()
+            .all(|spoken| spoken.iter().any(|v| v == version))
+    };
+    [VERSIONS[0]]
+        .into_iter()
+        .chain(VERSIONS[1..].iter().copied().filter(is_shared))
+        .collect()
 }
 
 fn versions_of(plugin: &Path) -> Vec<Value> {
     let mut command = Command::new(plugin);
     command.env("CNI_COMMAND", "VERSION");
     let input = json!({"cniVersion": VERSIONS[0]}).to_string();
-    let output = child::run(command, input.as_bytes(), VERSION_DEADLINE).map(|output| output.stdout);
+    let output =
+        child::run(command, input.as_bytes(), VERSION_DEADLINE).map(|output| output.stdout);
     let answer: Value = serde_json::from_slice(&output.unwrap_or_default()).unwrap_or_default();
-    answer["supportedVersions"].as_array().cloned().unwrap_or_default()
+    answer["supportedVersions"]
+        .as_array()
+        .cloned()
+        .unwrap_or_default()
 }
 
 pub fn text(paths: &Paths, delegate: Option<&Delegate>, versions: &[&str]) -> String {
@@ -127,12 +159,19 @@ pub fn text(paths: &Paths, delegate: Option<&Delegate>, versions: &[&str]) -> St
             plugins.push(json!({"type": plugin, "capabilities": {capability: true}}));
         }
     }
-    let name = delegate.and_then(|delegate| delegate.config["name"].as_str()).unwrap_or(NETWORK_NAME);
+    let name = delegate
+        .and_then(|delegate| delegate.config["name"].as_str())
+        .unwrap_or(NETWORK_NAME);
     let list = json!({"cniVersion": VERSIONS[0], "cniVersions": versions, "name": name, "plugins": plugins});
     format!("{list:#}\n")
 }
 
 /// True if the file changed.
 pub fn save(paths: &Paths, text: &str) -> Result<bool> {
-    files::replace(&paths.cni_conf(), text.as_bytes(), 0o644, Durability::Synced)
+    files::replace(
+        &paths.cni_conf(),
+        text.as_bytes(),
+        0o644,
+        Durability::Synced,
+    )
 }

@@ -38,11 +38,17 @@ impl Resource for CniPlugins {
     }
 
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
-        let is_ours = self.has_installed.load(Ordering::Relaxed) && files::has_content(&cx.config.paths.plugin());
+        let is_ours = self.has_installed.load(Ordering::Relaxed)
+            && files::has_content(&cx.config.paths.plugin());
         Ok([((), is_ours)].into())
     }
 
-    async fn write(&self, cx: &Context, _: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        _: &RowDiff<Self>,
+        _: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         let paths = cx.config.paths.clone();
         unblock(move || install_plugins(&paths)).await?;
         self.has_installed.store(true, Ordering::Relaxed);
@@ -88,4 +94,3 @@ fn copy(source: &Path, target: &Path) -> Result<usize> {
     })?;
     files::replace(target, &binary, 0o755, Durability::Synced).map(usize::from)
 }
-

@@ -19,7 +19,10 @@ const ALWAYS_READ: usize = 1500;
 
 pub static KIND: Kind = Kind {
     inputs: &[Input::Peers],
-    finding: Some((Code::RulesMissing, "overlay's nftables rules are gone or changed")),
+    finding: Some((
+        Code::RulesMissing,
+        "overlay's nftables rules are gone or changed",
+    )),
     ..Kind::named("nftables rules")
 };
 
@@ -50,7 +53,10 @@ pub enum Key {
 
 pub fn rows(ruleset: Ruleset) -> Rows<Firewall> {
     let definition = (Key::Definition, Some(ruleset.definition.into()));
-    let elements = ruleset.elements.into_keys().map(|element| (Key::Element(element), None));
+    let elements = ruleset
+        .elements
+        .into_keys()
+        .map(|element| (Key::Element(element), None));
     [definition].into_iter().chain(elements).collect()
 }
 
@@ -65,7 +71,11 @@ impl Compiled {
             return Ok(None);
         };
         let mut fixed_sets = BTreeMap::new();
-        for set in table.set_names()?.into_iter().filter(|set| !Element::belongs_in(set)) {
+        for set in table
+            .set_names()?
+            .into_iter()
+            .filter(|set| !Element::belongs_in(set))
+        {
             fixed_sets.insert(set.clone(), table.set_keys(&set)?);
         }
         Ok(Some(Self { layout, fixed_sets }))
@@ -89,33 +99,52 @@ impl Firewall {
         let Some(definition) = definition else {
             return Ok(BTreeMap::new());
         };
-        let (table, mut rows) = (Table::named(TABLE)?, vec![(Key::Definition, Some(definition))]);
-        for set in table.set_names()?.iter().filter(|set| Element::belongs_in(set)) {
+        let (table, mut rows) = (
+            Table::named(TABLE)?,
+            vec![(Key::Definition, Some(definition))],
+        );
+        for set in table
+            .set_names()?
+            .iter()
+            .filter(|set| Element::belongs_in(set))
+        {
             let Some(elements) = Element::read(set, &table.set_keys(set)?) else {
                 return Ok(BTreeMap::new());
             };
-            rows.extend(elements.into_iter().map(|element| (Key::Element(element), None)));
+            rows.extend(
+                elements
+                    .into_iter()
+                    .map(|element| (Key::Element(element), None)),
+            );
         }
         Ok(rows.into_iter().collect())
     }
 
     /// Makes the change in one transaction, so that no packet meets half a table.
     pub fn write_rows(&self, diff: &RowDiff<Self>, held: &Rows<Self>) -> Result<()> {
-        let keeps_definition = diff.write.first().is_none_or(|(key, _)| *key != Key::Definition);
+        let keeps_definition = diff
+            .write
+            .first()
+            .is_none_or(|(key, _)| *key != Key::Definition);
         self.0.lock().elements = (held.len() + diff.write.len()).saturating_sub(diff.remove.len());
         // This fails if the table has drifted.
         if keeps_definition && nft::run(&script(diff)).is_ok() {
             return Ok(());
         }
         let mut wanted = held.clone();
-        diff.remove.iter().for_each(|(key, _)| drop(wanted.remove(key)));
+        diff.remove
+            .iter()
+            .for_each(|(key, _)| drop(wanted.remove(key)));
         wanted.extend(diff.write.iter().cloned());
         let text = definition(&wanted).context("the table has no definition")?;
         let elements = script(&Diff::between(&BTreeMap::new(), &wanted));
         self.0.lock().written = None;
         nft::run(&(removal() + &text + &elements))?;
         // If it was flushed meanwhile, the next poll sees that. This write has succeeded.
-        let compiled = Compiled::read().ok().flatten().filter(|held| held.could_be(&text));
+        let compiled = Compiled::read()
+            .ok()
+            .flatten()
+            .filter(|held| held.could_be(&text));
         self.0.lock().written = compiled.map(|compiled| (text, compiled));
         Ok(())
     }
@@ -143,17 +172,28 @@ impl Resource for Firewall {
         };
         // A flush in mid-reading takes the sets away.
         let was_flushed = |error: &anyhow::Error| {
-            (error.downcast_ref::<std::io::Error>()).is_some_and(|error| error.kind() == std::io::ErrorKind::NotFound)
+            (error.downcast_ref::<std::io::Error>())
+                .is_some_and(|error| error.kind() == std::io::ErrorKind::NotFound)
         };
-        unblock(read).await.or_else(|error| match was_flushed(&error) {
-            true => Ok(BTreeMap::new()),
-            false => Err(error),
-        })
+        unblock(read)
+            .await
+            .or_else(|error| match was_flushed(&error) {
+                true => Ok(BTreeMap::new()),
+                false => Err(error),
+            })
     }
 
-    async fn write(&self, _: &Context, diff: &RowDiff<Self>, held: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        _: &Context,
+        diff: &RowDiff<Self>,
+        held: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         let (firewall, held) = (self.clone(), held.clone());
-        let diff = Diff { write: diff.write.clone(), remove: diff.remove.clone() };
+        let diff = Diff {
+            write: diff.write.clone(),
+            remove: diff.remove.clone(),
+        };
         unblock(move || firewall.write_rows(&diff, &held)).await?;
         Ok(Vec::new())
     }
@@ -162,7 +202,9 @@ impl Resource for Firewall {
         let generation = nft::generation().unwrap_or_default();
         let is_small = {
             let mut memory = self.0.lock();
-            if std::mem::replace(&mut memory.generation, generation) == memory.generation && memory.written.is_some() {
+            if std::mem::replace(&mut memory.generation, generation) == memory.generation
+                && memory.written.is_some()
+            {
                 return false;
             }
             memory.elements <= ALWAYS_READ

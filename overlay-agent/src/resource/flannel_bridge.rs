@@ -29,15 +29,27 @@ pub fn is_stale(address: IpAddr, local: &Local) -> bool {
 }
 
 pub fn stale_rows(devices: &[Device], local: &Local) -> Rows<FlannelBridge> {
-    let bridges = devices.iter().filter(|device| device.name == FLANNEL_BRIDGE);
-    let rows = bridges.flat_map(|bridge| bridge.addresses.iter().map(|&address| (address, bridge.index)));
-    rows.filter(|(address, _)| is_stale(address.ip(), local)).collect()
+    let bridges = devices
+        .iter()
+        .filter(|device| device.name == FLANNEL_BRIDGE);
+    let rows = bridges.flat_map(|bridge| {
+        bridge
+            .addresses
+            .iter()
+            .map(|&address| (address, bridge.index))
+    });
+    rows.filter(|(address, _)| is_stale(address.ip(), local))
+        .collect()
 }
 
 pub async fn remove_rows(netlink: &Netlink, rows: &[(IpNetwork, u32)]) -> Failures<FlannelBridge> {
     let mut failures = Vec::new();
     for &(address, index) in rows {
-        note(&mut failures, &address, netlink.delete_address(index, address).await);
+        note(
+            &mut failures,
+            &address,
+            netlink.delete_address(index, address).await,
+        );
     }
     failures
 }
@@ -50,14 +62,24 @@ impl Resource for FlannelBridge {
     const KIND: &'static Kind = &KIND;
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
-        Ok(cx.desired.local.as_ref().and_then(|_| leases()).map(|_| Rows::<Self>::new()))
+        Ok(cx
+            .desired
+            .local
+            .as_ref()
+            .and_then(|_| leases())
+            .map(|_| Rows::<Self>::new()))
     }
 
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
         Ok(stale_rows(&cx.netlink.devices().await?, cx.local()?))
     }
 
-    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        diff: &RowDiff<Self>,
+        _: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         Ok(remove_rows(&cx.netlink, &diff.remove).await)
     }
 }

@@ -4,14 +4,15 @@ use anyhow::Result;
 use parking_lot::Mutex;
 
 use super::{Context, Failures, Kind, Resource, RowDiff, Rows};
-use crate::kernel::runtime::unblock;
-use crate::model::code::Code;
 use crate::kernel::iptables::Backend;
 use crate::kernel::nft::{self, Table};
+use crate::kernel::runtime::unblock;
+use crate::model::code::Code;
 use crate::model::lease::POD_DEVICE_PREFIX;
 use crate::model::plan::Local;
 use crate::model::problem::Problem;
 use crate::model::subnet::listed;
+use crate::model::text::command_word;
 use crate::resource::ruleset::TABLE;
 
 pub const DROPS_FORWARDING: &str = Code::FirewallDropsForwarding.name();
@@ -40,12 +41,18 @@ impl Resource for ForwardRules {
 
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
         let (desired, is_enabled) = (cx.desired.clone(), cx.config.forward_rules);
-        let (commands, problems) = unblock(move || drift(desired.local.as_ref(), is_enabled)).await?;
+        let (commands, problems) =
+            unblock(move || drift(desired.local.as_ref(), is_enabled)).await?;
         *self.problems.lock() = problems;
         Ok(commands.into_iter().map(|command| (command, ())).collect())
     }
 
-    async fn write(&self, _: &Context, diff: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        _: &Context,
+        diff: &RowDiff<Self>,
+        _: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         // Those that append sort before those that delete. One that fails says that iptables does.
         let commands = Vec::from_iter(diff.remove.iter().map(|(command, ())| command.clone()));
         unblock(move || run_all(&commands)).await?;
@@ -53,8 +60,12 @@ impl Resource for ForwardRules {
     }
 
     async fn may_have_drifted(&self, _: &Context) -> bool {
-        let (generation, mut seen) = (nft::generation().unwrap_or_default(), self.generation.lock());
-        std::mem::replace(&mut *seen, generation) != *seen || Backend::legacy_in_use().next().is_some()
+        let (generation, mut seen) = (
+            nft::generation().unwrap_or_default(),
+            self.generation.lock(),
+        );
+        std::mem::replace(&mut *seen, generation) != *seen
+            || Backend::legacy_in_use().next().is_some()
     }
 
     fn problems(&self) -> Vec<Problem> {
@@ -149,14 +160,16 @@ fn blanket_rule(backend: Backend, held: &[String], tunnels: &[String]) -> Option
             rule.replacen("-A", "-I", 1).replace(ENDING, "-j ACCEPT")
         )
     };
-    Some(Code::FirewallDropsForwarding.warning(
-        format!("the {program} rule `{rule}` drops forwarded packets"),
-        wanted(tunnels)
-            .iter()
-            .map(insert)
-            .collect::<Vec<_>>()
-            .join("; "),
-    ))
+    Some(
+        Code::FirewallDropsForwarding.warning(
+            format!("the {program} rule `{rule}` drops forwarded packets"),
+            wanted(tunnels)
+                .iter()
+                .map(insert)
+                .collect::<Vec<_>>()
+                .join("; "),
+        ),
+    )
 }
 
 /// An accept in our table cannot override a drop in another, and that table is not ours to edit.
@@ -171,11 +184,22 @@ fn foreign_drop(chain: &nft::ForwardChain, tunnels: &[String]) -> Option<Problem
     let rules = foreign.rules(Some(name)).unwrap_or_default();
     // firewalld decides in chains of its own, which cannot be judged from here.
     let is_zoned = table == "inet firewalld";
-    let drops = chain.drops_by_default || !is_zoned && rules.iter().any(|rule| rule.refuses_everything());
-    (drops && !rules.iter().any(|rule| rule.mentions(POD_DEVICE_PREFIX, &foreign))).then(|| {
+    let drops =
+        chain.drops_by_default || !is_zoned && rules.iter().any(|rule| rule.refuses_everything());
+    (drops
+        && !rules
+            .iter()
+            .any(|rule| rule.mentions(POD_DEVICE_PREFIX, &foreign)))
+    .then(|| {
         let tunnels = listed(tunnels.iter().map(|name| format!("{name:?}")));
         let devices = format!("{{ \"{POD_DEVICE_PREFIX}*\", {tunnels} }}");
-        let rule = |side| format!("insert rule {table} {name} {side} {devices} accept");
+        let (family, table_name) = table.split_once(' ').unwrap_or_default();
+        let place = [
+            command_word(table_name, "TABLE"),
+            command_word(name, "CHAIN"),
+        ]
+        .join(" ");
+        let rule = |side| format!("insert rule {family} {place} {side} {devices} accept");
         Code::FirewallDropsForwarding.warning(
             format!("nftables table {table}, chain {name}, drops forwarded packets by default"),
             format!("nft '{}; {}'", rule("iifname"), rule("oifname")),

@@ -14,7 +14,13 @@ use crate::kernel::runtime::unblock;
 use crate::model::desired::Feature;
 
 pub static KIND: Kind = Kind {
-    needs: &[&opt_outs::KIND, &peer_maps::KIND, &firewall::KIND, &pod_map::KIND, &hooks::KIND],
+    needs: &[
+        &opt_outs::KIND,
+        &peer_maps::KIND,
+        &firewall::KIND,
+        &pod_map::KIND,
+        &hooks::KIND,
+    ],
     after: &[&programs::KIND, &sysctls::KIND],
     drift: Drift::Never,
     ..Kind::named("the fast path")
@@ -39,12 +45,25 @@ impl Resource for Forwarding {
         Ok([((), is_on && !cx.pinned.needs_sweep.load(Ordering::Relaxed))].into())
     }
 
-    async fn write(&self, cx: &Context, _: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        _: &RowDiff<Self>,
+        _: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         let (pins, stops) = (cx.pinned.dir.clone(), stack_flows::stops());
         cx.pinned.needs_sweep.store(false, Ordering::Relaxed);
-        let sweep = move || stack_flows::sweep_unless_stopped(&Tables::open(&pins)?, &mut Flows::open(&pins)?, stops);
+        let sweep = move || {
+            stack_flows::sweep_unless_stopped(
+                &Tables::open(&pins)?,
+                &mut Flows::open(&pins)?,
+                stops,
+            )
+        };
         let outcome = unblock(sweep).await;
-        cx.pinned.needs_sweep.fetch_or(outcome.is_err(), Ordering::Relaxed);
+        cx.pinned
+            .needs_sweep
+            .fetch_or(outcome.is_err(), Ordering::Relaxed);
         outcome.map(|()| Vec::new())
     }
 

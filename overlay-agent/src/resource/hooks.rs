@@ -9,7 +9,10 @@ use parking_lot::Mutex;
 
 use super::pods::{self, RunningPods};
 use super::tunnel_devices::{self, Indexes};
-use super::{Context, Drift, Failures, Kind, Postponed, Reaction, Resource, RowDiff, Rows, note, peer_maps, pod, pod_map, programs, settings_map};
+use super::{
+    Context, Drift, Failures, Kind, Postponed, Reaction, Resource, RowDiff, Rows, note, peer_maps,
+    pod, pod_map, programs, settings_map,
+};
 use crate::kernel::events::HostChange;
 use crate::kernel::hooks::{Hook, Role};
 use crate::model::code::Code;
@@ -87,9 +90,21 @@ impl Resource for Hooks {
         let mut hooks = tc_hooks(local, &tunnel_devices::indexes(local), &pods);
         if cx.desired.uses(Feature::Xdp) {
             let role = Role::Xdp;
-            hooks.extend((local.uplinks.iter()).map(|(&ifindex, name)| (Hook { ifindex, role }, name.clone())));
+            hooks.extend(
+                (local.uplinks.iter())
+                    .map(|(&ifindex, name)| (Hook { ifindex, role }, name.clone())),
+            );
         }
-        let row = |(hook, device)| (hook, Attachment { device, is_attached: true, is_current: true });
+        let row = |(hook, device)| {
+            (
+                hook,
+                Attachment {
+                    device,
+                    is_attached: true,
+                    is_current: true,
+                },
+            )
+        };
         Ok(Some(hooks.into_iter().map(row).collect()))
     }
 
@@ -104,19 +119,38 @@ impl Resource for Hooks {
             memory.outdated.clone()
         };
         for hook in pinned {
-            let device = wanted.get(&hook).map(|row| row.device.clone()).unwrap_or_default();
+            let device = wanted
+                .get(&hook)
+                .map(|row| row.device.clone())
+                .unwrap_or_default();
             let is_attached = match hook.is_classic(pins) {
                 true => cx.netlink.has_filter(hook).await,
                 false => hook.is_attached(pins),
             };
             let is_current = !outdated.contains(&hook);
-            held.insert(hook, Attachment { device, is_attached, is_current });
+            held.insert(
+                hook,
+                Attachment {
+                    device,
+                    is_attached,
+                    is_current,
+                },
+            );
         }
-        self.0.lock().attached = held.iter().filter(|(_, row)| row.is_attached).map(|(&hook, _)| hook).collect();
+        self.0.lock().attached = held
+            .iter()
+            .filter(|(_, row)| row.is_attached)
+            .map(|(&hook, _)| hook)
+            .collect();
         Ok(held)
     }
 
-    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, held: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        diff: &RowDiff<Self>,
+        held: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         let pins = &cx.pinned.dir;
         if cx.desired.with_programs().is_none() {
             cx.pinned.stop_forwarding()?;
@@ -131,14 +165,21 @@ impl Resource for Hooks {
         // first: their marks keep the exits from recording direct flows.
         let (is_stopped, mut failures) = (cx.pinned.is_stopped(), Vec::new());
         let mut missing = Vec::from_iter(&diff.write);
-        missing.sort_by_key(|(hook, _)| (hook.role == Role::Xdp, hook.role.is_exit() == is_stopped));
+        missing
+            .sort_by_key(|(hook, _)| (hook.role == Role::Xdp, hook.role.is_exit() == is_stopped));
         for (hook, Attachment { device, .. }) in missing {
             match self.attach(cx, *hook, device) {
                 Ok(()) => {}
                 // A pod's namespace may go at any moment, and its veth with it.
-                Err(_) if if_nametoindex(device.as_str()) != Ok(hook.ifindex) => failures.push((*hook, Postponed.into())),
-                Err(error) if hook.role == Role::Xdp => failures.push((*hook, xdp_unavailable(device, &error))),
-                Err(error) if device.starts_with(POD_DEVICE_PREFIX) => failures.push((*hook, error)),
+                Err(_) if if_nametoindex(device.as_str()) != Ok(hook.ifindex) => {
+                    failures.push((*hook, Postponed.into()))
+                }
+                Err(error) if hook.role == Role::Xdp => {
+                    failures.push((*hook, xdp_unavailable(device, &error)))
+                }
+                Err(error) if device.starts_with(POD_DEVICE_PREFIX) => {
+                    failures.push((*hook, error))
+                }
                 // Translated flows would go unrecorded.
                 Err(error) => {
                     cx.fall_back(Feature::Forwarding)?;
@@ -172,7 +213,11 @@ impl Resource for Hooks {
 
     fn describe(hook: &Hook, held: Option<&Attachment>, wanted: Option<&Attachment>) -> String {
         let device = wanted.map_or("", |row| &row.device);
-        let state = if held.is_some() { "is detached" } else { "does not exist" };
+        let state = if held.is_some() {
+            "is detached"
+        } else {
+            "does not exist"
+        };
         format!("the link of {} on {device} {state}", hook.role.program())
     }
 }

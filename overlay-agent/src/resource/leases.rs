@@ -6,7 +6,10 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::pods::{self, KnownLeases, RunningPods};
-use super::{Context, Drift, Failures, Kind, Postponed, Reaction, Resource, RowDiff, Rows, first_failure, note, pod};
+use super::{
+    Context, Drift, Failures, Kind, Postponed, Reaction, Resource, RowDiff, Rows, first_failure,
+    note, pod,
+};
 use crate::ipam::delegate::Call;
 use crate::ipam::store::{Exclusive, Store};
 use crate::kernel::events::HostChange;
@@ -27,7 +30,9 @@ pub static KIND: Kind = Kind {
 pub struct Leases;
 
 fn rows(running: &RunningPods) -> Rows<Leases> {
-    (running.iter()).map(|(&address, pod)| (address, Some(pod.lease.clone()))).collect()
+    (running.iter())
+        .map(|(&address, pod)| (address, Some(pod.lease.clone())))
+        .collect()
 }
 
 impl Resource for Leases {
@@ -47,16 +52,31 @@ impl Resource for Leases {
         cx.store.leases()
     }
 
-    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
-        let is_delegated = |(_, lease): &(_, Option<Lease>)| cx.desired.delegate.is_some() && lease.is_some();
+    async fn write(
+        &self,
+        cx: &Context,
+        diff: &RowDiff<Self>,
+        _: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
+        let is_delegated =
+            |(_, lease): &(_, Option<Lease>)| cx.desired.delegate.is_some() && lease.is_some();
         let (delegated, remove): (Vec<_>, _) = diff.remove.iter().cloned().partition(is_delegated);
-        let own = Diff { write: diff.write.clone(), remove };
+        let own = Diff {
+            write: diff.write.clone(),
+            remove,
+        };
         let mut failures = write_rows(&cx.netlink, &cx.store, &cx.pinned.dir, &own).await;
         cx.unlock_pods();
         // One a run, since each may take until the IPAM plugin's deadline.
         let mut delegated = delegated.into_iter();
-        if let (Some((address, Some(lease))), Some(delegate)) = (delegated.next(), &cx.desired.delegate) {
-            note(&mut failures, &address, release(cx, delegate.clone(), address, lease).await);
+        if let (Some((address, Some(lease))), Some(delegate)) =
+            (delegated.next(), &cx.desired.delegate)
+        {
+            note(
+                &mut failures,
+                &address,
+                release(cx, delegate.clone(), address, lease).await,
+            );
         }
         failures.extend(delegated.map(|(address, _)| (address, Postponed.into())));
         Ok(failures)
@@ -71,15 +91,25 @@ impl Resource for Leases {
     }
 }
 
-async fn write_rows(netlink: &Netlink, store: &Store, pins: &PinDir, diff: &RowDiff<Leases>) -> Failures<Leases> {
+async fn write_rows(
+    netlink: &Netlink,
+    store: &Store,
+    pins: &PinDir,
+    diff: &RowDiff<Leases>,
+) -> Failures<Leases> {
     let mut failures = Vec::new();
     for (address, lease) in &diff.write {
         let outcome = store.record(*address, &lease.clone().unwrap_or_default());
-        let log = |(): &()| tracing::warn!("restored the lost lease of the running pod {}", address.0);
+        let log =
+            |(): &()| tracing::warn!("restored the lost lease of the running pod {}", address.0);
         note(&mut failures, address, outcome.inspect(log));
     }
     for (address, _) in &diff.remove {
-        note(&mut failures, address, free(*address, netlink, store, pins).await);
+        note(
+            &mut failures,
+            address,
+            free(*address, netlink, store, pins).await,
+        );
     }
     failures
 }
@@ -91,8 +121,16 @@ async fn free(address: PodAddress, netlink: &Netlink, store: &Store, pins: &PinD
 }
 
 /// Gives the address back to the IPAM plugin. The lease stays until it has, so that this is retried.
-async fn release(cx: &Context, delegate: Delegate, address: PodAddress, lease: Lease) -> Result<()> {
-    let (directories, attachment) = ([cx.config.paths.cni_bin_dir.clone()], lease.attachment.clone());
+async fn release(
+    cx: &Context,
+    delegate: Delegate,
+    address: PodAddress,
+    lease: Lease,
+) -> Result<()> {
+    let (directories, attachment) = (
+        [cx.config.paths.cni_bin_dir.clone()],
+        lease.attachment.clone(),
+    );
     let released = unblock(move || {
         let call = Call {
             delegate: &delegate,
@@ -134,7 +172,11 @@ pub async fn settle(
     _alone: &Exclusive,
     pins: &PinDir,
 ) -> Result<RunningPods> {
-    let running = pods::running(pods::devices(netlink).await?, store, &mut KnownLeases::new());
+    let running = pods::running(
+        pods::devices(netlink).await?,
+        store,
+        &mut KnownLeases::new(),
+    );
     let diff = Diff::between(&store.leases()?, &rows(&running));
     first_failure(write_rows(netlink, store, pins, &diff).await)?;
     Ok(running)

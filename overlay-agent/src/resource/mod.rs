@@ -1,18 +1,40 @@
 //! One file for each kind of state that the agent keeps on the host. Each says what it wants, reads
 //! what there is, and writes the difference; [`converge`] does the rest. Nothing is undone on exit.
 //!
-//! To add a kind, write its file and name it in the list below. It is then retried, audited, and
+//! To add a kind, write its file and name it in [`all`]. It is then retried, audited, and
 //! shown by status and doctor like the others.
 
 pub mod changes;
+pub mod cni_config;
+pub mod cni_plugins;
 mod context;
 pub mod converge;
+pub mod firewall;
+pub mod flannel_bridge;
+pub mod forward_rules;
+pub mod forwarding;
+pub mod hooks;
+pub mod leases;
+pub mod old_pins;
+pub mod opt_outs;
+pub mod peer_maps;
+pub mod peer_routes;
 pub mod pinned;
 pub mod pod;
+pub mod pod_devices;
+pub mod pod_map;
+pub mod pod_setup;
 pub mod pods;
+pub mod programs;
 pub mod ruleset;
+pub mod settings_map;
 pub mod stack_flows;
+pub mod state_dir;
+pub mod sysctls;
+pub mod tunnel_address;
+pub mod tunnel_devices;
 pub mod uninstall;
+pub mod unused_addresses;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -27,40 +49,35 @@ use crate::model::desired::{Feature, Input};
 use crate::model::diff::Diff;
 use crate::model::problem::Problem;
 
-macro_rules! resources {
-    ($($module:ident::$resource:ident,)*) => {
-        $(pub mod $module;)*
-
-        /// Each comes after those that it names. Those that are due together start in this order.
-        pub fn all() -> Vec<Rc<dyn Converge>> {
-            vec![$(Rc::new(Tracked::<$module::$resource>::default()),)*]
-        }
-    };
-}
-
-resources! {
-    opt_outs::OptOuts,
-    state_dir::StateDir,
-    tunnel_address::TunnelAddress,
-    programs::Programs,
-    settings_map::SettingsMap,
-    peer_maps::PeerMaps,
-    firewall::Firewall,
-    tunnel_devices::TunnelDevices,
-    peer_routes::PeerRoutes,
-    unused_addresses::UnusedAddresses,
-    sysctls::Sysctls,
-    forward_rules::ForwardRules,
-    flannel_bridge::FlannelBridge,
-    leases::Leases,
-    pod_devices::PodDevices,
-    pod_map::PodMap,
-    hooks::Hooks,
-    old_pins::OldPins,
-    forwarding::Forwarding,
-    pod_setup::PodSetupFile,
-    cni_plugins::CniPlugins,
-    cni_config::CniConfig,
+/// Each comes after those that it names. Those that are due together start in this order.
+pub fn all() -> Vec<Rc<dyn Converge>> {
+    fn tracked<R: Resource>() -> Rc<dyn Converge> {
+        Rc::new(Tracked::<R>::default())
+    }
+    vec![
+        tracked::<opt_outs::OptOuts>(),
+        tracked::<state_dir::StateDir>(),
+        tracked::<tunnel_address::TunnelAddress>(),
+        tracked::<programs::Programs>(),
+        tracked::<settings_map::SettingsMap>(),
+        tracked::<peer_maps::PeerMaps>(),
+        tracked::<firewall::Firewall>(),
+        tracked::<tunnel_devices::TunnelDevices>(),
+        tracked::<peer_routes::PeerRoutes>(),
+        tracked::<unused_addresses::UnusedAddresses>(),
+        tracked::<sysctls::Sysctls>(),
+        tracked::<forward_rules::ForwardRules>(),
+        tracked::<flannel_bridge::FlannelBridge>(),
+        tracked::<leases::Leases>(),
+        tracked::<pod_devices::PodDevices>(),
+        tracked::<pod_map::PodMap>(),
+        tracked::<hooks::Hooks>(),
+        tracked::<old_pins::OldPins>(),
+        tracked::<forwarding::Forwarding>(),
+        tracked::<pod_setup::PodSetupFile>(),
+        tracked::<cni_plugins::CniPlugins>(),
+        tracked::<cni_config::CniConfig>(),
+    ]
 }
 
 pub type Rows<R> = BTreeMap<<R as Resource>::Key, <R as Resource>::Value>;

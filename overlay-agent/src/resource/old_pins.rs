@@ -5,7 +5,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::{Context, Drift, Failures, Kind, Resource, RowDiff, Rows, hooks, note, pinned, programs};
+use super::{
+    Context, Drift, Failures, Kind, Resource, RowDiff, Rows, hooks, note, pinned, programs,
+};
 use crate::kernel::files;
 
 pub static KIND: Kind = Kind {
@@ -30,13 +32,21 @@ impl Resource for OldPins {
 
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
         let pins = &cx.pinned.dir;
-        let in_use = cx.desired.with_programs().map(|_| [pins.tables(), pins.flows()]);
+        let in_use = cx
+            .desired
+            .with_programs()
+            .map(|_| [pins.tables(), pins.flows()]);
         let all = pinned::versioned_directories(pins).into_iter();
         let unused = all.filter(|path| in_use.as_ref().is_none_or(|in_use| !in_use.contains(path)));
         Ok(unused.map(|path| (path, ())).collect())
     }
 
-    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        diff: &RowDiff<Self>,
+        _: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         // A plugin may be about to attach one of these programs, or may just have.
         let _no_plugin = cx.pods().await?;
         if cx.desired.with_programs().is_none() {

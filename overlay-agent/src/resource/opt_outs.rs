@@ -68,7 +68,12 @@ impl Resource for OptOuts {
         Ok(held)
     }
 
-    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        diff: &RowDiff<Self>,
+        _: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         // The file, then the map; the plugin writes the map, then reads the file again. So one of us
         // sees the other's write, and a pod that starts just now is covered.
         let saved = outdated_setup(cx).map(|setup| setup.save(&cx.config.paths.state.pod_setup()));
@@ -77,7 +82,13 @@ impl Resource for OptOuts {
             None => cx.fall_back(Feature::Forwarding)?,
             Some(mut tables) => {
                 for (address, row) in uncovered_pods(cx, &tables)? {
-                    tables.pods.replace(address, Pod { kernel_path: 1, ..row })?;
+                    tables.pods.replace(
+                        address,
+                        Pod {
+                            kernel_path: 1,
+                            ..row
+                        },
+                    )?;
                 }
             }
         }
@@ -94,12 +105,19 @@ impl Resource for OptOuts {
 fn outdated_setup(cx: &Context) -> Option<PodSetup> {
     let wanted = cx.desired.opt_outs.as_ref()?;
     let setup = PodSetup::load(&cx.config.paths.state.pod_setup()).ok()??;
-    let opt_out::OptOuts { policies_unknown, namespaces_with_policy, annotated_pods } = &setup.opt_outs;
+    let opt_out::OptOuts {
+        policies_unknown,
+        namespaces_with_policy,
+        annotated_pods,
+    } = &setup.opt_outs;
     let covers = *policies_unknown
         || !wanted.policies_unknown
             && namespaces_with_policy.is_superset(&wanted.namespaces_with_policy)
             && annotated_pods.is_superset(&wanted.annotated_pods);
-    (!covers).then(|| PodSetup { opt_outs: wanted.clone(), ..setup })
+    (!covers).then(|| PodSetup {
+        opt_outs: wanted.clone(),
+        ..setup
+    })
 }
 
 /// The rows of the pods that are on the fast path and may not be.
@@ -107,7 +125,11 @@ fn uncovered_pods(cx: &Context, tables: &Tables) -> Result<BTreeMap<IpAddr, Pod>
     let mut leases = BTreeMap::new();
     for (first, lease) in cx.store.leases()? {
         let lease = lease.unwrap_or_default();
-        leases.extend(lease.addresses(first).map(|address| (address, lease.clone())));
+        leases.extend(
+            lease
+                .addresses(first)
+                .map(|address| (address, lease.clone())),
+        );
     }
     let (mut rows, unknown) = (tables.pods.rows()?, Lease::default());
     rows.retain(|address, row| {

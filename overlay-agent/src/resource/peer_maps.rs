@@ -34,7 +34,10 @@ pub enum Key {
 }
 
 pub fn rows(tables: &MapTables) -> Rows<PeerMaps> {
-    let nodes = tables.nodes.keys().map(|&address| (Key::Node(address), None));
+    let nodes = tables
+        .nodes
+        .keys()
+        .map(|&address| (Key::Node(address), None));
     let subnets = (tables.peers.iter()).map(|(&subnet, &peer)| (Key::Subnet(subnet), Some(peer)));
     nodes.chain(subnets).collect()
 }
@@ -53,9 +56,13 @@ pub fn write_rows(tables: &mut Tables, diff: &RowDiff<PeerMaps>) -> Failures<Pee
             (Key::Node(address), _) => tables.nodes.insert(address, 1).with_context(|| {
                 format!("cannot add {address} to the map of nodes, which holds at most {MAX_NODES}")
             }),
-            (Key::Subnet(subnet), Some(peer)) => tables.peers.insert(subnet, peer).with_context(|| {
-                format!("cannot add {subnet} to the map of peers, which holds at most {MAX_SUBNETS}")
-            }),
+            (Key::Subnet(subnet), Some(peer)) => {
+                tables.peers.insert(subnet, peer).with_context(|| {
+                    format!(
+                        "cannot add {subnet} to the map of peers, which holds at most {MAX_SUBNETS}"
+                    )
+                })
+            }
             (Key::Subnet(_), None) => unreachable!("`rows` gives each subnet an owner"),
         };
         note(&mut failures, key, outcome);
@@ -85,7 +92,12 @@ impl Resource for PeerMaps {
         Ok(rows(&read_peers(&tables(cx)?)?))
     }
 
-    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        diff: &RowDiff<Self>,
+        _: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         Ok(write_rows(&mut tables(cx)?, diff))
     }
 

@@ -20,7 +20,10 @@ use crate::model::tables::{Exit, PeerRoute, TunnelTables};
 pub static KIND: Kind = Kind {
     inputs: &[Input::Peers],
     needs: &[&tunnel_devices::KIND],
-    finding: Some((Code::TunnelDrift, "the routes to other nodes do not match the cluster")),
+    finding: Some((
+        Code::TunnelDrift,
+        "the routes to other nodes do not match the cluster",
+    )),
     ..Kind::named("routes and neighbours")
 };
 
@@ -46,8 +49,9 @@ pub enum Value {
 }
 
 pub fn rows(tables: &TunnelTables) -> Rows<PeerRoutes> {
-    let forwarding = (tables.forwarding.iter())
-        .map(|(&(family, mac), &endpoint)| (Key::Forwarding(family, mac), Value::Endpoint(endpoint)));
+    let forwarding = (tables.forwarding.iter()).map(|(&(family, mac), &endpoint)| {
+        (Key::Forwarding(family, mac), Value::Endpoint(endpoint))
+    });
     let neighbours = (tables.neighbours.iter())
         .map(|(&(family, address), &mac)| (Key::Neighbour(family, address), Value::Mac(mac)));
     let routes = (tables.routes.iter())
@@ -68,12 +72,20 @@ impl Resource for PeerRoutes {
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
         let local = cx.local()?;
         let tunnels = tunnel_devices::indexes(local);
-        ensure!(tunnels.len() == local.tunnels.len(), "the tunnel device is gone");
+        ensure!(
+            tunnels.len() == local.tunnels.len(),
+            "the tunnel device is gone"
+        );
         *self.tunnels.lock() = tunnels.clone();
         Ok(rows(&read_tables(&cx.netlink, &tunnels).await?))
     }
 
-    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, held: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        diff: &RowDiff<Self>,
+        held: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         let tunnels = self.tunnels.lock().clone();
         Ok(write_rows(&cx.netlink, &tunnels, diff, held).await)
     }
@@ -85,17 +97,36 @@ impl Resource for PeerRoutes {
             false => Reaction::ReadBack,
         };
         match *change {
-            HostChange::Route { subnet, target: Target::Peer(index, route), exists } => {
-                let is_wanted = written.get(&Key::Route(subnet)) == Some(&Value::Route(exit(index), route));
+            HostChange::Route {
+                subnet,
+                target: Target::Peer(index, route),
+                exists,
+            } => {
+                let is_wanted =
+                    written.get(&Key::Route(subnet)) == Some(&Value::Route(exit(index), route));
                 // Another's route may change the way to a node, which is not for us to judge.
-                if is_wanted == exists { Reaction::Expected } else { Reaction::Unrelated }
+                if is_wanted == exists {
+                    Reaction::Expected
+                } else {
+                    Reaction::Unrelated
+                }
             }
-            HostChange::Neighbour { index, address, mac } => match exit(index) {
+            HostChange::Neighbour {
+                index,
+                address,
+                mac,
+            } => match exit(index) {
                 Exit::Tunnel(family) => judge(Key::Neighbour(family, address), mac.map(Value::Mac)),
                 Exit::Nic(_) => Reaction::Unrelated,
             },
-            HostChange::Forwarding { index, mac, endpoint } => match exit(index) {
-                Exit::Tunnel(family) => judge(Key::Forwarding(family, mac), endpoint.map(Value::Endpoint)),
+            HostChange::Forwarding {
+                index,
+                mac,
+                endpoint,
+            } => match exit(index) {
+                Exit::Tunnel(family) => {
+                    judge(Key::Forwarding(family, mac), endpoint.map(Value::Endpoint))
+                }
                 Exit::Nic(_) => Reaction::Unrelated,
             },
             _ => Reaction::Unrelated,
@@ -149,24 +180,40 @@ pub async fn write_rows(
     for &(key, value) in &diff.write {
         let mut outcome = change(netlink, indexes, (key, value), true).await;
         // A route replaces only one with the same metric.
-        if let (Ok(()), Some(&old)) = (&outcome, held.get(&key).filter(|old| metric(old) != metric(&value))) {
+        if let (Ok(()), Some(&old)) = (
+            &outcome,
+            held.get(&key).filter(|old| metric(old) != metric(&value)),
+        ) {
             outcome = change(netlink, indexes, (key, old), false).await;
         }
         note(&mut failures, &key, outcome);
     }
     for &row in diff.remove.iter().rev() {
-        note(&mut failures, &row.0, change(netlink, indexes, row, false).await);
+        note(
+            &mut failures,
+            &row.0,
+            change(netlink, indexes, row, false).await,
+        );
     }
     failures
 }
 
 /// Adds a row, or deletes it.
 async fn change(netlink: &Netlink, indexes: &Indexes, row: (Key, Value), adds: bool) -> Result<()> {
-    let tunnel = |family| indexes.get(&family).copied().context("the tunnel device is gone");
+    let tunnel = |family| {
+        indexes
+            .get(&family)
+            .copied()
+            .context("the tunnel device is gone")
+    };
     match row {
         (Key::Forwarding(family, mac), Value::Endpoint(endpoint)) => match adds {
             true => netlink.set_forwarding(tunnel(family)?, mac, endpoint).await,
-            false => netlink.delete_forwarding(tunnel(family)?, mac, endpoint).await,
+            false => {
+                netlink
+                    .delete_forwarding(tunnel(family)?, mac, endpoint)
+                    .await
+            }
         },
         (Key::Neighbour(family, address), Value::Mac(mac)) => match adds {
             true => netlink.set_neighbour(tunnel(family)?, address, mac).await,

@@ -9,7 +9,9 @@ use rtnetlink::LinkUnspec;
 
 use super::pod::{Sandbox, is_routed_from_host, route_from_host};
 use super::pods::{self, RunningPod, RunningPods};
-use super::{Context, Failures, Kind, Postponed, Reaction, Resource, RowDiff, Rows, flannel_bridge, note};
+use super::{
+    Context, Failures, Kind, Postponed, Reaction, Resource, RowDiff, Rows, flannel_bridge, note,
+};
 use crate::kernel::events::HostChange;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::routes::Target;
@@ -49,7 +51,11 @@ impl Resource for PodDevices {
             return Ok(None);
         }
         let pods = cx.pods().await?;
-        Ok(Some(connected(&pods).map(|(address, _)| (address, None)).collect()))
+        Ok(Some(
+            connected(&pods)
+                .map(|(address, _)| (address, None))
+                .collect(),
+        ))
     }
 
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
@@ -58,7 +64,9 @@ impl Resource for PodDevices {
         let mut held = Rows::<Self>::new();
         for (address, pod) in connected(&pods) {
             let mut defect = match repairs(&cx.netlink, address, pod, local).await {
-                Ok(repairs) => repairs.first().map(|repair| repair.defect(&pod.device, local)),
+                Ok(repairs) => repairs
+                    .first()
+                    .map(|repair| repair.defect(&pod.device, local)),
                 Err(error) => Some(format!("{error:#}")),
             };
             if cx.is_observer && defect.is_none() {
@@ -69,7 +77,12 @@ impl Resource for PodDevices {
         Ok(held)
     }
 
-    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        diff: &RowDiff<Self>,
+        _: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         let (local, pods) = (cx.local()?, cx.pods().await?);
         let mut failures = Vec::new();
         for (address, _) in &diff.write {
@@ -87,7 +100,11 @@ impl Resource for PodDevices {
         Vec::from_iter(self.stranded.lock().clone())
     }
 
-    fn describe(address: &PodAddress, held: Option<&Self::Value>, _: Option<&Self::Value>) -> String {
+    fn describe(
+        address: &PodAddress,
+        held: Option<&Self::Value>,
+        _: Option<&Self::Value>,
+    ) -> String {
         format!("pod {}: {}", address.0, listed(held.into_iter().flatten()))
     }
 }
@@ -105,14 +122,23 @@ impl Repair {
         let name = &device.name;
         match self {
             Self::Link => format!("{name} is down, or has another MAC"),
-            Self::Route { address, gateway } => format!("{name} lacks the route to {address}, or the address {gateway}"),
-            Self::CutOff(address) => format!("{name} still routes {address}, which has left this node"),
+            Self::Route { address, gateway } => {
+                format!("{name} lacks the route to {address}, or the address {gateway}")
+            }
+            Self::CutOff(address) => {
+                format!("{name} still routes {address}, which has left this node")
+            }
             Self::Mtu => format!("{name} has the MTU {}, not {}", device.mtu, local.mtu),
         }
     }
 }
 
-async fn repairs(netlink: &Netlink, first: PodAddress, pod: &RunningPod, local: &Local) -> Result<Vec<Repair>> {
+async fn repairs(
+    netlink: &Netlink,
+    first: PodAddress,
+    pod: &RunningPod,
+    local: &Local,
+) -> Result<Vec<Repair>> {
     let (device, mut repairs) = (&pod.device, Vec::new());
     if device.mac != Some(first.host_mac()) || !device.is_up {
         repairs.push(Repair::Link);
@@ -122,7 +148,8 @@ async fn repairs(netlink: &Netlink, first: PodAddress, pod: &RunningPod, local: 
         repairs.extend(match local.gateway_of(address) {
             Some(gateway) if is_routed && device.addresses.contains(&gateway.into()) => None,
             Some(gateway) => Some(Repair::Route { address, gateway }),
-            None => (is_routed || gateways(device, address).count() > 0).then_some(Repair::CutOff(address)),
+            None => (is_routed || gateways(device, address).count() > 0)
+                .then_some(Repair::CutOff(address)),
         });
     }
     if device.mtu != local.mtu && far_end(first, pod).await?.is_some() {
@@ -132,17 +159,25 @@ async fn repairs(netlink: &Netlink, first: PodAddress, pod: &RunningPod, local: 
 }
 
 /// Returns the number of changes.
-pub async fn restore(netlink: &Netlink, first: PodAddress, pod: &RunningPod, local: &Local) -> Result<usize> {
+pub async fn restore(
+    netlink: &Netlink,
+    first: PodAddress,
+    pod: &RunningPod,
+    local: &Local,
+) -> Result<usize> {
     let (device, lease) = (&pod.device, &pod.lease);
     let repair_all = async {
         let repairs = repairs(netlink, first, pod, local).await?;
         for &repair in &repairs {
             match repair {
                 Repair::Link => {
-                    let link = LinkUnspec::new_with_index(device.index).address(first.host_mac().0.into());
+                    let link =
+                        LinkUnspec::new_with_index(device.index).address(first.host_mac().0.into());
                     netlink.change_link(link.up().build()).await?
                 }
-                Repair::Route { address, gateway } => route_from_host(netlink, first, address, device, gateway).await?,
+                Repair::Route { address, gateway } => {
+                    route_from_host(netlink, first, address, device, gateway).await?
+                }
                 Repair::CutOff(address) => cut_off(netlink, address, device).await?,
                 Repair::Mtu => resize(netlink, first, pod, local.mtu).await?,
             }
@@ -153,16 +188,31 @@ pub async fn restore(netlink: &Netlink, first: PodAddress, pod: &RunningPod, loc
         // The pod's namespace may go at any moment.
         Err(_) if netlink.device(&device.name).await?.is_none() => Err(Postponed.into()),
         outcome => outcome.with_context(|| {
-            format!("pod {}/{} on {}", lease.pod_namespace, lease.pod_name, device.name)
+            format!(
+                "pod {}/{} on {}",
+                lease.pod_namespace, lease.pod_name, device.name
+            )
         }),
     }
 }
 
 /// A routing rule can lead past a pod's route. That is not the agent's to undo, but doctor says so.
-async fn diverted(netlink: &Netlink, first: PodAddress, pod: &RunningPod, local: &Local) -> Option<String> {
-    for address in pod.lease.addresses(first).filter(|&address| local.gateway_of(address).is_some()) {
+async fn diverted(
+    netlink: &Netlink,
+    first: PodAddress,
+    pod: &RunningPod,
+    local: &Local,
+) -> Option<String> {
+    for address in pod
+        .lease
+        .addresses(first)
+        .filter(|&address| local.gateway_of(address).is_some())
+    {
         if (netlink.way_to(address).await).is_none_or(|(index, _)| index != pod.device.index) {
-            return Some(format!("a routing rule leads {address} away from {}", pod.device.name));
+            return Some(format!(
+                "a routing rule leads {address} away from {}",
+                pod.device.name
+            ));
         }
     }
     None
@@ -184,7 +234,9 @@ async fn far_end(first: PodAddress, pod: &RunningPod) -> Result<Option<(Netlink,
 async fn resize(netlink: &Netlink, first: PodAddress, pod: &RunningPod, mtu: u32) -> Result<()> {
     let (inside, far_index) = far_end(first, pod).await?.ok_or(Postponed)?;
     for (netlink, index) in [(&inside, far_index), (netlink, pod.device.index)] {
-        netlink.change_link(LinkUnspec::new_with_index(index).mtu(mtu).build()).await?;
+        netlink
+            .change_link(LinkUnspec::new_with_index(index).mtu(mtu).build())
+            .await?;
     }
     Ok(())
 }
@@ -208,17 +260,25 @@ pub fn stranded(local: &Local, pods: &RunningPods) -> Result<Option<Problem>> {
     let mut stranded = Vec::new();
     for (first, RunningPod { lease, .. }) in connected(pods) {
         let lost = (lease.addresses(first)).filter(|&held| local.gateway_of(held).is_none());
-        stranded.extend(lost.map(|held| format!("{}/{} ({held})", lease.pod_namespace, lease.pod_name)));
+        stranded.extend(
+            lost.map(|held| format!("{}/{} ({held})", lease.pod_namespace, lease.pod_name)),
+        );
     }
     if let Some(flannel) = flannel_bridge::leases() {
-        let is_ours = |leased| (pods.iter()).any(|(&first, pod)| pod.lease.addresses(first).any(|held| held == leased));
+        let is_ours = |leased| {
+            (pods.iter()).any(|(&first, pod)| pod.lease.addresses(first).any(|held| held == leased))
+        };
         let leased = flannel.leases()?.into_iter().map(|(address, _)| address.0);
-        let leased = leased.filter(|&address| flannel_bridge::is_stale(address, local) && !is_ours(address));
+        let leased =
+            leased.filter(|&address| flannel_bridge::is_stale(address, local) && !is_ours(address));
         stranded.extend(leased.map(|address| format!("flannel's pod {address}")));
     }
     Ok((!stranded.is_empty()).then(|| {
         Code::StrandedPods.warning(
-            format!("these pods are outside this node's subnets, and cut off: {}", listed(stranded)),
+            format!(
+                "these pods are outside this node's subnets, and cut off: {}",
+                listed(stranded)
+            ),
             "delete them, so that they start again with new addresses",
         )
     }))

@@ -8,7 +8,9 @@ use overlay_common::tables::Pod;
 
 use super::pod::{add_to_map, map_entry};
 use super::pods::{self, RunningPods};
-use super::{Context, Drift, Failures, Kind, Reaction, Resource, RowDiff, Rows, describe_row, note, programs};
+use super::{
+    Context, Drift, Failures, Kind, Reaction, Resource, RowDiff, Rows, describe_row, note, programs,
+};
 use crate::kernel::events::HostChange;
 use crate::kernel::maps::{Flows, Tables, name_in};
 use crate::kernel::system::coarse_now;
@@ -23,7 +25,10 @@ pub static KIND: Kind = Kind {
     after: &[&programs::KIND],
     locks_pods: true,
     drift: Drift::MissingRows,
-    finding: Some((Code::MapDrift, "the eBPF maps do not match this node's pods")),
+    finding: Some((
+        Code::MapDrift,
+        "the eBPF maps do not match this node's pods",
+    )),
     ..Kind::named("eBPF maps")
 };
 
@@ -34,25 +39,41 @@ pub struct PodMap;
 pub fn rows(local: &Local, opt_outs: &OptOuts, pods: &RunningPods) -> Rows<PodMap> {
     let rows = pods.iter().flat_map(|(&first, pod)| {
         let entry = map_entry(first, &pod.device, &pod.lease, opt_outs);
-        pod.lease.addresses(first).map(move |address| (address, entry))
+        pod.lease
+            .addresses(first)
+            .map(move |address| (address, entry))
     });
-    rows.filter(|&(address, _)| local.gateway_of(address).is_some()).collect()
+    rows.filter(|&(address, _)| local.gateway_of(address).is_some())
+        .collect()
 }
 
-pub fn write_rows(tables: &mut Tables, flows: &mut Flows, diff: &RowDiff<PodMap>, held: &Rows<PodMap>) -> Failures<PodMap> {
+pub fn write_rows(
+    tables: &mut Tables,
+    flows: &mut Flows,
+    diff: &RowDiff<PodMap>,
+    held: &Rows<PodMap>,
+) -> Failures<PodMap> {
     let mut failures = Vec::new();
     for &(address, entry) in &diff.write {
         let mut add = || {
-            // This pod has been running with nobody recording its flows.
-            if !held.contains_key(&address) {
-                flows.spill(address, coarse_now()?)?;
-            }
-            add_to_map(tables, address, entry)
+            // This pod has been running with nobody recording its flows. A sweep that began before
+            // its row was there has not seen them either.
+            let mut spill = || match held.contains_key(&address) {
+                true => Ok(()),
+                false => flows.spill(address, coarse_now()?),
+            };
+            spill()?;
+            add_to_map(tables, address, entry)?;
+            spill()
         };
         note(&mut failures, &address, add());
     }
     for (address, _) in &diff.remove {
-        note(&mut failures, address, tables.pods.remove(*address).map_err(Into::into));
+        note(
+            &mut failures,
+            address,
+            tables.pods.remove(*address).map_err(Into::into),
+        );
     }
     failures
 }
@@ -63,23 +84,43 @@ impl Resource for PodMap {
     const KIND: &'static Kind = &KIND;
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
-        let Some(local) = cx.desired.with_programs().filter(|_| cx.pinned.is_complete()) else {
+        let Some(local) = cx
+            .desired
+            .with_programs()
+            .filter(|_| cx.pinned.is_complete())
+        else {
             return Ok(None);
         };
         let pods = cx.pods().await?;
         // A policy may have come during the wait for the lock, and must not be undone.
         let latest = cx.latest();
-        Ok(Some(rows(local, latest.opt_outs.as_ref().unwrap_or(&local.opt_outs), &pods)))
+        Ok(Some(rows(
+            local,
+            latest.opt_outs.as_ref().unwrap_or(&local.opt_outs),
+            &pods,
+        )))
     }
 
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
         Tables::open(&cx.pinned.dir)?.pods.rows()
     }
 
-    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, held: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        diff: &RowDiff<Self>,
+        held: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         let pins = &cx.pinned.dir;
-        cx.pinned.needs_sweep.fetch_or(!diff.write.is_empty(), Ordering::Relaxed);
-        Ok(write_rows(&mut Tables::open(pins)?, &mut Flows::open(pins)?, diff, held))
+        cx.pinned
+            .needs_sweep
+            .fetch_or(!diff.write.is_empty(), Ordering::Relaxed);
+        Ok(write_rows(
+            &mut Tables::open(pins)?,
+            &mut Flows::open(pins)?,
+            diff,
+            held,
+        ))
     }
 
     fn react(&self, change: &HostChange, _: &Rows<Self>) -> Reaction {
@@ -87,6 +128,10 @@ impl Resource for PodMap {
     }
 
     fn describe(address: &IpAddr, held: Option<&Pod>, wanted: Option<&Pod>) -> String {
-        describe_row(format!("{address} in {}", name_in(Family::of(*address), "pods")), held, wanted)
+        describe_row(
+            format!("{address} in {}", name_in(Family::of(*address), "pods")),
+            held,
+            wanted,
+        )
     }
 }

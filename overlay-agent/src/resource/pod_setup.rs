@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::{
     Context, Failures, Kind, Resource, RowDiff, Rows, firewall, forwarding, peer_routes, sysctls,
     tunnel_address, tunnel_devices,
-}; 
+};
 use crate::kernel::system::boot_id;
 use crate::model::config::SubnetSource;
 use crate::model::desired::Input;
@@ -16,7 +16,12 @@ use crate::state::Stored;
 
 pub static KIND: Kind = Kind {
     inputs: &[Input::OptOuts],
-    needs: &[&tunnel_address::KIND, &firewall::KIND, &tunnel_devices::KIND, &sysctls::KIND],
+    needs: &[
+        &tunnel_address::KIND,
+        &firewall::KIND,
+        &tunnel_devices::KIND,
+        &sysctls::KIND,
+    ],
     after: &[&peer_routes::KIND, &forwarding::KIND],
     ..Kind::named("CNI files")
 };
@@ -44,18 +49,35 @@ impl Resource for PodSetupFile {
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
         // An older plan could undo an opt-out.
         let latest = cx.latest();
-        let Some(local) = latest.local.as_ref().filter(|_| latest.is_same_node(&cx.desired)) else {
+        let Some(local) = latest
+            .local
+            .as_ref()
+            .filter(|_| latest.is_same_node(&cx.desired))
+        else {
             return Ok(None);
         };
-        Ok(Some([((), wanted(&cx.config.paths, local, latest.delegate.clone())?)].into()))
+        Ok(Some(
+            [(
+                (),
+                wanted(&cx.config.paths, local, latest.delegate.clone())?,
+            )]
+            .into(),
+        ))
     }
 
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
-        let saved = PodSetup::load(&cx.config.paths.state.pod_setup()).ok().flatten();
+        let saved = PodSetup::load(&cx.config.paths.state.pod_setup())
+            .ok()
+            .flatten();
         Ok(saved.map(|setup| ((), setup)).into_iter().collect())
     }
 
-    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        diff: &RowDiff<Self>,
+        _: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         for ((), setup) in &diff.write {
             setup.save(&cx.config.paths.state.pod_setup())?;
         }

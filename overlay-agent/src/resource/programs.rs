@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
+use overlay_common::sweep;
 use parking_lot::Mutex;
 use tracing::Level;
 
@@ -44,7 +45,11 @@ impl Resource for Programs {
     const KIND: &'static Kind = &KIND;
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
-        let items = pinned::all_pins(&cx.pinned.dir).map(Item::Pin).chain([Item::Loaded]);
+        let items = pinned::all_pins(&cx.pinned.dir).map(Item::Pin);
+        // The agent that a doctor looks at may be of a release that has no such program.
+        let sweep =
+            (!cx.is_observer).then(|| Item::Pin(cx.pinned.dir.tables().join(sweep::PROGRAM)));
+        let items = items.chain(sweep).chain([Item::Loaded]);
         Ok((cx.desired.with_programs()).map(|_| items.map(|item| (item, ())).collect()))
     }
 
@@ -57,7 +62,12 @@ impl Resource for Programs {
         Ok(held)
     }
 
-    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        diff: &RowDiff<Self>,
+        _: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         let pinned = cx.pinned.clone();
         if pinned.loads.load(Ordering::Relaxed) == 0 && !pinned.hooks().is_empty() {
             self.is_upgrade.store(true, Ordering::Relaxed);

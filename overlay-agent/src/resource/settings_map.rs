@@ -28,11 +28,17 @@ pub fn wanted(local: &Local, tables: &Tables, shrink_flags: Option<u32>) -> Resu
         Some(Datapath::Xdp) => Some(Mac::xdp_signature()?),
         _ => None,
     };
-    Ok(settings(local, shrink_flags.unwrap_or(running.shrink_flags), signature))
+    Ok(settings(
+        local,
+        shrink_flags.unwrap_or(running.shrink_flags),
+        signature,
+    ))
 }
 
 pub fn tables(cx: &Context) -> Result<Tables> {
-    cx.pinned.running_tables().context("their pins were deleted")
+    cx.pinned
+        .running_tables()
+        .context("their pins were deleted")
 }
 
 impl Resource for SettingsMap {
@@ -44,14 +50,21 @@ impl Resource for SettingsMap {
         let (Some(local), Ok(tables)) = (cx.desired.with_programs(), tables(cx)) else {
             return Ok(None);
         };
-        Ok(Some([((), wanted(local, &tables, cx.pinned.shrink_flags)?)].into()))
+        Ok(Some(
+            [((), wanted(local, &tables, cx.pinned.shrink_flags)?)].into(),
+        ))
     }
 
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
         Ok([((), tables(cx)?.settings.get(&0, 0)?)].into())
     }
 
-    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        diff: &RowDiff<Self>,
+        _: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         for &((), settings) in &diff.write {
             tables(cx)?.settings.set(0, settings, 0)?;
         }

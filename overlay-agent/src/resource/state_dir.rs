@@ -59,33 +59,55 @@ impl Resource for StateDir {
         let state = &cx.config.paths.state;
         let row = |&entry: &Entry| match entry {
             Entry::Lock => state.agent_lock().exists().then_some((entry, None)),
-            Entry::Footprint => Some((entry, Footprint::load(&state.footprint()).ok()??.predecessor)),
+            Entry::Footprint => Some((
+                entry,
+                Footprint::load(&state.footprint()).ok()??.predecessor,
+            )),
         };
         Ok(wanted.keys().filter_map(row).collect())
     }
 
-    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        diff: &RowDiff<Self>,
+        _: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         let mut failures = Vec::new();
         for &(entry, predecessor) in &diff.write {
             let state = cx.config.paths.state.clone();
             match entry {
                 Entry::Lock => {
                     let problem = Code::StateDirWiped.warning(
-                        format!("something deleted the files in {}; the agent has written them again", state.0.display()),
+                        format!(
+                            "something deleted the files in {}; the agent has written them again",
+                            state.0.display()
+                        ),
                         "keep clean-up jobs away from that directory",
                     );
                     *self.wiped.lock() = Some((Instant::now(), problem));
                     let locked = unblock(move || lock::lock_file(&state)).await;
-                    note(&mut failures, &entry, locked.map(|file| *self.lock.lock() = Some(Some(file))));
+                    note(
+                        &mut failures,
+                        &entry,
+                        locked.map(|file| *self.lock.lock() = Some(Some(file))),
+                    );
                 }
                 Entry::Footprint => {
                     let known = cx.footprint();
                     let is_takeover = known.predecessor != predecessor;
-                    let recorded = Footprint::record(&state, |saved| *saved = Footprint { predecessor, ..known });
+                    let recorded = Footprint::record(&state, |saved| {
+                        *saved = Footprint {
+                            predecessor,
+                            ..known
+                        }
+                    });
                     if is_takeover {
                         // Once the device is ours, nothing else tells what it was.
                         recorded?;
-                        tracing::info!("taking over the tunnel device from the previous pod network");
+                        tracing::info!(
+                            "taking over the tunnel device from the previous pod network"
+                        );
                     } else {
                         note(&mut failures, &entry, recorded);
                     }
@@ -100,7 +122,11 @@ impl Resource for StateDir {
     }
 
     fn problems(&self) -> Vec<Problem> {
-        let wiped = self.wiped.lock().clone().filter(|(at, _)| at.elapsed() < RECENT);
+        let wiped = self
+            .wiped
+            .lock()
+            .clone()
+            .filter(|(at, _)| at.elapsed() < RECENT);
         Vec::from_iter(wiped.map(|(_, problem)| problem))
     }
 }

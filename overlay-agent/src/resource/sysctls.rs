@@ -8,14 +8,14 @@ use anyhow::{Context as _, Result, anyhow};
 
 use super::{Context, Failures, Kind, Resource, RowDiff, Rows, firewall, note, tunnel_devices};
 use crate::kernel::files;
-use crate::model::code::Code;
-use crate::model::subnet::listed;
 use crate::kernel::system::boot_id;
+use crate::model::code::Code;
 use crate::model::family::Family;
 use crate::model::footprint::Footprint;
 use crate::model::lease::POD_DEVICE_PREFIX;
 use crate::model::paths::{DEFAULT_SYSCTL_DIR, Paths};
 use crate::model::plan::Local;
+use crate::model::subnet::listed;
 
 const HOST_SETTINGS: [(&str, &str); 3] = [
     ("ipv4/ip_forward", "1"),
@@ -36,7 +36,10 @@ pub const BRIDGE_SETTINGS: [(&str, &str); 4] = [
 pub static KIND: Kind = Kind {
     // The conntrack settings appear when their module loads, and a device's with the device.
     after: &[&firewall::KIND, &tunnel_devices::KIND],
-    finding: Some((Code::SysctlDrift, "a kernel setting that pods need was changed")),
+    finding: Some((
+        Code::SysctlDrift,
+        "a kernel setting that pods need was changed",
+    )),
     ..Kind::named("sysctls")
 };
 
@@ -71,7 +74,12 @@ impl Resource for Sysctls {
         Ok(read_rows(&cx.config.paths.sysctl_dir, wanted))
     }
 
-    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, held: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        diff: &RowDiff<Self>,
+        held: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         write_rows(&cx.config.paths, diff, held)
     }
 
@@ -79,13 +87,27 @@ impl Resource for Sysctls {
         true
     }
 
-    fn describe((_, name): &Key, held: Option<&Self::Value>, wanted: Option<&Self::Value>) -> String {
-        format!("net.{} is {}, not {}", name.replace('/', "."), listed(held), listed(wanted))
+    fn describe(
+        (_, name): &Key,
+        held: Option<&Self::Value>,
+        wanted: Option<&Self::Value>,
+    ) -> String {
+        format!(
+            "net.{} is {}, not {}",
+            name.replace('/', "."),
+            listed(held),
+            listed(wanted)
+        )
     }
 }
 
 fn value(directory: &Path, name: &str) -> Option<String> {
-    Some(fs::read_to_string(directory.join(name)).ok()?.trim().to_owned())
+    Some(
+        fs::read_to_string(directory.join(name))
+            .ok()?
+            .trim()
+            .to_owned(),
+    )
 }
 
 fn devices(directory: &Path, protocol: &str) -> impl Iterator<Item = String> + use<> {
@@ -97,15 +119,21 @@ pub fn wanted(directory: &Path, local: &Local) -> Rows<Sysctls> {
     let has_ipv6 = local.has_pods_in(Family::V6);
     let of_host = (HOST_SETTINGS.into_iter().chain(BRIDGE_SETTINGS))
         .filter(|(name, _)| has_ipv6 || !name.starts_with("ipv6/"));
-    let mut rows = Vec::from_iter(of_host.map(|(name, value)| (Stage::Host, name.to_owned(), value)));
+    let mut rows =
+        Vec::from_iter(of_host.map(|(name, value)| (Stage::Host, name.to_owned(), value)));
     // Turning forwarding on does so for every device.
     if value(directory, HOST_SETTINGS[0].0).is_none_or(|held| held == "1") {
         let pods = devices(directory, "ipv4").filter(|name| name.starts_with(POD_DEVICE_PREFIX));
-        let ours = pods.chain(local.tunnel_devices()).chain(local.uplinks.values().cloned());
+        let ours = pods
+            .chain(local.tunnel_devices())
+            .chain(local.uplinks.values().cloned());
         rows.extend(ours.map(|name| (Stage::Device, format!("ipv4/conf/{name}/forwarding"), "1")));
     }
     // For an IPv6 underlay alone, the programs' route lookups need it only on loopback.
-    let switch = format!("ipv6/conf/{}/forwarding", if has_ipv6 { "all" } else { "lo" });
+    let switch = format!(
+        "ipv6/conf/{}/forwarding",
+        if has_ipv6 { "all" } else { "lo" }
+    );
     if local.uses_ipv6() && value(directory, &switch).is_some_and(|held| held != "1") {
         // A router drops the default route that advertisements gave it, unless this is 2.
         let names = devices(directory, "ipv6").map(|name| format!("ipv6/conf/{name}/accept_ra"));
@@ -113,12 +141,18 @@ pub fn wanted(directory: &Path, local: &Local) -> Rows<Sysctls> {
         rows.extend(accepting.map(|name| (Stage::Advertisements, name, "2")));
         rows.push((Stage::Ipv6Forwarding, switch, "1"));
     }
-    (rows.into_iter()).map(|(stage, name, value)| ((stage, name), value.into())).collect()
+    (rows.into_iter())
+        .map(|(stage, name, value)| ((stage, name), value.into()))
+        .collect()
 }
 
 pub fn check_directory(directory: &Path) -> Result<()> {
     let exists = directory.join(HOST_SETTINGS[0].0).exists();
-    anyhow::ensure!(exists, "{} is not /proc/sys/net; correct --sysctl-dir", directory.display());
+    anyhow::ensure!(
+        exists,
+        "{} is not /proc/sys/net; correct --sysctl-dir",
+        directory.display()
+    );
     Ok(())
 }
 
@@ -133,24 +167,36 @@ pub fn read_rows(directory: &Path, wanted: &Rows<Sysctls>) -> Rows<Sysctls> {
     held
 }
 
-pub fn write_rows(paths: &Paths, diff: &RowDiff<Sysctls>, held: &Rows<Sysctls>) -> Result<Failures<Sysctls>> {
+pub fn write_rows(
+    paths: &Paths,
+    diff: &RowDiff<Sysctls>,
+    held: &Rows<Sysctls>,
+) -> Result<Failures<Sysctls>> {
     let boot_id = boot_id()?;
     // On a full disk the network still comes first.
     let _ = Footprint::record(&paths.state, |footprint| {
         if std::mem::replace(&mut footprint.boot_id, boot_id) != footprint.boot_id {
             footprint.sysctls.clear();
         }
-        for (key, _) in diff.write.iter().filter(|((stage, _), _)| *stage != Stage::Device) {
+        for (key, _) in diff
+            .write
+            .iter()
+            .filter(|((stage, _), _)| *stage != Stage::Device)
+        {
             (footprint.sysctls.entry(key.1.clone())).or_insert_with(|| held[key].to_string());
         }
     });
     let mut failures = Vec::new();
     for (key, value) in &diff.write {
         let is_unset = |((stage, name), _): (&Key, _)| {
-            *stage == Stage::Advertisements && self::value(&paths.sysctl_dir, name).is_some_and(|held| held == "1")
+            *stage == Stage::Advertisements
+                && self::value(&paths.sysctl_dir, name).is_some_and(|held| held == "1")
         };
         if key.0 == Stage::Ipv6Forwarding && held.iter().any(is_unset) {
-            failures.push((key.clone(), anyhow!("IPv6 forwarding stays off until accept_ra is 2")));
+            failures.push((
+                key.clone(),
+                anyhow!("IPv6 forwarding stays off until accept_ra is 2"),
+            ));
             continue;
         }
         note(&mut failures, key, set(&paths.sysctl_dir, &key.1, value));

@@ -34,7 +34,10 @@ impl Resource for TunnelAddress {
     const KIND: &'static Kind = &KIND;
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
-        let address = cx.desired.needs_tunnel_address.then_some((Part::Address, ()));
+        let address = cx
+            .desired
+            .needs_tunnel_address
+            .then_some((Part::Address, ()));
         let parts = [(Part::Plugin, ())].into_iter().chain(address);
         Ok(cx.desired.delegate.as_ref().map(|_| parts.collect()))
     }
@@ -48,9 +51,17 @@ impl Resource for TunnelAddress {
         Ok(held)
     }
 
-    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        diff: &RowDiff<Self>,
+        _: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         find_plugin(&cx.config)?;
-        if let (true, Some(delegate)) = (diff.write.contains(&(Part::Address, ())), &cx.desired.delegate) {
+        if let (true, Some(delegate)) = (
+            diff.write.contains(&(Part::Address, ())),
+            &cx.desired.delegate,
+        ) {
             let (config, delegate) = (cx.config.clone(), delegate.clone());
             let address = unblock(move || {
                 let call = Call {
@@ -66,7 +77,9 @@ impl Resource for TunnelAddress {
                 call.add()
             });
             let address = Some(address.await?);
-            Footprint::record(&cx.config.paths.state, |footprint| footprint.tunnel_address = address)?;
+            Footprint::record(&cx.config.paths.state, |footprint| {
+                footprint.tunnel_address = address
+            })?;
             cx.is_snapshot_outdated.store(true, Ordering::Relaxed);
         }
         Ok(Vec::new())

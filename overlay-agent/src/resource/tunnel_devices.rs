@@ -23,7 +23,10 @@ use crate::model::subnet::listed;
 pub static KIND: Kind = Kind {
     // No tunnel opens without the sender checks, and what was there before is recorded first.
     needs: &[&firewall::KIND, &state_dir::KIND],
-    finding: Some((Code::TunnelDrift, "the tunnel device is missing or misconfigured")),
+    finding: Some((
+        Code::TunnelDrift,
+        "the tunnel device is missing or misconfigured",
+    )),
     ..Kind::named("the tunnel device")
 };
 
@@ -35,7 +38,12 @@ pub type Indexes = BTreeMap<Family, u32>;
 
 /// Of those that exist.
 pub fn indexes(local: &Local) -> Indexes {
-    let index = |tunnel: &Tunnel| Some((tunnel.underlay(), if_nametoindex(tunnel.device.as_str()).ok()?));
+    let index = |tunnel: &Tunnel| {
+        Some((
+            tunnel.underlay(),
+            if_nametoindex(tunnel.device.as_str()).ok()?,
+        ))
+    };
     local.tunnels.iter().filter_map(index).collect()
 }
 
@@ -54,22 +62,39 @@ impl Resource for TunnelDevices {
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
         let local = cx.local()?;
         let row = |device: Device| {
-            let defect = match local.tunnels.iter().find(|tunnel| tunnel.device == device.name) {
+            let defect = match local
+                .tunnels
+                .iter()
+                .find(|tunnel| tunnel.device == device.name)
+            {
                 Some(tunnel) => defect(local, tunnel, &device),
                 None => device.is_our_tunnel().then_some(None)?,
             };
             Some((device.name, defect))
         };
-        Ok(cx.netlink.devices().await?.into_iter().filter_map(row).collect())
+        Ok(cx
+            .netlink
+            .devices()
+            .await?
+            .into_iter()
+            .filter_map(row)
+            .collect())
     }
 
-    async fn write(&self, cx: &Context, _: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        _: &RowDiff<Self>,
+        _: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         ensure(&cx.netlink, cx.local()?, &cx.netlink.devices().await?).await?;
         Ok(Vec::new())
     }
 
     fn describe(name: &String, held: Option<&Self::Value>, _: Option<&Self::Value>) -> String {
-        let defect = held.map_or("does not exist", |defect| defect.as_deref().unwrap_or("is left over"));
+        let defect = held.map_or("does not exist", |defect| {
+            defect.as_deref().unwrap_or("is left over")
+        });
         format!("{name} {defect}")
     }
 }
@@ -79,14 +104,26 @@ fn defect(local: &Local, tunnel: &Tunnel, device: &Device) -> Option<String> {
         return Some("is no VXLAN device".into());
     };
     let addresses = address_diff(local, device);
-    let addresses = Vec::from_iter(addresses.write.iter().chain(&addresses.remove).map(|row| row.0));
+    let addresses = Vec::from_iter(
+        addresses
+            .write
+            .iter()
+            .chain(&addresses.remove)
+            .map(|row| row.0),
+    );
     conflict(settings, local, tunnel)
         .or_else(|| Some(adjustments(local, tunnel, device).pop()?.0))
-        .or_else(|| (!addresses.is_empty()).then(|| format!("lacks or must not have {}", listed(addresses))))
+        .or_else(|| {
+            (!addresses.is_empty()).then(|| format!("lacks or must not have {}", listed(addresses)))
+        })
 }
 
 /// Makes `devices` hold this node's tunnels and no other of ours. Also returns the number of changes.
-pub async fn ensure(netlink: &Netlink, local: &Local, devices: &[Device]) -> Result<(Indexes, usize)> {
+pub async fn ensure(
+    netlink: &Netlink,
+    local: &Local,
+    devices: &[Device],
+) -> Result<(Indexes, usize)> {
     let mut kept = BTreeMap::new();
     for device in devices {
         let tunnel = local

@@ -11,7 +11,10 @@ use crate::model::plan::Local;
 use crate::model::subnet::Subnet;
 
 pub static KIND: Kind = Kind {
-    finding: Some((Code::TunnelDrift, "packets for this node's unused pod addresses leave the node")),
+    finding: Some((
+        Code::TunnelDrift,
+        "packets for this node's unused pod addresses leave the node",
+    )),
     ..Kind::named("routes and neighbours")
 };
 
@@ -20,16 +23,29 @@ pub struct UnusedAddresses;
 
 pub fn rows(local: &Local) -> Rows<UnusedAddresses> {
     let ranges = local.subnets.iter().filter(|subnet| subnet.host_bits() > 0);
-    ranges.map(|&subnet| (subnet, Target::Unreachable)).collect()
+    ranges
+        .map(|&subnet| (subnet, Target::Unreachable))
+        .collect()
 }
 
-pub async fn write_rows(netlink: &Netlink, diff: &RowDiff<UnusedAddresses>) -> Failures<UnusedAddresses> {
+pub async fn write_rows(
+    netlink: &Netlink,
+    diff: &RowDiff<UnusedAddresses>,
+) -> Failures<UnusedAddresses> {
     let mut failures = Vec::new();
     for &(subnet, target) in &diff.write {
-        note(&mut failures, &subnet, netlink.add_route(subnet, target).await);
+        note(
+            &mut failures,
+            &subnet,
+            netlink.add_route(subnet, target).await,
+        );
     }
     for &(subnet, target) in &diff.remove {
-        note(&mut failures, &subnet, netlink.delete_route(subnet, target).await);
+        note(
+            &mut failures,
+            &subnet,
+            netlink.delete_route(subnet, target).await,
+        );
     }
     failures
 }
@@ -47,7 +63,12 @@ impl Resource for UnusedAddresses {
         Ok(cx.netlink.unreachable_routes().await?.into_iter().collect())
     }
 
-    async fn write(&self, cx: &Context, diff: &RowDiff<Self>, _: &Rows<Self>) -> Result<Failures<Self>> {
+    async fn write(
+        &self,
+        cx: &Context,
+        diff: &RowDiff<Self>,
+        _: &Rows<Self>,
+    ) -> Result<Failures<Self>> {
         Ok(write_rows(&cx.netlink, diff).await)
     }
 

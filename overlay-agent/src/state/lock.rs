@@ -2,12 +2,12 @@
 //! and which nobody can delete. Earlier releases know only the lock in the state directory.
 
 use std::fs::{self, File, TryLockError};
-use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
+use crate::kernel::input;
 use crate::model::paths::StateDir;
 
 const NAMESPACE: &str = "/proc/self/ns/net";
@@ -24,7 +24,7 @@ pub fn lock_file(state: &StateDir) -> Result<File> {
     let path = state.agent_lock();
     let shown = path.display().to_string();
     let file = fs::create_dir_all(&state.0)
-        .and_then(|()| File::create(&path))
+        .and_then(|()| input::open_lock(&path, 0o644))
         .with_context(|| format!("cannot create {shown}; run as root, or change --state-dir"))?;
     lock(file, &shown)
 }
@@ -42,9 +42,7 @@ fn lock(file: File, name: &str) -> Result<File> {
 }
 
 pub fn is_running(state: &StateDir) -> bool {
-    let is_locked = |path: &Path| {
-        File::open(path)
-            .is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
-    };
-    is_locked(&state.agent_lock()) || is_locked(NAMESPACE.as_ref())
+    let files = [input::open(&state.agent_lock()), File::open(NAMESPACE)];
+    (files.iter().flatten())
+        .any(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
 }

@@ -46,7 +46,7 @@ fn s3_a_tool_that_hangs_is_killed_and_keeps_no_node_waiting() {
         let (_fabric, node) = boot();
         let (mut agent, wrapper) = Wrapper::start_agent(&node, &ON_FILE, tool);
         let hanging = wrapper.hang();
-        node.sh("iptables-nft -P FORWARD DROP");
+        node.sh("nft delete table inet overlay; iptables-nft -P FORWARD DROP");
         let run = wrapper.wait_for_hung_run();
         thread::scope(|scope| {
             scope.spawn(|| {
