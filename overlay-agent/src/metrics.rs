@@ -1,12 +1,9 @@
 //! Prometheus metrics. No label names a peer or a pod, so their number does not grow with the
 //! cluster. The names are a stable interface.
 
-mod cached;
-
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Add;
-use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use overlay_common::abi::{MAX_NODES, MAX_PODS, MAX_STACK_FLOWS, MAX_SUBNETS};
@@ -21,7 +18,6 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use tokio::sync::watch;
 
-use self::cached::Cached;
 use crate::ipam::store::Store;
 use crate::kernel::maps::{Tables, name_in};
 use crate::kernel::nft;
@@ -35,11 +31,6 @@ use crate::resource::stack_flows;
 
 /// The classic text format, which every Prometheus and `promtool` read.
 pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
-
-/// Scrapes share one reading of the nftables counters for this long.
-const NFT_INTERVAL: Duration = Duration::from_secs(1);
-/// If a reading takes longer, scrapes get the one before.
-const NFT_WAIT: Duration = Duration::from_secs(3);
 
 pub struct Metrics {
     registry: Registry,
@@ -84,7 +75,6 @@ impl Metrics {
             status,
             health,
             state,
-            nft_drops: Mutex::new(Cached::new(|| nft::counters(TABLE), NFT_INTERVAL, NFT_WAIT)),
         }));
         Self { registry, passes }
     }
@@ -104,7 +94,6 @@ struct AtScrape {
     status: watch::Receiver<Status>,
     health: watch::Receiver<Health>,
     state: StateDir,
-    nft_drops: Mutex<Cached<Vec<(String, Count)>>>,
 }
 
 type Labels<'a> = Vec<(&'static str, &'a str)>;
@@ -162,10 +151,7 @@ impl Families<'_> {
 impl Collector for AtScrape {
     fn encode(&self, encoder: DescriptorEncoder) -> fmt::Result {
         // What may be slow comes first: while the status is borrowed, the reconciler cannot publish.
-        let nft_drops = (self.nft_drops.lock())
-            .unwrap_or_else(PoisonError::into_inner)
-            .get()
-            .clone();
+        let nft_drops = nft::counters(TABLE).unwrap_or_default();
         let pods = Store::new(&self.state)
             .addresses()
             .unwrap_or_default()

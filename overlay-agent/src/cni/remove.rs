@@ -23,6 +23,8 @@ pub async fn del(request: &Request) -> Result<()> {
     if had_lease && !is_ours {
         remove_foreign_veth(request, &attachment).await?;
     }
+    // The IPAM plugin may be slow.
+    drop(lock);
     request.release_delegated(&attachment)
 }
 

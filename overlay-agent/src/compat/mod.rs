@@ -57,3 +57,29 @@ pub mod http {
         crate::tasks::http::serve(listener, status, metrics, None).await
     }
 }
+
+/// cargo-semver-checks does not look at futures, and programs may spawn these.
+#[cfg(test)]
+#[expect(dead_code, reason = "compiling it is the check")]
+mod futures_stay_send {
+    fn any<T>() -> T {
+        unreachable!()
+    }
+
+    fn spawn(_: impl Future + Send) {}
+
+    fn spawn_each() {
+        use super::apply::{claims, node_status, pod_repair, pods, tunnel, uninstall};
+        spawn(crate::agent::run(any(), any(), any()));
+        spawn(crate::reconcile::run(any(), any(), any(), any(), any()));
+        spawn(crate::http::serve(any(), any(), any()));
+        spawn(claims::run(any(), any(), any()));
+        spawn(node_status::publish(any(), any(), any(), any()));
+        spawn(pod_repair::apply(any(), any(), any(), any(), any()));
+        spawn(pods::settle(any(), any(), any(), any()));
+        spawn(tunnel::ensure_devices(any(), any(), any()));
+        spawn(tunnel::apply_tables(any(), any(), any(), any()));
+        spawn(tunnel::reject_unused_addresses(any(), any()));
+        spawn(uninstall::run(any()));
+    }
+}

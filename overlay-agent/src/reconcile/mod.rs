@@ -19,10 +19,11 @@ use tokio::time::sleep_until;
 
 use self::compiler::Compiler;
 use self::report::{Outputs, Reporter};
-use self::schedule::{Cause, Depth, Job, Schedule};
+use self::schedule::{Cause, Job, Schedule};
 pub use crate::compat::reconcile::run;
 use crate::compile::underlay::PathMtus;
 use crate::kernel::events::HostChange;
+use crate::kernel::hooks;
 use crate::kernel::routes::Target;
 use crate::metrics::PassMetrics;
 use crate::model::cluster::Cluster;
@@ -45,7 +46,8 @@ const AUDIT_PERIOD: Duration = Duration::from_secs(30);
 /// In a large cluster, audits take at most one part in this many.
 const AUDIT_DUTY: u32 = 200;
 const LONGEST_AUDIT_PERIOD: Duration = Duration::from_secs(300);
-/// Every wait of a resource has a shorter deadline, so it is stuck, and the heartbeat stops.
+/// Child processes and locks have shorter deadlines. A run this long is stuck in the kernel or on a
+/// disk, and the heartbeat stops.
 const LONGEST_RUN: Duration = Duration::from_secs(120);
 
 pub struct Inputs {
@@ -62,6 +64,7 @@ pub(crate) async fn follow(
     metrics: PassMetrics,
     heartbeat: Heartbeat,
 ) -> Result<()> {
+    hooks::detach_unpinned(&pinned.dir);
     let (resources, now) = (resource::all(), Instant::now());
     let kinds = Vec::from_iter(resources.iter().map(|resource| resource.kind()));
     let reconciler = Reconciler {
@@ -141,8 +144,7 @@ impl Reconciler {
                 heartbeat.beat();
             }
             self.start_jobs(now);
-            let may_audit =
-                !self.schedule.is_pending(Depth::ReadBack, now) || self.schedule.is_stalled(now);
+            let may_audit = !self.schedule.is_in_mid_round(now);
             let next_audit = may_audit.then(|| self.audit.next(now));
             let alarms = [next_audit, self.schedule.next_retry()]
                 .into_iter()
@@ -265,7 +267,10 @@ impl Reconciler {
 
     fn tick(&mut self, now: Instant) {
         self.report(now);
-        for index in std::mem::take(&mut self.disturbed) {
+        let is_in_mid_round = self.schedule.is_in_mid_round(now);
+        let is_due =
+            |&index: &usize| !is_in_mid_round || self.resources[index].kind().protects.is_some();
+        for index in self.disturbed.extract_if(.., is_due) {
             self.schedule.read_back(index);
         }
         self.schedule.poll(now);

@@ -15,6 +15,8 @@ use crate::resource::converge::{Report, Run, State, backoff};
 const PATIENCE: Duration = Duration::from_secs(1);
 /// With nothing started or ended for this long, only hung resources are left.
 const STALLED: Duration = Duration::from_secs(2);
+/// Longer than a wait for the plugin's lock.
+const LONGEST_TURN: Duration = Duration::from_secs(6);
 /// A failure that is mended sooner does not show in the status.
 const GRACE: Duration = Duration::from_secs(2);
 /// Polling takes at most one part in this many.
@@ -225,6 +227,12 @@ impl Schedule {
         self.active_at = now;
         let slot = &mut self.slots[index];
         let Running { depth, cause, .. } = slot.running.take().expect("it was started");
+        // The run may have seen a newer plan than it started with.
+        let cause = if report.has_mended {
+            Cause::Plan
+        } else {
+            cause.max(slot.cause)
+        };
         let was_down = !std::mem::replace(&mut slot.state, report.state).is_in_place();
         let earlier = slot.failing.take();
         if !report.failures.is_empty() {
@@ -238,7 +246,7 @@ impl Schedule {
             (State::Failed, Some(failing)) => Some(now + backoff(failing.runs)),
             _ => report.retry_at,
         };
-        if report.state != State::Converged || slot.retry_at.is_some() {
+        if report.state != State::Converged {
             slot.cause = slot.cause.max(cause);
         }
 
@@ -273,6 +281,17 @@ impl Schedule {
 
     pub fn is_pending(&self, depth: Depth, now: Instant) -> bool {
         self.slots.iter().any(|slot| slot.is_pending(depth, now))
+    }
+
+    /// Whether resources are still reading back, and another round would keep the last of them from
+    /// ever having its turn. Those that hang do not count.
+    pub fn is_in_mid_round(&self, now: Instant) -> bool {
+        let hangs = |slot: &Slot| {
+            slot.running
+                .is_some_and(|run| now - run.since > LONGEST_TURN)
+        };
+        let is_working = |slot: &Slot| slot.is_pending(Depth::ReadBack, now) && !hangs(slot);
+        !self.is_stalled(now) && self.slots.iter().any(is_working)
     }
 
     pub fn is_stalled(&self, now: Instant) -> bool {

@@ -1,5 +1,6 @@
 //! What resources work with.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -96,12 +97,18 @@ impl Machine {
         known.clone()
     }
 
+    /// Whether a pod that was running when last seen has no lease file.
+    pub fn has_lost_a_lease(&self) -> bool {
+        let saved = BTreeSet::from_iter(self.store.addresses().unwrap_or_default());
+        (self.known_leases.lock().keys()).any(|pod| !saved.contains(&pod.0))
+    }
+
     /// What each feature does when it may not go on.
     pub fn fall_back(&self, feature: Feature) -> Result<()> {
         match feature {
-            // The programs stay attached, and hand their packets to the kernel path. XDP leaves
-            // such packets to them.
-            Feature::Forwarding | Feature::Xdp => self.pinned.stop_forwarding(),
+            // The programs stay attached, and hand their packets to the kernel path.
+            Feature::Forwarding => self.pinned.stop_forwarding(),
+            Feature::Xdp => self.pinned.detach_xdp(),
         }
     }
 
@@ -146,6 +153,8 @@ fn pods_problem(error: anyhow::Error) -> Problem {
 pub struct Context {
     machine: Arc<Machine>,
     pub desired: Arc<Desired>,
+    /// How often forwarding had been stopped when this run was allowed to start.
+    pub stops: u64,
     pods: Mutex<Option<PodListing>>,
 }
 
@@ -162,6 +171,7 @@ impl Context {
         Self {
             machine: machine.clone(),
             desired: machine.latest(),
+            stops: super::stack_flows::stops(),
             pods: Mutex::new(pods),
         }
     }

@@ -78,6 +78,8 @@ pub struct Report {
     pub wrote: bool,
     /// The rows that it changed, and that count as drift.
     pub changes: usize,
+    /// Whether it has written a row that had failed.
+    pub has_mended: bool,
     pub failures: Vec<Problem>,
     /// When the first failed row is due again.
     pub retry_at: Option<Instant>,
@@ -166,6 +168,8 @@ impl<R: Resource> Tracked<R> {
         let report = Report {
             state: State::Converged,
             wrote,
+            has_mended: (diff.write.iter().chain(&diff.remove))
+                .any(|(key, _)| earlier.contains_key(key) && !retries.contains_key(key)),
             changes: drifted::<R>(&diff)
                 .filter(|key| !retries.contains_key(key))
                 .count(),

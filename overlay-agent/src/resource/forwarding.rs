@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering;
 use anyhow::Result;
 
 use super::{
-    Context, Drift, Failures, Kind, Resource, RowDiff, Rows, firewall, hooks, opt_outs, peer_maps,
-    pod_map, programs, stack_flows, sysctls,
+    Context, Drift, Failures, Kind, Postponed, Resource, RowDiff, Rows, firewall, hooks, opt_outs,
+    peer_maps, pod_map, programs, stack_flows, sysctls,
 };
 use crate::kernel::maps::{Flows, SweptAt, Tables};
 use crate::kernel::runtime::unblock;
@@ -18,10 +18,11 @@ pub static KIND: Kind = Kind {
         &opt_outs::KIND,
         &peer_maps::KIND,
         &firewall::KIND,
+        &sysctls::KIND,
         &pod_map::KIND,
         &hooks::KIND,
     ],
-    after: &[&programs::KIND, &sysctls::KIND],
+    after: &[&programs::KIND],
     drift: Drift::Never,
     ..Kind::named("the fast path")
 };
@@ -51,7 +52,7 @@ impl Resource for Forwarding {
         _: &RowDiff<Self>,
         _: &Rows<Self>,
     ) -> Result<Failures<Self>> {
-        let (pins, stops) = (cx.pinned.dir.clone(), stack_flows::stops());
+        let (pins, stops) = (cx.pinned.dir.clone(), cx.stops);
         cx.pinned.needs_sweep.store(false, Ordering::Relaxed);
         let sweep = move || {
             stack_flows::sweep_unless_stopped(
@@ -64,7 +65,8 @@ impl Resource for Forwarding {
         cx.pinned
             .needs_sweep
             .fetch_or(outcome.is_err(), Ordering::Relaxed);
-        outcome.map(|()| Vec::new())
+        let was_stopped = stack_flows::stops() != stops;
+        outcome.map(|()| Vec::from_iter(was_stopped.then(|| ((), Postponed.into()))))
     }
 
     async fn may_have_drifted(&self, _: &Context) -> bool {

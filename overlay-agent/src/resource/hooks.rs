@@ -1,6 +1,6 @@
 //! Attaches the pinned programs to the NIC, the tunnel devices and each pod's veth.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 
 use anyhow::Result;
@@ -11,19 +11,19 @@ use super::pods::{self, RunningPods};
 use super::tunnel_devices::{self, Indexes};
 use super::{
     Context, Drift, Failures, Kind, Postponed, Reaction, Resource, RowDiff, Rows, note, peer_maps,
-    pod, pod_map, programs, settings_map,
+    peer_routes, pod, pod_map, programs, settings_map,
 };
 use crate::kernel::events::HostChange;
 use crate::kernel::hooks::{Hook, Role};
 use crate::model::code::Code;
 use crate::model::desired::Feature;
-use crate::model::lease::POD_DEVICE_PREFIX;
 use crate::model::plan::Local;
 
 pub static KIND: Kind = Kind {
     // A program drops what its maps do not know.
     needs: &[&settings_map::KIND, &peer_maps::KIND, &pod_map::KIND],
-    after: &[&programs::KIND, &tunnel_devices::KIND],
+    // An exit keeps its hook until no route leads through it.
+    after: &[&programs::KIND, &tunnel_devices::KIND, &peer_routes::KIND],
     locks_pods: true,
     drift: Drift::MissingRows,
     finding: Some((Code::PinMissing, "an eBPF program is no longer attached")),
@@ -31,15 +31,9 @@ pub static KIND: Kind = Kind {
 };
 
 #[derive(Default)]
-pub struct Hooks(Mutex<Memory>);
-
-#[derive(Default)]
-struct Memory {
-    /// The load of the programs that `outdated` is about.
-    load: u64,
-    /// The hooks that still have an earlier load's program.
-    outdated: BTreeSet<Hook>,
-    attached: Vec<Hook>,
+pub struct Hooks {
+    /// As last seen.
+    attached: Mutex<Vec<Hook>>,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -86,8 +80,19 @@ impl Resource for Hooks {
         if !cx.pinned.is_complete() {
             return Ok(None);
         }
-        let pods = cx.pods().await?;
-        let mut hooks = tc_hooks(local, &tunnel_devices::indexes(local), &pods);
+        let pods = cx.pods().await;
+        let none = RunningPods::new();
+        let mut hooks = tc_hooks(
+            local,
+            &tunnel_devices::indexes(local),
+            pods.as_ref().map_or(&none, |pods| pods),
+        );
+        // Without the lock nothing is attached, and a new tunnel device would record no flows.
+        let is_missing = |hook: &Hook| hook.role.is_exit() && !hook.is_attached(&cx.pinned.dir);
+        if pods.is_err() && hooks.keys().any(is_missing) {
+            cx.fall_back(Feature::Forwarding)?;
+        }
+        pods?;
         if cx.desired.uses(Feature::Xdp) {
             let role = Role::Xdp;
             hooks.extend(
@@ -110,14 +115,13 @@ impl Resource for Hooks {
 
     async fn read(&self, cx: &Context, wanted: &Rows<Self>) -> Result<Rows<Self>> {
         let (pins, mut held) = (&cx.pinned.dir, BTreeMap::new());
-        let (pinned, load) = (Hook::pinned(pins)?, cx.pinned.loads.load(Ordering::Relaxed));
-        let outdated = {
-            let mut memory = self.0.lock();
-            if std::mem::replace(&mut memory.load, load) != load {
-                memory.outdated = pinned.iter().copied().collect();
-            }
-            memory.outdated.clone()
-        };
+        let pinned = Hook::pinned(pins)?;
+        let outdated = cx
+            .pinned
+            .outdated
+            .lock()
+            .get_or_insert_with(|| pinned.iter().copied().collect())
+            .clone();
         for hook in pinned {
             let device = wanted
                 .get(&hook)
@@ -137,7 +141,7 @@ impl Resource for Hooks {
                 },
             );
         }
-        self.0.lock().attached = held
+        *self.attached.lock() = held
             .iter()
             .filter(|(_, row)| row.is_attached)
             .map(|(&hook, _)| hook)
@@ -177,9 +181,7 @@ impl Resource for Hooks {
                 Err(error) if hook.role == Role::Xdp => {
                     failures.push((*hook, xdp_unavailable(device, &error)))
                 }
-                Err(error) if device.starts_with(POD_DEVICE_PREFIX) => {
-                    failures.push((*hook, error))
-                }
+                Err(error) if hook.role == Role::Pod => failures.push((*hook, error)),
                 // Translated flows would go unrecorded.
                 Err(error) => {
                     cx.fall_back(Feature::Forwarding)?;
@@ -192,6 +194,9 @@ impl Resource for Hooks {
         for hook in unwanted {
             let is_classic = hook.is_classic(pins);
             note(&mut failures, &hook, hook.detach(pins));
+            cx.pinned
+                .needs_sweep
+                .fetch_or(hook.role == Role::Direct, Ordering::Relaxed);
             if is_classic {
                 cx.netlink.delete_unused_clsact(hook.ifindex).await;
             }
@@ -201,7 +206,7 @@ impl Resource for Hooks {
 
     /// No event tells of a deleted pin or a detached link.
     async fn may_have_drifted(&self, cx: &Context) -> bool {
-        !(self.0.lock().attached.iter()).all(|hook| hook.is_attached(&cx.pinned.dir))
+        !(self.attached.lock().iter()).all(|hook| hook.is_attached(&cx.pinned.dir))
     }
 
     fn react(&self, change: &HostChange, _: &Rows<Self>) -> Reaction {
@@ -226,14 +231,15 @@ impl Hooks {
     fn attach(&self, cx: &Context, hook: Hook, device: &str) -> Result<()> {
         if let (Role::Xdp, Some(refusal)) = (hook.role, cx.pinned.xdp_refusal.lock().clone()) {
             // An earlier load's program may be bound to other maps.
-            hook.detach(&cx.pinned.dir)?;
+            cx.fall_back(Feature::Xdp)?;
             anyhow::bail!(refusal);
         }
         let is_new = hook.attach(device, &cx.pinned.dir)?;
         cx.pinned.needs_sweep.fetch_or(is_new, Ordering::Relaxed);
-        let mut memory = self.0.lock();
-        memory.outdated.remove(&hook);
-        memory.attached.push(hook);
+        if let Some(outdated) = &mut *cx.pinned.outdated.lock() {
+            outdated.remove(&hook);
+        }
+        self.attached.lock().push(hook);
         Ok(())
     }
 }

@@ -83,7 +83,7 @@ impl Resource for Leases {
     }
 
     async fn may_have_drifted(&self, cx: &Context) -> bool {
-        !cx.config.paths.state.leases().exists()
+        cx.has_lost_a_lease()
     }
 
     fn react(&self, change: &HostChange, _: &Rows<Self>) -> Reaction {

@@ -1,10 +1,11 @@
 //! What is pinned on the BPF file system, and what the resources that share it know of it.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicBool;
 
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -22,8 +23,12 @@ pub struct Pinned {
     pub types: Mutex<Option<KernelTypes>>,
     /// `None` in a process that loads nothing.
     pub shrink_flags: Option<u32>,
-    /// How often this process has loaded the programs.
-    pub loads: AtomicU64,
+    /// Whether the pinned programs are the ones that this process loaded.
+    pub is_loaded: AtomicBool,
+    /// Why this kernel will never take the programs.
+    pub refusal: Mutex<Option<String>>,
+    /// The hooks that still have an earlier load's program. `None` from a load until they are listed.
+    pub outdated: Mutex<Option<BTreeSet<Hook>>>,
     /// Why XDP, if it was asked for, did not load.
     pub xdp_refusal: Mutex<Option<String>>,
     /// Set when flows may have been translated while no program recorded them.
@@ -38,7 +43,9 @@ impl Pinned {
             dir,
             shrink_flags: types.as_ref().map(|types| types.shrink_flags),
             types: Mutex::new(types),
-            loads: AtomicU64::new(0),
+            is_loaded: AtomicBool::new(false),
+            refusal: Mutex::default(),
+            outdated: Mutex::new(Some(BTreeSet::new())),
             xdp_refusal: Mutex::default(),
             needs_sweep: AtomicBool::new(false),
             opened: Mutex::default(),
@@ -90,6 +97,15 @@ impl Pinned {
             0 => detach_all(&self.dir).map(drop),
             _ => Ok(()),
         }
+    }
+
+    /// Leaves the NIC's packets to the TC program.
+    pub fn detach_xdp(&self) -> Result<()> {
+        let mut xdp = self
+            .hooks()
+            .into_iter()
+            .filter(|hook| hook.role == Role::Xdp);
+        xdp.try_for_each(|hook| hook.detach(&self.dir))
     }
 
     /// Call once programs are pinned.

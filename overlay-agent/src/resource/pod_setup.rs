@@ -3,8 +3,8 @@
 use anyhow::Result;
 
 use super::{
-    Context, Failures, Kind, Resource, RowDiff, Rows, firewall, forwarding, peer_routes, sysctls,
-    tunnel_address, tunnel_devices,
+    Context, Failures, Kind, Resource, RowDiff, Rows, firewall, forward_rules, forwarding,
+    peer_routes, sysctls, tunnel_address, tunnel_devices,
 };
 use crate::kernel::system::boot_id;
 use crate::model::config::SubnetSource;
@@ -22,7 +22,7 @@ pub static KIND: Kind = Kind {
         &tunnel_devices::KIND,
         &sysctls::KIND,
     ],
-    after: &[&peer_routes::KIND, &forwarding::KIND],
+    after: &[&peer_routes::KIND, &forward_rules::KIND, &forwarding::KIND],
     ..Kind::named("CNI files")
 };
 

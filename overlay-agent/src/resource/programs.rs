@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use overlay_common::sweep;
-use parking_lot::Mutex;
 use tracing::Level;
 
 use super::pinned::{self, Pinned};
@@ -26,8 +25,6 @@ pub static KIND: Kind = Kind {
 
 #[derive(Default)]
 pub struct Programs {
-    /// Why this kernel will never take the programs.
-    refusal: Mutex<Option<String>>,
     /// Whether another agent's programs were attached when this one failed to load its own.
     is_upgrade: AtomicBool,
 }
@@ -57,7 +54,7 @@ impl Resource for Programs {
         let mut held = wanted.clone();
         held.retain(|item, ()| match item {
             Item::Pin(path) => path.exists(),
-            Item::Loaded => cx.is_observer || cx.pinned.loads.load(Ordering::Relaxed) > 0,
+            Item::Loaded => cx.is_observer || cx.pinned.is_loaded.load(Ordering::Relaxed),
         });
         Ok(held)
     }
@@ -69,14 +66,14 @@ impl Resource for Programs {
         _: &Rows<Self>,
     ) -> Result<Failures<Self>> {
         let pinned = cx.pinned.clone();
-        if pinned.loads.load(Ordering::Relaxed) == 0 && !pinned.hooks().is_empty() {
+        if !pinned.is_loaded.load(Ordering::Relaxed) && !pinned.hooks().is_empty() {
             self.is_upgrade.store(true, Ordering::Relaxed);
         }
         let can_follow = pinned.running_tables().is_some();
         if !can_follow {
             retire(&pinned)?;
         }
-        let refusal = self.refusal.lock().clone();
+        let refusal = cx.pinned.refusal.lock().clone();
         let why = match refusal {
             Some(why) => why,
             None => {
@@ -85,7 +82,7 @@ impl Resource for Programs {
                     self.is_upgrade.store(false, Ordering::Relaxed);
                     return Ok(Vec::new());
                 };
-                *self.refusal.lock() = loader::is_unsupported(&error).then(|| brief(&error));
+                *cx.pinned.refusal.lock() = loader::is_unsupported(&error).then(|| brief(&error));
                 brief(&error)
             }
         };
@@ -145,7 +142,8 @@ fn load(pinned: &Pinned, with_xdp: bool) -> Result<()> {
     }
     (Role::TC.into_iter()).try_for_each(|role| loaded.pin(role, &pinned.dir))?;
     pinned.keep_in_reach();
-    pinned.loads.fetch_add(1, Ordering::Relaxed);
+    pinned.is_loaded.store(true, Ordering::Relaxed);
+    pinned.outdated.lock().take();
     pinned.needs_sweep.store(true, Ordering::Relaxed);
     if debug_log && let Err(error) = program_log::forward(&mut loaded.object) {
         tracing::warn!("{error:#}");

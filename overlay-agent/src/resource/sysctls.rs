@@ -201,7 +201,14 @@ pub fn write_rows(
         }
         note(&mut failures, key, set(&paths.sysctl_dir, &key.1, value));
     }
-    Ok(failures)
+    // No pod works without a setting of the whole host.
+    match failures
+        .iter()
+        .position(|((stage, _), _)| *stage != Stage::Device)
+    {
+        Some(place) => Err(failures.swap_remove(place).1),
+        None => Ok(failures),
+    }
 }
 
 /// A pod must not advertise routes to its host, nor reach it over a family that it does not have.

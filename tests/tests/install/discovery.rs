@@ -72,8 +72,8 @@ fn the_pod_network_is_discovered_with_the_manifests_rights_alone() {
     plane.install_kubeconfig(&alder, "/run/overlay.conf", &token);
 
     let mut agent = Agent::start(&alder, &["--kubeconfig", "/run/overlay.conf"]);
-    // These could be thousands, so the log names only their source.
-    assert_logs_pod_network(&mut agent, "", "the nodes' subnets");
+    // These could be thousands, so the log does not list them.
+    (agent.process).wait_for_log("each Node's subnet is routed", Duration::from_secs(30));
     assert!(alder.sh("nft list ruleset").contains("10.71.1.0/24"));
     // Each source outranks those before it.
     for (config, range, source) in [

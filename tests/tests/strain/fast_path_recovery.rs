@@ -14,7 +14,7 @@ use overlay_tests::checks::live::{
 use overlay_tests::{Agent, Datapath, Node, NodeSpec};
 
 use crate::bpf_calls;
-use crate::faults::MOUNT_SECOND_BPFFS;
+use crate::faults::{MOUNT_SECOND_BPFFS, hold_plugin_lock};
 use crate::one_node::{ON_FILE, boot, has_map_entry, has_route, list_peers, poll, poll_until};
 
 /// Runs an agent, and then one whose programs the kernel refuses. Counts the refusals.
@@ -121,5 +121,42 @@ fn s2_programs_that_a_second_bpffs_hides_do_not_keep_a_new_node_away() {
         let birch = join(fabric.add_node(&NodeSpec::birch()), &pair(), &[]);
         list_peers(&alder.node, &[NodeSpec::birch()]);
         wait_for_fast_path(&alder, &birch.pod);
+    });
+}
+
+/// Service flows that leave by such an exit would go unrecorded.
+#[test]
+fn the_fast_path_is_off_while_an_exit_of_the_stack_cannot_be_hooked() {
+    side_by_side(["a pod's veth", "the tunnel"], |exit| {
+        let (_fabric, node) = boot();
+        let is_refusing = Arc::new(AtomicBool::new(false));
+        let refuses = Arc::clone(&is_refusing);
+        let mut agent = bpf_calls::spawn_agent(&node, &ON_FILE, BPF_LINK_CREATE, move || {
+            refuses.load(Relaxed).then_some(libc::ENOMEM)
+        });
+        agent.wait_ready();
+        let [client, server] = ["client", "server"].map(|name| node.add_pod(name));
+        let wait_until_fast = |is_wanted: bool| {
+            poll_until(&format!("fast to be {is_wanted}"), || {
+                let before = node.status().packets("local");
+                exchange(&client, &server, 64).is_ok()
+                    && (node.status().packets("local") > before) == is_wanted
+            })
+        };
+        wait_until_fast(true);
+
+        let lock = (exit == "the tunnel").then(|| hold_plugin_lock(&node, "busy"));
+        is_refusing.store(lock.is_none(), Relaxed);
+        node.sh(&match lock {
+            Some(_) => "ip link del flannel.1".to_owned(),
+            None => format!(
+                "rm /sys/fs/bpf/overlay/links/$(cat /sys/class/net/{}/ifindex)-overlay_stack",
+                server.host_device()
+            ),
+        });
+        wait_until_fast(false);
+        drop(lock);
+        is_refusing.store(false, Relaxed);
+        wait_until_fast(true);
     });
 }

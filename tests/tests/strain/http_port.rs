@@ -1,13 +1,12 @@
-//! The HTTP port under many connections, long requests, and a scrape whose `nft` hangs.
+//! The HTTP port under many connections, long requests, and a broken `nft`.
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;
-use std::thread;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use overlay_tests::Datapath::Kernel;
 use overlay_tests::checks::{PATIENCE, assert_mentions};
-use overlay_tests::{Agent, Fabric, Node, NodeSpec, tools, wait_for, wait_until};
+use overlay_tests::{Agent, Fabric, Node, NodeSpec, tools};
 
 const MAX_CONNECTIONS: usize = 256;
 const FLOOD: usize = 1500;
@@ -87,32 +86,12 @@ fn s5_health_checks_answer_and_memory_stays_bounded_under_idle_connections_and_l
 }
 
 #[test]
-fn a_scrape_whose_nft_hangs_gets_the_last_counts_and_delays_no_health_check() {
+fn a_scrape_gets_the_counts_of_the_rules_without_running_nft() {
     const SERIES: &str = r#"overlay_kernel_path_drops_total{reason="wrong_node"} 0"#;
     let fabric = Fabric::new();
     let (node, agent) = start(&fabric);
-    let scrape = || agent.get("/metrics").unwrap().1;
-    wait_until("the drop counts", PATIENCE, || scrape().contains(SERIES));
-
-    // The node has its own mounts. The wait ends with the agent, or else after a minute.
     let nft = tools::find_program("nft").expect("nft is installed");
-    let script = r#"#!/bin/sh
-        case "$*" in *counters*) echo >> /run/hung; exec timeout 60 tail --pid=$PPID -f /dev/null;; esac
-        exec /run/real-nft "$@""#;
-    node.write("/run/hanging-nft", script);
-    let nft = nft.display();
-    node.sh(&format!(
-        "cp {nft} /run/real-nft; chmod +x /run/hanging-nft; mount --bind /run/hanging-nft {nft}"
-    ));
-    thread::scope(|scope| {
-        let scraper = scope.spawn(|| {
-            wait_for("a scrape that meets the hang", PATIENCE, || {
-                let text = scrape();
-                node.exists("/run/hung").then_some(text).ok_or("no nft ran")
-            })
-        });
-        wait_until("nft to hang", PATIENCE, || node.exists("/run/hung"));
-        assert_eq!(agent.get("/healthz").unwrap().0, 200);
-        assert_mentions(&scraper.join().unwrap(), &[SERIES]);
-    });
+    // The node has its own mounts.
+    node.sh(&format!("mount --bind /bin/false {}", nft.display()));
+    assert_mentions(&agent.get("/metrics").unwrap().1, &[SERIES]);
 }

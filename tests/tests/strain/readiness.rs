@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use overlay_tests::checks::live::{side_by_side, status_json};
+use overlay_tests::checks::live::{PATIENCE, side_by_side, status_json};
 use overlay_tests::{Agent, NIC, wait_until};
 
 use crate::one_node::{ON_FILE, boot, poll, poll_until};
@@ -61,4 +61,20 @@ fn an_address_or_a_route_that_comes_late_is_noticed_at_once() {
         node.sh(&format!("ip {late} add {object}"));
         wait_until("readiness", BEFORE_THE_AUDIT, || agent.is_ready());
     });
+}
+
+#[test]
+fn the_kubelet_gets_no_cni_configuration_until_the_host_forwards() {
+    const CONFLIST: &str = "/etc/cni/net.d/05-overlay.conflist";
+    let (_fabric, node) = boot();
+    node.set_net_sysctl("ipv4/ip_forward", "0");
+    node.sh("mkdir /run/sysctl; mount --bind -o ro /proc/sys/net /run/sysctl");
+    let flags = [&ON_FILE[..], &["--sysctl-dir=/run/sysctl"]].concat();
+    let mut agent = Agent::spawn(&node, &flags);
+    agent.process.wait_for_log("ip_forward", PATIENCE);
+    assert!(!agent.is_ready() && !node.exists(CONFLIST));
+
+    node.sh("mount -o remount,bind,rw /run/sysctl");
+    agent.wait_ready();
+    assert!(node.exists(CONFLIST));
 }

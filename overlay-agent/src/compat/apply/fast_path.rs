@@ -95,7 +95,7 @@ impl FastPath {
             warning = Some(programs::unavailable("the NIC is not an Ethernet device"));
         }
         machine.set_desired(Desired::running(local.clone(), Vec::new(), datapath));
-        let cx = Context::with_pods(&Arc::new(machine), wanted.pods.clone());
+        let machine = Arc::new(machine);
         let resources: [&dyn Converge; 5] = [
             &Tracked::<Programs>::default(),
             &Tracked::<PodMap>::default(),
@@ -104,6 +104,7 @@ impl FastPath {
             &Tracked::<Forwarding>::default(),
         ];
         for (index, resource) in resources.into_iter().enumerate() {
+            let cx = Context::with_pods(&machine, wanted.pods.clone());
             let report = resource.converge(&cx, Run::once()).await;
             changes.note(resource.kind().name, report.changes);
             if let Some(problem) = report.failures.into_iter().next() {

@@ -249,6 +249,23 @@ fn a_write_is_a_repair_only_if_the_plan_stood_still() {
     );
 }
 
+#[test]
+fn a_round_lasts_until_each_has_had_its_turn_or_hangs() {
+    let mut rig = Rig::settled();
+    assert!(!rig.schedule.is_in_mid_round(rig.now));
+    rig.hung = vec!["rules"];
+    rig.schedule.audit();
+    for second in 0..=7 {
+        rig.change_a_peer();
+        rig.pass(1000);
+        assert_eq!(
+            rig.schedule.is_in_mid_round(rig.now),
+            second <= 6,
+            "at {second} s"
+        );
+    }
+}
+
 fn real_kinds() -> Vec<&'static Kind> {
     resource::all()
         .iter()
