@@ -12,7 +12,7 @@ use crate::kernel::maps::Tables;
 use crate::model::family::Family;
 use crate::model::lease::{Lease, PodAddress};
 use crate::model::subnet::Subnet;
-use crate::resource::pod;
+use crate::resource::{pinned, pod};
 
 pub async fn status(request: &Request) -> Result<()> {
     request
@@ -76,7 +76,8 @@ async fn defect(
         return Ok(Some("has no route from the host"));
     }
     let pins = request.pins();
-    if let Ok(tables) = Tables::open(&pins) {
+    // As in ADD, a node that lacks a pin starts its pods on the kernel path.
+    if let (Ok(tables), []) = (Tables::open(&pins), &pinned::missing_pins(&pins)[..]) {
         let entry = tables.pods.get(address);
         if entry.is_none_or(|entry| entry.ifindex != outside.index)
             || !pod::hooks(&outside, lease).all(|hook| hook.is_pinned(&pins))

@@ -20,8 +20,10 @@ use crate::resource::Machine;
 use crate::resource::changes::Changes;
 use crate::state::Stored;
 
-/// Changes that never let up are reported this often.
+/// Changes that never let up are logged this often.
 const LONGEST_PASS: Duration = Duration::from_secs(5);
+/// How long a plan that the kernel does not hold yet is kept back.
+const LONGEST_DELAY: Duration = Duration::from_secs(20);
 const SAVE_RETRY: Duration = Duration::from_secs(2);
 
 pub struct Outputs {
@@ -35,8 +37,9 @@ pub struct Reporter {
     /// Whether every resource has had its turn with a plan, and none stops this node.
     has_started: bool,
     last_repair: Option<Repair>,
-    /// `None` if the plan has changed since.
     published: Option<Summary>,
+    /// Since when the plan has been newer than the published one.
+    outdated_since: Option<Instant>,
     published_at: Option<Instant>,
     is_saved: bool,
 }
@@ -65,13 +68,14 @@ impl Reporter {
             has_started: false,
             last_repair: None,
             published: None,
+            outdated_since: None,
             published_at: None,
             is_saved: true,
         }
     }
 
     pub fn invalidate(&mut self) {
-        self.published = None;
+        self.outdated_since.get_or_insert_with(Instant::now);
     }
 
     pub fn begin_pass(&mut self) {
@@ -104,7 +108,7 @@ impl Reporter {
         }
     }
 
-    /// Does nothing in mid-pass, so that the status tells what the kernel holds.
+    /// A new plan waits until the kernel holds it. A failure or a repair waits less long.
     pub fn report(
         &mut self,
         machine: &Machine,
@@ -123,8 +127,12 @@ impl Reporter {
             schedule.grant_grace(now);
         }
         let is_overdue = |pass: &Pass| now.saturating_duration_since(pass.began) > LONGEST_PASS;
-        let is_over = !schedule.is_pending(Depth::Changes, now) || schedule.is_stalled(now);
-        if !(starts || is_over || self.pass.as_ref().is_some_and(is_overdue)) {
+        let is_over = !schedule.is_pending(Depth::Changes, now);
+        if !(starts
+            || is_over
+            || schedule.is_stalled(now)
+            || self.pass.as_ref().is_some_and(is_overdue))
+        {
             return;
         }
         self.end_pass(now);
@@ -151,7 +159,9 @@ impl Reporter {
         } else {
             since_last > SAVE_RETRY
         };
-        if self.published.as_ref() == Some(&summary) && !needs_saving {
+        let is_due = |since| is_over || now.saturating_duration_since(since) > LONGEST_DELAY;
+        let has_plan_to_show = self.outdated_since.is_some_and(is_due);
+        if self.published.as_ref() == Some(&summary) && !needs_saving && !has_plan_to_show {
             return;
         }
         let mut status = Status {
@@ -168,6 +178,7 @@ impl Reporter {
         });
         (self.published, self.published_at, self.is_saved) =
             (Some(summary), Some(now), unsaved.is_none());
+        self.outdated_since = None;
         status.problems.extend(unsaved);
         self.outputs.status.send_if_modified(|previous| {
             log_problems(previous, &status);

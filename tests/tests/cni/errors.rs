@@ -161,10 +161,10 @@ fn a_full_subnet_refuses_pods_until_one_leaves() {
 fn an_add_that_fails_midway_leaves_nothing_behind() {
     let site = Site::new();
     let before = site.traces();
-    let hide = |name| {
+    let spoil = |name| {
         let pin = tables_pin(name);
         (
-            format!("mv {pin} {pin}-hidden"),
+            format!("mv {pin} {pin}-hidden; ln -s counters {pin}"),
             format!("mv {pin}-hidden {pin}"),
         )
     };
@@ -174,9 +174,9 @@ fn an_add_that_fails_midway_leaves_nothing_behind() {
     for ((damage, repair), subject) in [
         ((remount("ro"), remount("rw")), "/var/lib/overlay"),
         ((fill_disk, "rm /var/lib/filler".to_owned()), "space"),
-        (hide("pods_v4"), "pods_v4"),
-        (hide("overlay_stack"), "overlay_stack"),
-        (hide("overlay_pod"), "overlay_pod"),
+        (spoil("pods_v4"), "pods_v4"),
+        (spoil("overlay_stack"), "overlay_stack"),
+        (spoil("overlay_pod"), "overlay_pod"),
     ] {
         println!("{damage}");
         let sandbox = site.sandbox();
@@ -188,4 +188,17 @@ fn an_add_that_fails_midway_leaves_nothing_behind() {
         let retried = site.try_add(sandbox).expect("ADD in the same sandbox");
         site.delete(&retried.sandbox);
     }
+}
+
+/// The agent loads programs without the plugin's lock, so ADD can meet half a set of pins.
+#[test]
+fn a_pod_starts_on_the_kernel_path_while_a_pin_is_missing() {
+    let site = Site::new();
+    let pin = tables_pin("overlay_pod");
+    let links = || site.node.list("/sys/fs/bpf/overlay/links").unwrap();
+    let before = links();
+    site.node.sh(&format!("mv {pin} {pin}-hidden"));
+    let pod = site.try_add(site.sandbox()).expect("ADD needs no programs");
+    assert_eq!(links(), before);
+    overlay_tests::ping(&site.node, pod.address).unwrap();
 }

@@ -20,15 +20,14 @@ fn name(number: usize) -> String {
     format!("racer{number:02}")
 }
 
-/// All share one machine, which holds none of their addresses: they claim, and set nothing up.
-fn spawn(machine: &Node, kubeconfig: &str, number: usize) -> Daemon {
-    let name = name(number);
+/// No machine holds its Node's address, so they claim, and set nothing up.
+fn spawn(machines: &[(Node, &str)], number: usize) -> Daemon {
+    let (name, (machine, kubeconfig)) = (name(number), &machines[number]);
     let mut command = machine.command(product_binary("overlay-agent"));
     command
         .args(["--node-name", &name, "--kubeconfig", kubeconfig])
         .args(["--subnet-source=allocate", NO_EBPF])
-        .args(["--http-address=127.0.0.1:0", "--peer-probes=false"])
-        .arg(format!("--state-dir=/var/lib/{name}"))
+        .arg("--peer-probes=false")
         // Blocks of one size would be kept apart by their names alone.
         .arg(format!("--block-size={}", 26 + number % 3));
     Daemon::spawn(&name, command)
@@ -100,16 +99,19 @@ impl History {
 #[test]
 fn fifty_agents_that_are_killed_as_they_race_never_overlap() {
     let cluster = Cluster::borrow();
-    let machine = cluster.fabric.add_node(&NodeSpec::alder());
-    let kubeconfig = cluster.plane.install_admin_kubeconfig(&machine);
+    let machines = Vec::from_iter((0..AGENTS).map(|number| {
+        let address = format!("192.0.2.{}", 150 + number);
+        let machine = (cluster.fabric).add_node(&NodeSpec::new(&name(number), &address, POOL));
+        let kubeconfig = cluster.plane.install_admin_kubeconfig(&machine);
+        (machine, kubeconfig)
+    }));
+    let (machine, kubeconfig) = (&machines[0].0, machines[0].1);
     cluster.plane.create(&list((0..AGENTS).map(|number| {
         let address = format!("198.51.100.{}", 100 + number);
         without_pod_cidr(NodeSpec::new(&name(number), &address, POOL)).to_json()
     })));
     let mut history = History::from_now(&cluster);
-    let mut agents: Vec<_> = (0..AGENTS)
-        .map(|n| spawn(&machine, kubeconfig, n))
-        .collect();
+    let mut agents: Vec<_> = (0..AGENTS).map(|n| spawn(&machines, n)).collect();
     for agent in &mut agents {
         agent.wait_for_log("NoPodNetwork", PATIENCE * 2);
     }
@@ -148,7 +150,7 @@ fn fifty_agents_that_are_killed_as_they_race_never_overlap() {
             agents[victim].kill();
             let had_confirmed = agents[victim].log().contains("INFO claimed");
             killed_midway += usize::from(victim == claimant && !had_confirmed);
-            agents[victim] = spawn(&machine, kubeconfig, victim);
+            agents[victim] = spawn(&machines, victim);
         }
     }
     wait_for("one block for each", PATIENCE * 3, || {
