@@ -44,7 +44,7 @@ pub mod firewall {
     use crate::compat::compile::diff::patch;
     use crate::model::diff::Diff;
     pub use crate::resource::firewall::remove;
-    use crate::resource::firewall::{self, Key, rows};
+    use crate::resource::firewall::{self, rows};
     use crate::resource::ruleset::Ruleset;
 
     #[derive(Default)]
@@ -76,11 +76,12 @@ pub mod firewall {
         pub fn apply(&mut self, wanted: Ruleset) -> Result<usize> {
             let held = self.applied.take().map(rows).unwrap_or_default();
             let diff = Diff::between(&held, &rows(wanted.clone()));
+            let script = firewall::script(&diff);
+            let is_whole = script.is_none();
             if diff.changes() > 0 {
-                self.table.write_rows(&diff, &held)?;
+                self.table.write_table(script, || wanted.clone())?;
             }
             self.applied = Some(wanted);
-            let is_whole = diff.write.iter().any(|(key, _)| *key == Key::Definition);
             Ok(if is_whole { 1 } else { diff.changes() })
         }
     }

@@ -2,6 +2,7 @@
 //! known before the host's routes to them can be looked up.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use super::revision::{Fingerprints, Revision};
 use super::underlay::{self, PathMtus};
@@ -32,7 +33,7 @@ pub struct Unrouted {
     opt_outs: Option<OptOuts>,
     fingerprints: Fingerprints,
     /// Where `plan` has only the peers that changed: all of them.
-    all_peers: Option<Vec<Peer>>,
+    all_peers: Option<Vec<Arc<Peer>>>,
 }
 
 impl Unrouted {
@@ -60,10 +61,8 @@ impl Unrouted {
         fingerprints: &Fingerprints,
     ) -> Option<Self> {
         // Changing one node may settle a dispute between two.
-        let no_peer_problems = before.problems.iter().all(|problem| problem.peer.is_none());
-        (no_peer_problems && before.local.is_some() && before.peers.len() > MANY_PEERS)
-            .then_some(())?;
-        let revision = Revision::find(
+        (before.local.is_some() && before.has_independent_peers()).then_some(())?;
+        let revision = Revision::find_among(
             &config.node_name,
             &before.peers,
             fingerprints,
@@ -75,7 +74,7 @@ impl Unrouted {
             before.peers.clone(),
         );
         revision
-            .merge(&plan.peers, &mut peers, cluster)
+            .merge_into(&plan.peers, &mut peers, cluster)
             .then(|| Self {
                 plan,
                 opt_outs: before.opt_outs.clone(),
@@ -107,7 +106,7 @@ impl Unrouted {
         );
         let Plan {
             local,
-            mut peers,
+            peers,
             mut problems,
             needs_tunnel_address,
         } = self.plan;
@@ -128,6 +127,16 @@ impl Unrouted {
                 "name an Ethernet device with --iface; or pass --datapath kernel to accept this",
             ));
         }
+        let share = |peer: Peer| match before
+            .peers
+            .binary_search_by(|other| other.name.cmp(&peer.name))
+        {
+            Ok(place) if *before.peers[place] == peer => before.peers[place].clone(),
+            // A clone has no spare capacity, which would double its size.
+            _ => Arc::new(peer.clone()),
+        };
+        let mut peers = Vec::from_iter(peers.into_iter().map(share));
+        peers.shrink_to_fit();
         if let Some(mut all) = self.all_peers {
             (local == before.local && problems.iter().all(|problem| problem.peer.is_none()))
                 .then_some(())?;

@@ -2,6 +2,7 @@
 //! for each. Those Nodes go through the same [`super::compile`]. If any of them could matter to
 //! another, there is no revision.
 
+use std::borrow::Borrow;
 use std::collections::HashSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
@@ -53,6 +54,16 @@ impl Revision {
         cluster: &Cluster,
         measured: &PathMtus,
     ) -> Option<Self> {
+        Self::find_among(own, peers, before, cluster, measured)
+    }
+
+    pub(super) fn find_among(
+        own: &str,
+        peers: &[impl Borrow<Peer>],
+        before: &Fingerprints,
+        cluster: &Cluster,
+        measured: &PathMtus,
+    ) -> Option<Self> {
         let rest = fingerprint((cluster.with_only([]), measured));
         let (mut nodes, mut changed) = (HashSet::with_capacity(before.nodes.len()), Vec::new());
         for node in cluster.nodes.values() {
@@ -64,9 +75,12 @@ impl Revision {
         if rest != before.rest || changed.len() > MOST_CHANGES || is_changed(own) {
             return None;
         }
-        let outdated = peers
-            .iter()
-            .filter(|peer| is_changed(&peer.name) || cluster.node(&peer.name).is_none());
+        // Both are sorted by name, so one walk finds the peers that left.
+        let mut names = cluster.nodes.iter().map(|(name, _)| name).peekable();
+        let outdated = peers.iter().map(Borrow::borrow).filter(|peer: &&Peer| {
+            while names.next_if(|name| **name < peer.name).is_some() {}
+            is_changed(&peer.name) || names.next_if(|name| **name == peer.name).is_none()
+        });
         let outdated: Vec<Peer> = outdated.take(MOST_CHANGES + 1).cloned().collect();
         changed.push(cluster.node(own)?);
         (outdated.len() <= MOST_CHANGES).then(|| Self {
@@ -79,17 +93,26 @@ impl Revision {
     /// Replaces the outdated peers by `fresh`, which were compiled from the excerpt. False if one
     /// of those has anything in common with a node outside it.
     pub fn merge(&self, fresh: &[Peer], peers: &mut Vec<Peer>, cluster: &Cluster) -> bool {
+        self.merge_into(fresh, peers, cluster)
+    }
+
+    pub(super) fn merge_into<P: Borrow<Peer> + From<Peer>>(
+        &self,
+        fresh: &[Peer],
+        peers: &mut Vec<P>,
+        cluster: &Cluster,
+    ) -> bool {
         peers.retain(|peer| {
             !self
                 .outdated
                 .iter()
-                .any(|outdated| outdated.name == peer.name)
+                .any(|outdated| outdated.name == peer.borrow().name)
         });
         let addresses = |node: &Node| internal_ips(node).unwrap_or_default();
         let own_addresses = Vec::from_iter(self.excerpt.nodes.values().flat_map(addresses));
         let holds =
             |peer: &Peer, address| peer.subnets.iter().any(|subnet| subnet.contains(address));
-        let is_apart = peers.iter().all(|other| {
+        let is_apart = peers.iter().map(Borrow::borrow).all(|other| {
             fresh
                 .iter()
                 .all(|peer| !touches(peer, other) && !touches(other, peer))
@@ -98,8 +121,8 @@ impl Revision {
             .all(|address| !fresh.iter().any(|peer| holds(peer, address)));
         for peer in fresh {
             peers.insert(
-                peers.partition_point(|other| other.name < peer.name),
-                peer.clone(),
+                peers.partition_point(|other| other.borrow().name < peer.name),
+                peer.clone().into(),
             );
         }
         is_apart

@@ -1,19 +1,21 @@
 //! What the kernel should hold: compile's result, and every resource's input.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::config::Datapath;
 use super::lease::Delegate;
 use super::opt_out::OptOuts;
 use super::plan::{Local, Peer};
 use super::problem::Problem;
+use super::tables::MANY_PEERS;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Desired {
     /// `None` while this node cannot take part; `problems` says why, and what runs is left alone.
     pub local: Option<Local>,
-    /// By name.
-    pub peers: Vec<Peer>,
+    /// By name. One result shares those that did not change with the next.
+    pub peers: Vec<Arc<Peer>>,
     /// `None` until the policies are listed. They bind running pods even while `local` is `None`.
     pub opt_outs: Option<OptOuts>,
     pub features: BTreeSet<Feature>,
@@ -58,7 +60,7 @@ impl Desired {
         Self {
             opt_outs: Some(local.opt_outs.clone()),
             local: Some(local),
-            peers,
+            peers: peers.into_iter().map(Arc::new).collect(),
             features: Feature::of(datapath),
             ..Self::default()
         }
@@ -77,6 +79,35 @@ impl Desired {
         let peers = (self.peers != before.peers).then_some(Input::Peers);
         let opt_outs = (self.opt_outs != before.opt_outs).then_some(Input::OptOuts);
         peers.into_iter().chain(opt_outs).collect()
+    }
+
+    /// Whether there are many peers, and none shares an address or a subnet with another. Each can
+    /// then be compiled and written by itself.
+    pub fn has_independent_peers(&self) -> bool {
+        self.peers.len() > MANY_PEERS && self.problems.iter().all(|problem| problem.peer.is_none())
+    }
+
+    /// The peers that differ, as they were and as they are, if nothing else needs writing.
+    pub fn changed_peers(&self, before: &Self) -> Option<[Vec<Arc<Peer>>; 2]> {
+        let is_comparable = self.has_independent_peers()
+            && before.has_independent_peers()
+            && self.is_same_node(before);
+        is_comparable.then_some(())?;
+        let (mut old, mut new) = (Vec::new(), Vec::new());
+        let mut earlier = before.peers.iter().peekable();
+        for peer in &self.peers {
+            if earlier.next_if(|other| Arc::ptr_eq(other, peer)).is_some() {
+                continue;
+            }
+            old.extend(
+                std::iter::from_fn(|| earlier.next_if(|other| other.name < peer.name)).cloned(),
+            );
+            if earlier.next_if(|other| *other == peer).is_none() {
+                new.push(peer.clone());
+            }
+        }
+        old.extend(earlier.cloned());
+        Some([old, new])
     }
 
     /// Whether all but the [`Input`]s is the same.

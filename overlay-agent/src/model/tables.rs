@@ -1,5 +1,6 @@
 //! A plan as the rows of the kernel's tables: the same peers, once for each path.
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
@@ -53,8 +54,12 @@ impl TunnelTables {
 
     /// The rows of `peers`, which are some of a `total`.
     pub fn of_some(local: &Local, peers: &[Peer], total: usize) -> Self {
+        Self::of_shared(local, peers, total)
+    }
+
+    pub(crate) fn of_shared(local: &Local, peers: &[impl Borrow<Peer>], total: usize) -> Self {
         let (mut routes, mut neighbours, mut forwarding) = (Vec::new(), Vec::new(), Vec::new());
-        for peer in peers {
+        for peer in peers.iter().map(Borrow::borrow) {
             forwarding.extend(
                 peer.ends
                     .iter()
@@ -107,6 +112,11 @@ pub struct MapTables {
 
 impl MapTables {
     pub fn of(local: &Local, peers: &[Peer]) -> Self {
+        Self::of_shared(local, peers)
+    }
+
+    pub(crate) fn of_shared(local: &Local, peers: &[impl Borrow<Peer>]) -> Self {
+        let peers = peers.iter().map(Borrow::<Peer>::borrow);
         let row = |end: &End, kind, link| tables::Peer {
             endpoint: or_zero(end.address),
             endpoint_v6: or_zero(end.address),
@@ -120,7 +130,7 @@ impl MapTables {
             .subnets
             .iter()
             .map(|&subnet| (subnet, row(&own_end, tables::Peer::LOCAL, 0)));
-        let others = peers.iter().flat_map(|peer| {
+        let others = peers.clone().flat_map(|peer| {
             local.routed(peer).map(|subnet| {
                 let (end, link) = (
                     peer.end_for(subnet.family()),
@@ -134,10 +144,7 @@ impl MapTables {
                 (subnet, row(end, kind, link.unwrap_or(0)))
             })
         });
-        let ends = peers
-            .iter()
-            .flat_map(|peer| &peer.ends)
-            .map(|end| end.address);
+        let ends = peers.flat_map(|peer| &peer.ends).map(|end| end.address);
         let addresses = ends.chain(local.tunnels.iter().map(|tunnel| tunnel.nic.address));
         Self {
             peers: own.chain(others).collect(),

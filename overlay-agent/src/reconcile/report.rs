@@ -11,7 +11,7 @@ use crate::kernel::files;
 use crate::metrics::PassMetrics;
 use crate::model::code::Code;
 use crate::model::config::Datapath;
-use crate::model::plan::Tunnel;
+use crate::model::plan::{Peer, Tunnel};
 use crate::model::problem::{Problem, Severity};
 use crate::model::status::{Repair, Status};
 use crate::model::subnet::listed;
@@ -167,7 +167,9 @@ impl Reporter {
         let mut status = Status {
             datapath: summary.datapath,
             local: desired.local.clone(),
-            peers: desired.peers.clone(),
+            peers: (desired.peers.iter())
+                .map(|peer| Peer::clone(peer))
+                .collect(),
             problems: [&desired.problems[..], &summary.problems].concat(),
             last_repair: summary.last_repair.clone(),
             ..Status::starting(&machine.config.node_name, &machine.config.paths.pins)

@@ -6,6 +6,7 @@ mod tests;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -15,7 +16,7 @@ use futures::future::LocalBoxFuture;
 use super::{Context, Drift, Kind, Postponed, Reaction, Resource, RowDiff, Rows};
 use crate::kernel::events::HostChange;
 use crate::model::code::Code;
-use crate::model::desired::Input;
+use crate::model::desired::{Desired, Input};
 use crate::model::diff::Diff;
 use crate::model::problem::Problem;
 
@@ -100,7 +101,16 @@ pub struct Tracked<R: Resource> {
     resource: R,
     /// What the kernel holds as far as we know, for a resource that follows the peers.
     written: RefCell<Option<Rc<Rows<R>>>>,
+    /// What those rows were compiled from.
+    written_for: RefCell<Arc<Desired>>,
     retries: RefCell<BTreeMap<R::Key, Retry<R::Value>>>,
+}
+
+struct Comparison<R: Resource> {
+    diff: RowDiff<R>,
+    /// At least the rows in `diff`.
+    held: Rc<Rows<R>>,
+    wanted: Rc<Rows<R>>,
 }
 
 struct Retry<V> {
@@ -116,6 +126,7 @@ impl<R: Resource> Default for Tracked<R> {
         Self {
             resource: R::default(),
             written: RefCell::default(),
+            written_for: RefCell::default(),
             retries: RefCell::default(),
         }
     }
@@ -123,17 +134,15 @@ impl<R: Resource> Default for Tracked<R> {
 
 impl<R: Resource> Tracked<R> {
     async fn try_converge(&self, cx: &Context, run: Run) -> Result<Report> {
-        let Some(wanted) = self.resource.desired(cx).await? else {
+        let Some(Comparison {
+            mut diff,
+            held,
+            wanted,
+        }) = self.compare(cx, run).await?
+        else {
             self.retries.take();
-            self.written.take();
             return Ok(Report::default());
         };
-        let written = self.written.borrow().clone().filter(|_| !run.reads_back);
-        let held = match written {
-            Some(written) => written,
-            None => Rc::new(self.resource.read(cx, &wanted).await?),
-        };
-        let mut diff = Diff::between(&held, &wanted);
         if diff.changes() > 0 && !run.may_write {
             self.written.take();
             return Ok(Report {
@@ -144,9 +153,6 @@ impl<R: Resource> Tracked<R> {
         let mut earlier = self.retries.take();
         let mut retries = take_waiting::<R>(&mut diff, &mut earlier, run);
 
-        // Before the write, whose echoes are judged by it.
-        let wanted = Rc::new(wanted);
-        self.written.replace(Some(wanted.clone()));
         let wrote = diff.changes() > 0;
         let failed = match wrote {
             true => self.resource.write(cx, &diff, &held).await?,
@@ -164,7 +170,7 @@ impl<R: Resource> Tracked<R> {
             };
             retries.insert(key, retry);
         }
-        self.remember(wanted, &held, retries.keys());
+        self.remember(cx, wanted, &held, retries.keys());
         let report = Report {
             state: State::Converged,
             wrote,
@@ -183,9 +189,50 @@ impl<R: Resource> Tracked<R> {
         Ok(report)
     }
 
+    /// Leaves the wanted rows as the written ones, by which the echoes of a write are judged.
+    async fn compare(&self, cx: &Context, run: Run) -> Result<Option<Comparison<R>>> {
+        let mut written = self.written.take().filter(|_| !run.reads_back);
+        let (diff, held, wanted);
+        if let Some([old, new]) = self.changed_rows(cx)
+            && let Some(written) = written.take()
+        {
+            diff = Diff::between(&old, &new);
+            let mut all = Rc::unwrap_or_clone(written);
+            diff.remove
+                .iter()
+                .for_each(|(key, _)| drop(all.remove(key)));
+            all.extend(diff.write.iter().cloned());
+            (held, wanted) = (Rc::new(old), Rc::new(all));
+            self.written.replace(Some(wanted.clone()));
+        } else {
+            let Some(all) = self.resource.desired(cx).await? else {
+                return Ok(None);
+            };
+            wanted = Rc::new(all);
+            self.written.replace(Some(wanted.clone()));
+            held = match written {
+                Some(written) => written,
+                None => Rc::new(self.resource.read(cx, &wanted).await?),
+            };
+            diff = Diff::between(&held, &wanted);
+        }
+        Ok(Some(Comparison { diff, held, wanted }))
+    }
+
+    /// The rows of the peers that changed, as written and as wanted, if only those need looking at.
+    fn changed_rows(&self, cx: &Context) -> Option<[Rows<R>; 2]> {
+        self.retries.borrow().is_empty().then_some(())?;
+        let [old, new] = cx.desired.changed_peers(&self.written_for.borrow())?;
+        Some([
+            self.resource.rows_of(cx, &old)?,
+            self.resource.rows_of(cx, &new)?,
+        ])
+    }
+
     /// The kernel now holds `wanted`, but for the `unwritten` rows, which are as they were.
     fn remember<'a>(
         &self,
+        cx: &Context,
         wanted: Rc<Rows<R>>,
         held: &Rows<R>,
         unwritten: impl Iterator<Item = &'a R::Key>,
@@ -202,6 +249,7 @@ impl<R: Resource> Tracked<R> {
             };
         }
         self.written.replace(Some(Rc::new(written)));
+        self.written_for.replace(cx.desired.clone());
     }
 
     /// What the kernel holds, and what it should.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use parking_lot::Mutex;
 
 use super::ruleset::{Element, Ruleset, TABLE};
@@ -11,8 +11,10 @@ use super::{Context, Failures, Kind, Resource, RowDiff, Rows, describe_row};
 use crate::kernel::nft::{self, Layout, SetKey, Table};
 use crate::kernel::runtime::unblock;
 use crate::model::code::Code;
+use crate::model::config::SubnetSource;
 use crate::model::desired::Input;
-use crate::model::diff::Diff;
+use crate::model::plan::Peer;
+use crate::model::subnet::Subnet;
 
 /// Reading more elements than this at every change of any table would cost too much.
 const ALWAYS_READ: usize = 1500;
@@ -120,24 +122,25 @@ impl Firewall {
         Ok(rows.into_iter().collect())
     }
 
-    /// Makes the change in one transaction, so that no packet meets half a table.
-    pub fn write_rows(&self, diff: &RowDiff<Self>, held: &Rows<Self>) -> Result<()> {
-        let keeps_definition = diff
-            .write
-            .first()
-            .is_none_or(|(key, _)| *key != Key::Definition);
-        self.0.lock().elements = (held.len() + diff.write.len()).saturating_sub(diff.remove.len());
+    /// Runs a script from [`script`] or, without one or if that fails, writes the `whole` table.
+    /// Either is one transaction, so that no packet meets half a table.
+    pub fn write_table(
+        &self,
+        script: Option<String>,
+        whole: impl FnOnce() -> Ruleset,
+    ) -> Result<()> {
         // This fails if the table has drifted.
-        if keeps_definition && nft::run(&script(diff)).is_ok() {
+        if script.is_some_and(|script| nft::run(&script).is_ok()) {
             return Ok(());
         }
-        let mut wanted = held.clone();
-        diff.remove
-            .iter()
-            .for_each(|(key, _)| drop(wanted.remove(key)));
-        wanted.extend(diff.write.iter().cloned());
-        let text = definition(&wanted).context("the table has no definition")?;
-        let elements = script(&Diff::between(&BTreeMap::new(), &wanted));
+        let Ruleset {
+            definition,
+            elements,
+        } = whole();
+        let (text, elements): (Arc<str>, _) = (
+            definition.into(),
+            element_commands("add", elements.into_keys()),
+        );
         self.0.lock().written = None;
         nft::run(&(removal() + &text + &elements))?;
         // If it was flushed meanwhile, the next poll sees that. This write has succeeded.
@@ -158,7 +161,22 @@ impl Resource for Firewall {
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
         let local = cx.desired.local.as_ref();
-        Ok(local.map(|local| rows(Ruleset::of(local, &cx.desired.peers))))
+        let ruleset = local.map(|local| Ruleset::of_shared(local, &cx.desired.peers));
+        self.0.lock().elements = ruleset.as_ref().map_or(0, |ruleset| ruleset.elements.len());
+        Ok(ruleset.map(rows))
+    }
+
+    fn rows_of(&self, cx: &Context, peers: &[Arc<Peer>]) -> Option<Rows<Self>> {
+        let local = cx.desired.local.as_ref()?;
+        // A subnet of another size needs sets of its own, and a Calico block may cover another
+        // node's address in the set of direct ranges.
+        let is_usual = |subnet: Subnet| {
+            (local.subnets.iter())
+                .any(|own| (own.family(), own.prefix()) == (subnet.family(), subnet.prefix()))
+        };
+        let may_nest = local.direct_routing && local.subnet_source == SubnetSource::Calico;
+        let is_apart = !may_nest && peers.iter().all(|peer| local.routed(peer).all(is_usual));
+        is_apart.then(|| rows(Ruleset::of_shared(local, peers)))
     }
 
     async fn read(&self, cx: &Context, wanted: &Rows<Self>) -> Result<Rows<Self>> {
@@ -185,16 +203,16 @@ impl Resource for Firewall {
 
     async fn write(
         &self,
-        _: &Context,
+        cx: &Context,
         diff: &RowDiff<Self>,
-        held: &Rows<Self>,
+        _: &Rows<Self>,
     ) -> Result<Failures<Self>> {
-        let (firewall, held) = (self.clone(), held.clone());
-        let diff = Diff {
-            write: diff.write.clone(),
-            remove: diff.remove.clone(),
-        };
-        unblock(move || firewall.write_rows(&diff, &held)).await?;
+        let (firewall, script) = (self.clone(), script(diff));
+        let (local, desired) = (cx.local()?.clone(), cx.desired.clone());
+        unblock(move || {
+            firewall.write_table(script, || Ruleset::of_shared(&local, &desired.peers))
+        })
+        .await?;
         Ok(Vec::new())
     }
 
@@ -232,21 +250,27 @@ fn removal() -> String {
     format!("add table {TABLE}\ndelete table {TABLE}\n")
 }
 
-/// Deleting first, since a set of ranges takes none that overlaps another.
-fn script(diff: &RowDiff<Firewall>) -> String {
-    element_commands("delete", &diff.remove) + &element_commands("add", &diff.write)
+/// The commands that change only elements; `None` if the definition differs.
+pub fn script(diff: &RowDiff<Firewall>) -> Option<String> {
+    let commands = |verb, rows: &[(Key, _)]| {
+        let elements = rows.iter().map(|(key, _)| match key {
+            Key::Element(element) => Some(*element),
+            Key::Definition => None,
+        });
+        Some(element_commands(
+            verb,
+            elements.collect::<Option<Vec<_>>>()?,
+        ))
+    };
+    // Deleting first, since a set of ranges takes none that overlaps another.
+    Some(commands("delete", &diff.remove)? + &commands("add", &diff.write)?)
 }
 
-fn element_commands<V>(verb: &str, rows: &[(Key, V)]) -> String {
-    let mut by_set = BTreeMap::<_, Vec<_>>::new();
-    for (key, _) in rows {
-        if let Key::Element(element) = key {
-            let (set, text) = element.written();
-            by_set.entry(set).or_default().push(text);
-        }
+fn element_commands(verb: &str, elements: impl IntoIterator<Item = Element>) -> String {
+    let mut by_set = BTreeMap::<_, String>::new();
+    for (set, text) in elements.into_iter().map(Element::written) {
+        by_set.entry(set).or_default().extend([&text, ", "]);
     }
-    let command = |(set, texts): (String, Vec<String>)| {
-        format!("{verb} element {TABLE} {set} {{ {} }}\n", texts.join(", "))
-    };
+    let command = |(set, texts)| format!("{verb} element {TABLE} {set} {{ {texts}}}\n");
     by_set.into_iter().map(command).collect()
 }

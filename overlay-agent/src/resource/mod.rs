@@ -38,6 +38,7 @@ pub mod unused_addresses;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use anyhow::Result;
 
@@ -47,6 +48,7 @@ use crate::kernel::events::HostChange;
 use crate::model::code::Code;
 use crate::model::desired::{Feature, Input};
 use crate::model::diff::Diff;
+use crate::model::plan::Peer;
 use crate::model::problem::Problem;
 
 /// Each comes after those that it names. Those that are due together start in this order.
@@ -95,9 +97,15 @@ pub trait Resource: Default + 'static {
     /// `None` while that is not known: nothing is written or pruned.
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>>;
 
+    /// The rows of some peers alone, so that one Node's change costs the same among any number. `None`
+    /// if they depend on the other peers.
+    fn rows_of(&self, _cx: &Context, _peers: &[Arc<Peer>]) -> Option<Rows<Self>> {
+        None
+    }
+
     async fn read(&self, cx: &Context, wanted: &Rows<Self>) -> Result<Rows<Self>>;
 
-    /// Adds before it deletes. An error of the whole holds up the resources that need this one.
+    /// Adds before it deletes. `held` has at least the rows in `diff`. An error of the whole holds up the resources that need this one.
     async fn write(
         &self,
         cx: &Context,

@@ -1,6 +1,7 @@
 //! The fast path's maps of the other nodes: which may send, and which owns each subnet.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
 use overlay_common::abi::{MAX_NODES, MAX_SUBNETS};
@@ -12,6 +13,7 @@ use crate::kernel::maps::{Tables, name_in};
 use crate::model::code::Code;
 use crate::model::desired::{Feature, Input};
 use crate::model::family::Family;
+use crate::model::plan;
 use crate::model::subnet::Subnet;
 use crate::model::tables::MapTables;
 
@@ -84,8 +86,12 @@ impl Resource for PeerMaps {
     const KIND: &'static Kind = &KIND;
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
-        let local = cx.desired.with_programs().filter(|_| tables(cx).is_ok());
-        Ok(local.map(|local| rows(&MapTables::of(local, &cx.desired.peers))))
+        Ok(self.rows_of(cx, &cx.desired.peers))
+    }
+
+    fn rows_of(&self, cx: &Context, peers: &[Arc<plan::Peer>]) -> Option<Rows<Self>> {
+        let local = cx.desired.with_programs().filter(|_| tables(cx).is_ok())?;
+        Some(rows(&MapTables::of_shared(local, peers)))
     }
 
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {

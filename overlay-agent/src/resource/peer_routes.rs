@@ -1,6 +1,7 @@
 //! The kernel path's way to each other node: a route, a neighbour and a forwarding entry.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
 use parking_lot::Mutex;
@@ -14,6 +15,7 @@ use crate::model::code::Code;
 use crate::model::desired::Input;
 use crate::model::family::Family;
 use crate::model::mac::Mac;
+use crate::model::plan;
 use crate::model::subnet::Subnet;
 use crate::model::tables::{Exit, PeerRoute, TunnelTables};
 
@@ -65,8 +67,12 @@ impl Resource for PeerRoutes {
     const KIND: &'static Kind = &KIND;
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
-        let local = cx.desired.local.as_ref();
-        Ok(local.map(|local| rows(&TunnelTables::of(local, &cx.desired.peers))))
+        Ok(self.rows_of(cx, &cx.desired.peers))
+    }
+
+    fn rows_of(&self, cx: &Context, peers: &[Arc<plan::Peer>]) -> Option<Rows<Self>> {
+        let (local, total) = (cx.desired.local.as_ref()?, cx.desired.peers.len());
+        Some(rows(&TunnelTables::of_shared(local, peers, total)))
     }
 
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {

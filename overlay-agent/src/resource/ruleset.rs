@@ -3,6 +3,7 @@
 
 mod sets;
 
+use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
 
 use overlay_common::abi::{MARK_REMAP_PORT, MARK_UNTRANSLATED};
@@ -42,11 +43,15 @@ fn each<T>(items: impl IntoIterator<Item = T>, text: impl FnMut(T) -> String) ->
 
 impl Ruleset {
     pub fn of(local: &Local, peers: &[Peer]) -> Self {
+        Self::of_shared(local, peers)
+    }
+
+    pub(crate) fn of_shared(local: &Local, peers: &[impl Borrow<Peer>]) -> Self {
         let mut elements: Vec<Element> =
             local.subnets.iter().map(|&s| Element::Subnet(s)).collect();
         let mut sizes: BTreeSet<Size> = local.subnets.iter().map(|&s| Size::of(s)).collect();
         let mut direct = Vec::new();
-        for peer in peers {
+        for peer in peers.iter().map(Borrow::<Peer>::borrow) {
             elements.extend(peer.ends.iter().map(|end| Element::Node(end.address)));
             for subnet in local.routed(peer) {
                 sizes.insert(Size::of(subnet));
