@@ -9,6 +9,8 @@ use super::*;
 use crate::kernel::runtime::block_on;
 use crate::model::config::Config;
 use crate::model::paths::{Paths, PinDir, StateDir};
+use crate::model::plan::Peer;
+use crate::model::tables::MANY_PEERS;
 use crate::resource::pinned::Pinned;
 use crate::resource::{Failures, Machine};
 
@@ -41,6 +43,15 @@ impl Resource for Fake {
 
     async fn desired(&self, _: &Context) -> Result<Option<Table>> {
         Ok(self.0.borrow().wanted.clone())
+    }
+
+    fn rows_of(&self, _: &Context, peers: &[Arc<Peer>]) -> Option<Table> {
+        Some(
+            peers
+                .iter()
+                .filter_map(|peer| Some((peer.name.parse().ok()?, peer.runs_flannel.into())))
+                .collect(),
+        )
     }
 
     async fn read(&self, _: &Context, _: &Table) -> Result<Table> {
@@ -248,6 +259,29 @@ fn only_a_resource_that_differs_is_held_by_what_it_needs() {
 
 proptest! {
     #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn among_many_peers_the_rows_of_those_that_changed_are_enough(
+        steps in vec((btree_map(0..8u8, 0..2u8, 0..8), btree_set(0..8u8, 0..2)), 2..8),
+    ) {
+        let peer = |name: String, runs_flannel| Arc::new(Peer {
+            name, runs_flannel, subnets: vec![], ends: vec![], tunnel_addresses: vec![], allows_direct: false,
+        });
+        let crowd = Vec::from_iter((0..=MANY_PEERS).map(|number| peer(format!("x{number:03}"), false)));
+        let (mut rig, mut is_exact) = (Rig::new([], [(9, 9)]), false);
+        for (wanted, refused) in steps {
+            let few = wanted.iter().map(|(key, &value)| peer(key.to_string(), value == 1));
+            rig.cx.desired = Arc::new(Desired { peers: few.chain(crowd.clone()).collect(), ..Desired::default() });
+            // The whole table is on offer only where it may be needed.
+            rig.world().wanted = (!is_exact).then(|| wanted.clone());
+            rig.world().refused = refused;
+            rig.now += SLOWEST_RETRY;
+            let (report, _) = rig.run(rig.changes());
+            is_exact = report.retry_at.is_none();
+            prop_assert_eq!((report.state, is_exact), (State::Converged, rig.world().kernel == wanted));
+        }
+        prop_assert_eq!(rig.world().reads, 1);
+    }
 
     #[test]
     fn whatever_failed_before_the_kernel_ends_as_wanted(
