@@ -5,13 +5,14 @@ use anyhow::{Context, Result, bail};
 use netlink_packet_netfilter::nftables::{
     ChainAttribute, ChainMessage, Cmp, DataAttribute, ExpressionAttribute, Expressions,
     GenAttribute, GenMessage, Hook, HookNumber, Immediate, InetHookNumber, ListAttribute, Lookup,
-    NfTablesMessage, RuleAttribute, RuleMessage, SetAttribute, SetElementAttribute,
-    SetElementFlags, SetElementList, SetElementMessage, SetMessage, TableAttribute, TableMessage,
-    Verdict, VerdictAttribute,
+    NfTablesMessage, RuleAttribute, RuleMessage, SetAttribute, SetElementFlags, SetElementList,
+    SetElementMessage, SetMessage, TableAttribute, TableMessage, Verdict, VerdictAttribute,
 };
 use netlink_packet_netfilter::{NetfilterMessageInner, NetfilterProtoFamily};
 use overlay_common::tables::Count;
-use rtnetlink::packet_core::{DefaultNla, Nla, NlasIterator, parse_string, parse_u64_be};
+use rtnetlink::packet_core::{
+    DefaultNla, NLA_HEADER_SIZE, Nla, NlasIterator, parse_string, parse_u32_be, parse_u64_be,
+};
 
 use crate::kernel::netfilter::{self, Answers};
 use crate::model::family::Family;
@@ -120,10 +121,7 @@ pub fn counters(table: &str) -> Result<Vec<(String, Count)>> {
             Some(value)
         };
         let data = value(OBJ_DATA)?;
-        let number = |kind| {
-            let mut fields = NlasIterator::new(&data[..]).flatten();
-            parse_u64_be(fields.find(|field| field.kind() == kind)?.value()).ok()
-        };
+        let number = |kind| parse_u64_be(attribute(&data, kind)?).ok();
         let (packets, bytes) = number(COUNTER_PACKETS).zip(number(COUNTER_BYTES))?;
         Some((
             parse_string(&value(OBJ_NAME)?).ok()?,
@@ -239,25 +237,44 @@ impl Table {
             SetElementList::Table(self.name.clone()),
             SetElementList::Set(set.into()),
         ];
-        let key = |element: &Vec<SetElementAttribute>| {
-            let ends_range = SetElementAttribute::Flags(SetElementFlags::IntervalEnd);
+        // The crate takes quadratic time to decode a page of elements: seconds for 5,000 Nodes.
+        // These are from `nft_set_elem_list_attributes` and its kin in the kernel's nf_tables.h.
+        const LIST_ELEMENTS: u16 = 3;
+        const ELEM_KEY: u16 = 1;
+        const ELEM_FLAGS: u16 = 3;
+        const DATA_VALUE: u16 = 1;
+        let key = |element: &[u8]| {
+            let flags = attribute(element, ELEM_FLAGS).and_then(|flags| parse_u32_be(flags).ok());
             Some(SetKey {
-                bytes: find!(element, SetElementAttribute::Key(DataAttribute::Value(key)) => key.clone())?,
-                starts_range: !element.contains(&ends_range),
+                bytes: attribute(attribute(element, ELEM_KEY)?, DATA_VALUE)?.into(),
+                starts_range: flags.unwrap_or(0) & SetElementFlags::IntervalEnd.bits() == 0,
             })
         };
+        let mut keys = Vec::new();
         let request = NfTablesMessage::GetSetElement(SetElementMessage { attributes });
-        let pages = dump(self.family, request, |answer| {
-            let NfTablesMessage::NewSetElement(page) = answer else {
-                return None;
-            };
-            let elements = find!(page.attributes, SetElementList::Elements(all) => all)?;
-            Some(Vec::from_iter(members(elements).filter_map(key)))
-        })?;
-        let mut keys = Vec::from_iter(pages.into_iter().flatten());
+        netfilter::request_undecoded(self.family, request.into(), Answers::Dump, &mut |page| {
+            let page = page.get(netfilter::HEADERS..).unwrap_or_default();
+            let elements = NlasIterator::new(attribute(page, LIST_ELEMENTS).unwrap_or_default());
+            keys.extend(
+                elements
+                    .flatten()
+                    .filter_map(|element| key(element.value())),
+            );
+            Ok(())
+        })
+        .context("cannot read nftables")?;
         keys.sort_unstable();
         Ok(keys)
     }
+}
+
+/// The value of the first attribute of that kind.
+fn attribute(attributes: &[u8], kind: u16) -> Option<&[u8]> {
+    let found = NlasIterator::new(attributes)
+        .flatten()
+        .find(|found| found.kind() == kind)?;
+    let length = usize::from(found.length());
+    found.into_inner().get(NLA_HEADER_SIZE..length)
 }
 
 fn members<T>(list: &[ListAttribute<T>]) -> impl Iterator<Item = &Vec<T>> {
