@@ -227,7 +227,12 @@ impl Resource for Firewall {
             }
             memory.elements <= ALWAYS_READ
         };
-        is_small || !matches!(self.intact_definition(), Ok(Some(_)))
+        let firewall = self.clone();
+        is_small
+            || !matches!(
+                unblock(move || firewall.intact_definition()).await,
+                Ok(Some(_))
+            )
     }
 
     fn describe(key: &Key, held: Option<&Self::Value>, wanted: Option<&Self::Value>) -> String {
