@@ -23,14 +23,11 @@ pub mod cni_files {
         let paths = &config.paths;
         let delegate =
             (local.subnet_source == SubnetSource::Calico).then(|| calico::delegate(config));
-        let list = cni_config::text(
-            paths,
-            delegate.as_ref(),
-            &cni_config::shared_versions(paths),
-        );
-        let wrote_setup =
-            pod_setup::wanted(paths, local, delegate)?.save(&paths.state.pod_setup())?;
-        Ok(usize::from(wrote_setup) + usize::from(cni_config::save(paths, &list)?))
+        let setup = pod_setup::wanted(paths, local, delegate)?;
+        let wrote_setup = setup.save(&paths.state.pod_setup())?;
+        let list = cni_config::SharedFile::default();
+        let wrote_list = list.update(paths, setup.delegate.as_ref())?;
+        Ok(usize::from(wrote_setup) + usize::from(wrote_list))
     }
 }
 

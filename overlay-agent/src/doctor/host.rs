@@ -104,9 +104,12 @@ pub fn cni_files(paths: &Paths) -> Result<Vec<Finding>> {
         let is_loaded = [".conf", ".conflist", ".json"]
             .iter()
             .any(|ending| name.ends_with(ending));
-        // Multus goes first on purpose, and calls the next configuration.
-        let delegates =
-            || input::read_text(&path, limits::CONFIG).is_ok_and(|text| text.contains("\"multus"));
+        // Multus goes first on purpose, and calls the next configuration. Istio can put a copy of
+        // ours first, with its own plugin added.
+        let delegates = || {
+            input::read_text(&path, limits::CONFIG)
+                .is_ok_and(|text| text.contains("\"multus") || text.contains("\"overlay-cni\""))
+        };
         if is_loaded && path < own && !delegates() {
             let message = format!("new pods use the CNI configuration {name}, not overlay's");
             let fix = format!(

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -15,8 +15,40 @@ pub enum Durability {
     Synced,
 }
 
+/// Changes whenever a file is written or replaced.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Stamp {
+    inode: u64,
+    size: u64,
+    mode: u32,
+    changed_at: (i64, i64),
+}
+
+impl Stamp {
+    /// `None` for a file that is missing.
+    pub fn of(path: &Path) -> Option<Self> {
+        fs::metadata(path).ok().map(|file| Self {
+            inode: file.ino(),
+            size: file.size(),
+            mode: file.mode(),
+            changed_at: (file.ctime(), file.ctime_nsec()),
+        })
+    }
+}
+
 /// Replaces `path` in one step, unless it already holds `content`. True if it wrote.
 pub fn replace(path: &Path, content: &[u8], mode: u32, durability: Durability) -> Result<bool> {
+    replace_if(path, content, mode, durability, || true)
+}
+
+/// As [`replace`], for a file that others write too. `may_replace` is asked at the last moment.
+pub fn replace_if(
+    path: &Path,
+    content: &[u8],
+    mode: u32,
+    durability: Durability,
+    may_replace: impl FnOnce() -> bool,
+) -> Result<bool> {
     if holds(path, content).unwrap_or(false) {
         return Ok(false);
     }
@@ -34,7 +66,10 @@ pub fn replace(path: &Path, content: &[u8], mode: u32, durability: Durability) -
         if durability == Durability::Synced {
             file.sync_all()?;
         }
-        fs::rename(&draft, path)
+        match may_replace() {
+            true => fs::rename(&draft, path).map(|()| true),
+            false => fs::remove_file(&draft).map(|()| false),
+        }
     };
     write().map_err(|error: io::Error| {
         let _ = fs::remove_file(&draft);
@@ -43,8 +78,7 @@ pub fn replace(path: &Path, content: &[u8], mode: u32, durability: Durability) -
             _ => "check that root can write to that directory",
         };
         anyhow::anyhow!("cannot write {}: {error}; {fix}", path.display())
-    })?;
-    Ok(true)
+    })
 }
 
 pub fn holds(path: &Path, content: &[u8]) -> io::Result<bool> {

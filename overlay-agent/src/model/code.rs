@@ -74,6 +74,7 @@ codes! {
     // Changing this host.
     ApplyFailed,
     CannotAddForwardRules,
+    ChainedPluginMissing,
     FastPathStopped,
     FastPathUnavailable,
     FirewallDropsForwarding,

@@ -1,94 +1,60 @@
 //! The CNI configuration. It comes last: the kubelet takes it as the sign that the node can run pods.
+//!
+//! The file is shared. Service meshes and operators add plugins to it, and a mesh's installer
+//! watches it, so it is written only when overlay's own part is wrong.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::process::Command;
-use std::time::Duration;
+mod conflist;
+mod file;
+mod versions;
+
+use std::sync::Arc;
 
 use anyhow::Result;
-use parking_lot::Mutex;
-use serde_json::{Value, json};
 
+pub use self::file::SharedFile;
 use super::{
-    Context, Failures, Kind, Reaction, Resource, RowDiff, Rows, cni_plugins, pod_setup, pods,
+    Context, Drift, Failures, Kind, Postponed, Reaction, Resource, RowDiff, Rows, cni_plugins,
+    pod_setup, pods,
 };
-use crate::kernel::child;
 use crate::kernel::events::HostChange;
-use crate::kernel::files::{self, Durability};
 use crate::kernel::runtime::unblock;
-use crate::model::lease::{Delegate, NETWORK_NAME};
-use crate::model::paths::{PLUGIN_NAME, Paths};
-
-/// The plugins that follow ours where they are installed, each with its capability.
-const CHAINED: [(&str, &str); 2] = [("portmap", "portMappings"), ("bandwidth", "bandwidth")];
-/// Every runtime and every release of the chained plugins accepts the first. A runtime that knows
-/// `cniVersions` takes the newest, and from 1.1.0 calls STATUS and GC.
-const VERSIONS: [&str; 3] = ["0.4.0", "1.0.0", "1.1.0"];
-const VERSION_DEADLINE: Duration = Duration::from_secs(5);
+use crate::model::problem::Problem;
 
 pub static KIND: Kind = Kind {
     needs: &[&pod_setup::KIND, &cni_plugins::KIND],
+    drift: Drift::MissingRows,
     ..Kind::named("CNI files")
 };
 
 #[derive(Default)]
-pub struct CniConfig {
-    /// Asking costs a process for each plugin, so the answer is kept until one changes.
-    versions: Mutex<Option<(Stamps, Vec<&'static str>)>>,
-}
+pub struct CniConfig(Arc<SharedFile>);
 
-/// The inode and change time of each chained plugin.
-type Stamps = [Option<(u64, i64, i64)>; CHAINED.len()];
-
-fn stamps(paths: &Paths) -> Stamps {
-    CHAINED.map(|(plugin, _)| {
-        let file = fs::metadata(paths.cni_bin_dir.join(plugin)).ok()?;
-        Some((file.ino(), file.ctime(), file.ctime_nsec()))
-    })
-}
-
-impl CniConfig {
-    fn known_versions(&self, paths: &Paths) -> Option<Vec<&'static str>> {
-        let (asked, versions) = self.versions.lock().clone()?;
-        (asked == stamps(paths)).then_some(versions)
-    }
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    /// A list that runtimes can load, with overlay's entries in it.
+    Chain,
+    /// Left over when someone adds or updates a plugin, which is no damage.
+    OutdatedVersions,
 }
 
 impl Resource for CniConfig {
-    type Key = ();
-    type Value = String;
+    type Key = Part;
+    type Value = ();
     const KIND: &'static Kind = &KIND;
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
-        if cx.desired.local.is_none() {
-            return Ok(None);
-        }
-        let paths = cx.config.paths.clone();
-        let versions = match self.known_versions(&paths) {
-            Some(versions) => versions,
-            None => {
-                let (stamps, versions) =
-                    unblock(move || (stamps(&paths), shared_versions(&paths))).await;
-                *self.versions.lock() = Some((stamps, versions.clone()));
-                versions
-            }
-        };
-        Ok(Some(
-            [(
-                (),
-                text(&cx.config.paths, cx.desired.delegate.as_ref(), &versions),
-            )]
-            .into(),
-        ))
+        let local = cx.desired.local.as_ref();
+        Ok(local.map(|_| [(Part::Chain, ())].into()))
     }
 
-    async fn read(&self, cx: &Context, wanted: &Rows<Self>) -> Result<Rows<Self>> {
-        let mut held = wanted.clone();
-        held.retain(|(), text| {
-            files::holds(&cx.config.paths.cni_conf(), text.as_bytes()).unwrap_or(false)
-        });
-        Ok(held)
+    async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
+        let (file, paths) = (self.0.clone(), cx.config.paths.clone());
+        let delegate = cx.desired.delegate.clone();
+        let survey = unblock(move || file.survey(&paths, delegate.as_ref())).await;
+        let chain = survey.has_chain.then_some(Part::Chain);
+        let outdated = (!survey.has_versions).then_some(Part::OutdatedVersions);
+        let parts = chain.into_iter().chain(outdated);
+        Ok(parts.map(|part| (part, ())).collect())
     }
 
     async fn write(
@@ -97,81 +63,25 @@ impl Resource for CniConfig {
         diff: &RowDiff<Self>,
         _: &Rows<Self>,
     ) -> Result<Failures<Self>> {
-        for ((), text) in diff.write.clone() {
-            let paths = cx.config.paths.clone();
-            unblock(move || save(&paths, &text)).await?;
+        let (file, paths) = (self.0.clone(), cx.config.paths.clone());
+        let delegate = cx.desired.delegate.clone();
+        if unblock(move || file.update(&paths, delegate.as_ref())).await? {
+            return Ok(Vec::new());
         }
-        Ok(Vec::new())
+        // Someone else has just written it.
+        let rows = diff.write.iter().chain(&diff.remove);
+        Ok(rows.map(|&(part, ())| (part, Postponed.into())).collect())
     }
 
-    async fn may_have_drifted(&self, cx: &Context) -> bool {
-        let paths = &cx.config.paths;
-        !files::has_content(&paths.cni_conf()) || self.known_versions(paths).is_none()
+    async fn may_have_drifted(&self, _: &Context) -> bool {
+        self.0.has_changed()
     }
 
     fn react(&self, change: &HostChange, _: &Rows<Self>) -> Reaction {
         pods::react(change)
     }
-}
 
-/// Those that every chained plugin says it speaks. A runtime does not ask, and every ADD would fail.
-pub fn shared_versions(paths: &Paths) -> Vec<&'static str> {
-    let plugins = CHAINED.map(|(plugin, _)| paths.cni_bin_dir.join(plugin));
-    let answers = Vec::from_iter(
-        plugins
-            .iter()
-            .filter(|path| path.exists())
-            .map(|path| versions_of(path)),
-    );
-    let is_shared = |version: &&str| {
-        answers
-            .iter()
-            .all(|spoken| spoken.iter().any(|v| v == version))
-    };
-    [VERSIONS[0]]
-        .into_iter()
-        .chain(VERSIONS[1..].iter().copied().filter(is_shared))
-        .collect()
-}
-
-fn versions_of(plugin: &Path) -> Vec<Value> {
-    let mut command = Command::new(plugin);
-    command.env("CNI_COMMAND", "VERSION");
-    let input = json!({"cniVersion": VERSIONS[0]}).to_string();
-    let output =
-        child::run(command, input.as_bytes(), VERSION_DEADLINE).map(|output| output.stdout);
-    let answer: Value = serde_json::from_slice(&output.unwrap_or_default()).unwrap_or_default();
-    answer["supportedVersions"]
-        .as_array()
-        .cloned()
-        .unwrap_or_default()
-}
-
-pub fn text(paths: &Paths, delegate: Option<&Delegate>, versions: &[&str]) -> String {
-    let mut plugins = vec![json!({
-        "type": PLUGIN_NAME,
-        "stateDir": paths.state,
-        // To learn which pods the bandwidth plugin will shape.
-        "capabilities": {"bandwidth": true},
-    })];
-    for (plugin, capability) in CHAINED {
-        if paths.cni_bin_dir.join(plugin).exists() {
-            plugins.push(json!({"type": plugin, "capabilities": {capability: true}}));
-        }
+    fn problems(&self) -> Vec<Problem> {
+        self.0.problems()
     }
-    let name = delegate
-        .and_then(|delegate| delegate.config["name"].as_str())
-        .unwrap_or(NETWORK_NAME);
-    let list = json!({"cniVersion": VERSIONS[0], "cniVersions": versions, "name": name, "plugins": plugins});
-    format!("{list:#}\n")
-}
-
-/// True if the file changed.
-pub fn save(paths: &Paths, text: &str) -> Result<bool> {
-    files::replace(
-        &paths.cni_conf(),
-        text.as_bytes(),
-        0o644,
-        Durability::Synced,
-    )
 }

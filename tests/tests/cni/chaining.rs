@@ -15,7 +15,7 @@ const TRANSFER_BYTES: usize = 1_000_000;
 /// That second, less the burst and some slack. Load can only make a transfer slower.
 const SHORTEST_LIMITED_TRANSFER: Duration = Duration::from_millis(800);
 
-fn chain(node: &Node) -> Vec<String> {
+pub fn chain(node: &Node) -> Vec<String> {
     let configs = node.cni_configs().into_iter();
     configs
         .map(|config| config["type"].as_str().expect("a type").to_owned())

@@ -7,4 +7,5 @@ mod errors;
 mod families;
 mod lifecycle;
 mod removal;
+mod shared_list;
 mod site;

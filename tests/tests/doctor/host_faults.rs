@@ -186,6 +186,7 @@ fn a_cni_configuration_competes_only_if_it_sorts_first() {
     let config = |kind| format!(r#"{{"cniVersion":"0.4.0","name":"other","type":"{kind}"}}"#);
     node.write("/etc/cni/net.d/87-podman.conf", &config("bridge"));
     node.write("/etc/cni/net.d/00-multus.conf", &config("multus"));
+    node.sh("cd /etc/cni/net.d; cp 05-overlay.conflist 02-istio-cni.conflist");
     assert_eq!(Report::of(node).codes(), [""; 0]);
     node.write("/etc/cni/net.d/01-other.conf", &config("bridge"));
     Report::wait_for(node, &["CompetingCNIConfig"]).assert_cause("error", &["01-other.conf"]);
