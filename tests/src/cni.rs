@@ -101,51 +101,94 @@ impl PluginCall {
 }
 
 impl Node {
-    /// Each plugin's config, from the list that a runtime would load: the first by name.
+    /// Each plugin's config, from the list that containerd would load.
     pub fn cni_configs(&self) -> Vec<Value> {
-        let names = self.list(CONFIG_DIR).unwrap_or_default();
-        let name = names
-            .iter()
-            .find(|name| name.ends_with(".conflist"))
-            .unwrap_or_else(|| panic!("{} has no conflist in {CONFIG_DIR}", self.name()));
-        let text = self.read(format!("{CONFIG_DIR}/{name}"));
-        let list: Value = serde_json::from_str(&text.expect("the conflist is readable"))
-            .unwrap_or_else(|error| panic!("{name} is no JSON: {error}"));
-        let mut configs = list["plugins"].as_array().expect("plugins").clone();
-        for config in &mut configs {
-            config["name"] = list["name"].clone();
-            config["cniVersion"] = list["cniVersion"].clone();
-        }
-        configs
+        Chain::load(self, Runtime::Containerd).configs
     }
 }
 
-/// Runs every plugin: ADD passes each result on, while CHECK and DEL all get the final one.
-pub(crate) fn run_chain(
-    sandbox: &Sandbox,
-    verb: Verb,
-    mut result: Value,
-) -> Result<Value, CniError> {
-    let mut configs = sandbox.node.cni_configs();
-    if verb == Verb::Del {
-        configs.reverse();
+/// Whose use of libcni the lab follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Runtime {
+    /// With a libcni that does not know `cniVersions`. It loads the list anew for each call.
+    Containerd,
+    /// Takes the newest of `cniVersions`, asks each plugin whether it speaks that, runs CHECK after
+    /// ADD, and keeps ADD's list for the pod's later calls.
+    CriO,
+}
+
+/// A conflist, run as libcni runs it.
+#[derive(Clone)]
+pub(crate) struct Chain {
+    configs: Vec<Value>,
+    version: String,
+    disables_check: bool,
+}
+
+impl Chain {
+    /// The first list by name.
+    pub fn load(node: &Node, runtime: Runtime) -> Self {
+        let names = node.list(CONFIG_DIR).unwrap_or_default();
+        let name = names
+            .iter()
+            .find(|name| name.ends_with(".conflist"))
+            .unwrap_or_else(|| panic!("{} has no conflist in {CONFIG_DIR}", node.name()));
+        let text = node.read(format!("{CONFIG_DIR}/{name}"));
+        let list: Value = serde_json::from_str(&text.expect("the conflist is readable"))
+            .unwrap_or_else(|error| panic!("{name} is no JSON: {error}"));
+        let offered = list["cniVersions"].as_array();
+        let offered = offered.filter(|_| runtime == Runtime::CriO).into_iter();
+        // Each part of a CNI version is one digit, so they sort as text.
+        let versions = offered.flatten().chain([&list["cniVersion"]]);
+        let version = versions.filter_map(Value::as_str).max().expect("a version");
+        let mut configs = list["plugins"].as_array().expect("plugins").clone();
+        for config in &mut configs {
+            config["name"] = list["name"].clone();
+            config["cniVersion"] = version.into();
+        }
+        Self {
+            configs,
+            version: version.to_owned(),
+            disables_check: list["disableCheck"] == true,
+        }
     }
-    for mut config in configs {
-        let granted: Map<_, _> = (sandbox.spec.capabilities.clone().into_iter())
-            .filter(|(name, _)| config["capabilities"][name] == true)
-            .collect();
-        if !granted.is_empty() {
-            config["runtimeConfig"] = json!(granted);
-        }
-        if !result.is_null() {
-            config["prevResult"] = result.clone();
-        }
-        let answer = PluginCall::new(&sandbox.node, verb, config)
-            .on(sandbox)
-            .run()?;
-        if verb == Verb::Add {
-            result = answer;
+
+    /// Panics unless each plugin speaks the list's version: CRI-O would pass over the list.
+    pub fn validate(&self, node: &Node) {
+        for config in &self.configs {
+            let answer = PluginCall::new(node, Verb::Version, config.clone()).run();
+            let spoken = answer.expect("VERSION")["supportedVersions"].take();
+            let speaks = |all: &Vec<Value>| all.contains(&config["cniVersion"]);
+            assert!(spoken.as_array().is_some_and(speaks), "{config}: {spoken}");
         }
     }
-    Ok(result)
+
+    /// Runs every plugin: ADD passes each result on, while CHECK and DEL all get the final one.
+    pub fn run(&self, sandbox: &Sandbox, verb: Verb, mut result: Value) -> Result<Value, CniError> {
+        let is_checked = !self.disables_check && self.version.as_str() >= "0.4.0";
+        let mut configs = self.configs.clone();
+        match verb {
+            Verb::Check if !is_checked => configs.clear(),
+            Verb::Del => configs.reverse(),
+            _ => {}
+        }
+        for mut config in configs {
+            let granted: Map<_, _> = (sandbox.spec.capabilities.clone().into_iter())
+                .filter(|(name, _)| config["capabilities"][name] == true)
+                .collect();
+            if !granted.is_empty() {
+                config["runtimeConfig"] = json!(granted);
+            }
+            if !result.is_null() {
+                config["prevResult"] = result.clone();
+            }
+            let answer = PluginCall::new(&sandbox.node, verb, config)
+                .on(sandbox)
+                .run()?;
+            if verb == Verb::Add {
+                result = answer;
+            }
+        }
+        Ok(result)
+    }
 }

@@ -24,7 +24,7 @@ mod traffic;
 mod wait;
 
 pub use agent::{Agent, Build, Counter, Datapath, Status, product_binary};
-pub use cni::{CniError, PluginCall, Verb};
+pub use cni::{CniError, PluginCall, Runtime, Verb};
 pub use daemon::Daemon;
 pub use fabric::Fabric;
 pub use family::{Family, Stack};

@@ -9,9 +9,9 @@ use ipnetwork::IpNetwork;
 use nix::mount::{MntFlags, MsFlags, umount2};
 use serde_json::{Map, Value, json};
 
-use crate::cni::run_chain;
+use crate::cni::Chain;
 use crate::namespace::change_mount;
-use crate::{CniError, Family, Host, Namespace, Node, Protocol, Verb};
+use crate::{CniError, Family, Host, Namespace, Node, Protocol, Runtime, Verb};
 
 /// What the runtime is asked for.
 #[derive(Clone, Debug)]
@@ -20,6 +20,7 @@ pub struct PodSpec {
     pub kubernetes_namespace: String,
     /// Given as `runtimeConfig` to the plugins that declare them.
     pub capabilities: Map<String, Value>,
+    pub runtime: Runtime,
 }
 
 impl PodSpec {
@@ -28,6 +29,7 @@ impl PodSpec {
             name: name.to_owned(),
             kubernetes_namespace: "default".to_owned(),
             capabilities: Map::new(),
+            runtime: Runtime::Containerd,
         }
     }
 
@@ -87,8 +89,17 @@ impl Sandbox {
 
     /// Runs ADD through the chain. If that fails it runs DEL, as a runtime must.
     pub fn add(self) -> Result<Pod, CniError> {
-        let result = run_chain(&self, Verb::Add, Value::Null).inspect_err(|_| {
-            let _ = run_chain(&self, Verb::Del, Value::Null);
+        let chain = Chain::load(&self.node, self.spec.runtime);
+        let is_cri_o = self.spec.runtime == Runtime::CriO;
+        if is_cri_o {
+            chain.validate(&self.node);
+        }
+        let mut added = chain.run(&self, Verb::Add, Value::Null);
+        if is_cri_o {
+            added = added.and_then(|result| chain.run(&self, Verb::Check, result));
+        }
+        let result = added.inspect_err(|_| {
+            let _ = chain.run(&self, Verb::Del, Value::Null);
         })?;
         let address = addresses_in(&result).next();
         let host = Host {
@@ -99,6 +110,7 @@ impl Sandbox {
             sandbox: self,
             result,
             host,
+            cached: is_cri_o.then_some(chain),
         })
     }
 }
@@ -126,6 +138,7 @@ pub struct Pod {
     /// What the last plugin answered to ADD.
     pub result: Value,
     host: Host,
+    cached: Option<Chain>,
 }
 
 impl Pod {
@@ -146,13 +159,22 @@ impl Pod {
         self.host = self.using(family);
     }
 
+    /// Runs CHECK through the chain, unless the list rules that out.
     pub fn check(&self) -> Result<(), CniError> {
-        run_chain(&self.sandbox, Verb::Check, self.result.clone()).map(drop)
+        self.call_chain(Verb::Check)
     }
 
     /// Runs DEL through the chain. The namespace stays until the pod is dropped.
     pub fn delete(&self) -> Result<(), CniError> {
-        run_chain(&self.sandbox, Verb::Del, self.result.clone()).map(drop)
+        self.call_chain(Verb::Del)
+    }
+
+    fn call_chain(&self, verb: Verb) -> Result<(), CniError> {
+        let Sandbox { node, spec, .. } = &self.sandbox;
+        let chain = (self.cached.clone()).unwrap_or_else(|| Chain::load(node, spec.runtime));
+        chain
+            .run(&self.sandbox, verb, self.result.clone())
+            .map(drop)
     }
 
     /// The name of the veth's end on the node.

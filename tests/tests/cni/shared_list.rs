@@ -2,11 +2,14 @@
 
 use overlay_tests::checks::live::{problem, repairs, wait_for_problem};
 use overlay_tests::checks::{PATIENCE, assert_mentions};
-use overlay_tests::{Build, Node, assert_reaches, wait_for, wait_until};
+use overlay_tests::tools::{conda_prefix, find_cni_plugin};
+use overlay_tests::{
+    Build, Node, Pod, PodSpec, Protocol, Runtime, assert_reaches, wait_for, wait_until,
+};
 use serde_json::{Value, json};
 
 use crate::chaining::chain;
-use crate::site::Site;
+use crate::site::{Site, assert_fails, code};
 
 const CONFLIST: &str = "/etc/cni/net.d/05-overlay.conflist";
 const ALL: [&str; 4] = ["0.3.1", "0.4.0", "1.0.0", "1.1.0"];
@@ -66,6 +69,12 @@ fn wait_for_versions(node: &Node, wanted: &[&str]) {
         let is_right = list["cniVersions"] == json!(wanted) && list["cniVersion"] == wanted[0];
         is_right.then_some(()).ok_or(list)
     });
+}
+
+#[track_caller]
+fn start_under_cri_o(node: &Node, mut spec: PodSpec) -> Pod {
+    spec.runtime = Runtime::CriO;
+    node.try_add_pod(spec).expect("ADD and CHECK")
 }
 
 #[test]
@@ -151,7 +160,7 @@ fn m8_the_versions_follow_the_added_plugins_and_nobody_is_blamed() {
 
     install_script(node, "mesh", &["0.3.0", "0.3.1"]);
     wait_for_versions(node, &["0.3.1"]);
-    assert_reaches(node, &node.add_pod("meshed"));
+    assert_reaches(node, &start_under_cri_o(node, PodSpec::new("meshed")));
     install_script(node, "mesh", &ALL);
     wait_for_versions(node, &usual);
 
@@ -169,4 +178,43 @@ fn m8_the_versions_follow_the_added_plugins_and_nobody_is_blamed() {
         problem(node, "ChainedPluginMissing").is_none()
     });
     assert_eq!(repairs(&site.agent), [""; 0]);
+}
+
+#[test]
+fn m2_cri_o_starts_pods_with_the_hosts_plugins_and_with_the_images() {
+    let mut site = Site::with_running_agent();
+    let node = &site.node;
+    let hosts = find_cni_plugin("bandwidth").expect("the host's plugins");
+    for bandwidth in [hosts, conda_prefix().join("lib/cni/bandwidth")] {
+        site.agent.kill();
+        let directory = bandwidth.parent().expect("a directory").display();
+        node.sh(&format!(
+            "for plugin in portmap bandwidth; do
+                 test -x '{directory}'/$plugin
+                 ln -sf '{directory}'/$plugin /opt/cni/bin
+             done"
+        ));
+        site.agent.restart();
+        for spec in [
+            PodSpec::new("plain"),
+            PodSpec::new("limited").bandwidth(80_000_000),
+            PodSpec::new("published").host_port(Protocol::Tcp, 8080, 80),
+        ] {
+            let pod = start_under_cri_o(node, spec);
+            assert_reaches(node, &pod);
+            pod.delete().expect("DEL");
+        }
+    }
+}
+
+#[test]
+fn m2_an_operator_can_turn_check_on() {
+    let mut site = Site::with_running_agent();
+    let node = &site.node;
+    edit(node, |list| list["disableCheck"] = json!(false));
+    node.sh("rm /opt/cni/bin/bandwidth");
+    site.agent.restart();
+    let pod = start_under_cri_o(node, PodSpec::new("checked"));
+    pod.sh("ip address flush dev eth0");
+    assert_fails(pod.check(), code::CHECK_FAILED, "its address");
 }

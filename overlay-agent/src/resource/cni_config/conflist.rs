@@ -56,6 +56,9 @@ impl Conflist {
     pub fn mended(mut self, own: &Own) -> Self {
         self.drop_unusable();
         self.settings.insert("name".into(), own.network.into());
+        // CRI-O runs CHECK after ADD, and starts no pod if it fails. Before 1.9.1 bandwidth crashes
+        // on it, and a plugin need not tell its release. flannel's list is too old to be checked.
+        self.settings.entry("disableCheck").or_insert(true.into());
         // The capability tells our plugin which pods the bandwidth plugin will shape.
         let ours = self.ensure(PLUGIN_NAME, "bandwidth", 0);
         self.plugins[ours]["stateDir"] = own.state_dir.to_string_lossy().into();
@@ -200,6 +203,16 @@ mod tests {
         let mended = mend(list, [true; 2]);
         assert_eq!(mended, mend(plain, [true; 2]));
         assert_eq!(mended["disableGC"], "TRUE");
+    }
+
+    #[test]
+    fn m2_check_is_off_unless_the_operator_has_turned_it_on() {
+        let mut list = json!({"plugins": [{"type": "overlay-cni"}]});
+        assert_eq!(mend(list.clone(), [true; 2])["disableCheck"], true);
+        for (held, wanted) in [(json!(false), false), (json!("maybe"), true)] {
+            list["disableCheck"] = held;
+            assert_eq!(mend(list.clone(), [true; 2])["disableCheck"], wanted);
+        }
     }
 
     fn any_entry() -> impl Strategy<Value = Value> {
