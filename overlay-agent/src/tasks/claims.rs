@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
 use serde_json::json;
 use tokio::sync::watch;
@@ -165,7 +165,11 @@ async fn write(client: &Client, step: &Step, name: &str, node: &Node) -> kube::R
             let mut resource_version = None;
             if matches!(step, Step::Withdraw(_)) {
                 // A confirmed claim may have pods, whatever the watch has shown so far.
-                let held = api.get(name).await?;
+                // It is listed by name, since the agent's ClusterRole does not grant `get`.
+                let by_name = ListParams::default().fields(&format!("metadata.name={name}"));
+                let Some(held) = api.list(&by_name).await?.items.pop() else {
+                    return Ok(false);
+                };
                 resource_version = held.resource_version();
                 if claims::read(held).as_ref() != Some(claim) {
                     return Ok(false);

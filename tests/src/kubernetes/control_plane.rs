@@ -1,6 +1,7 @@
 //! etcd and the API server, as plain processes on the fabric's router.
 
 use std::net::UdpSocket;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -17,6 +18,7 @@ const ETCD: &str = "127.0.0.1:2379";
 const ADMIN_TOKEN: &str = "lab-admin";
 const DIRECTORY: &str = "/run/kubernetes";
 const ADMIN_KUBECONFIG: &str = "/run/kubernetes/admin.conf";
+const AGENT_KUBECONFIG: &str = "/run/kubernetes/overlay.conf";
 /// One self-signed certificate serves the API and is its own CA; its key also signs tokens.
 const CERTIFICATE: &str = "/run/kubernetes/server.crt";
 const KEY: &str = "/run/kubernetes/server.key";
@@ -25,6 +27,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(120);
 pub struct ControlPlane {
     host: Host,
     service_networks: &'static str,
+    agent_token: OnceLock<String>,
     controller_manager: Option<Daemon>,
     api_server: Daemon,
     _etcd: Daemon,
@@ -61,6 +64,7 @@ impl ControlPlane {
         let mut plane = Self {
             api_server: spawn_api_server(&host, service_networks),
             service_networks,
+            agent_token: OnceLock::new(),
             controller_manager: None,
             _etcd: etcd,
             host,
@@ -100,10 +104,20 @@ impl ControlPlane {
         self.wait_ready();
     }
 
-    /// Gives a machine the administrator's kubeconfig, and returns its path there.
+    /// Gives a machine the administrator's kubeconfig, and returns its path there. It is not for
+    /// agents: it would hide a right that the manifest lacks.
     pub fn install_admin_kubeconfig(&self, machine: &Namespace) -> &'static str {
         self.install_kubeconfig(machine, ADMIN_KUBECONFIG, ADMIN_TOKEN);
         ADMIN_KUBECONFIG
+    }
+
+    /// Gives a machine the kubeconfig of the manifest's ServiceAccount, and returns its path there.
+    pub fn install_agent_kubeconfig(&self, machine: &Namespace) -> &'static str {
+        let token = self
+            .agent_token
+            .get_or_init(|| self.install_agent_account());
+        self.install_kubeconfig(machine, AGENT_KUBECONFIG, token);
+        AGENT_KUBECONFIG
     }
 
     /// Writes a kubeconfig for any token, such as one from `kubectl create token`.
@@ -139,7 +153,7 @@ impl ControlPlane {
     }
 
     pub fn start_agent_with(&self, node: &Node, datapath: Datapath, flags: &[&str]) -> Agent {
-        let kubeconfig = self.install_admin_kubeconfig(node);
+        let kubeconfig = self.install_agent_kubeconfig(node);
         let datapath = datapath.to_string();
         let usual = ["--kubeconfig", kubeconfig, "--datapath", &datapath];
         Agent::start(node, &[&usual, flags].concat())

@@ -1,6 +1,7 @@
 //! Real Kubernetes: etcd, the API server, the controller manager and kube-proxy. And a mock API.
 
 mod control_plane;
+mod manifest;
 mod mock;
 mod objects;
 mod proxy;

@@ -53,19 +53,6 @@ impl ControlPlane {
         self.kubectl_with_input(&arguments, &object.to_string());
     }
 
-    /// All of overlay's manifest that an agent needs when it runs as a plain process.
-    pub fn install_crds(&self) {
-        let is_needed =
-            |line| ["kind: Namespace", "kind: CustomResourceDefinition"].contains(&line);
-        let documents = include_str!("../../../deploy/overlay.yaml").split("\n---\n");
-        let needed = Vec::from_iter(documents.filter(|text| text.lines().any(is_needed)));
-        self.kubectl_with_input(
-            &["create", "--validate=false", "-f-"],
-            &needed.join("\n---\n"),
-        );
-        self.kubectl(&["wait", "--for=condition=Established", "crd", "--all"]);
-    }
-
     /// Applies a JSON merge patch to a resource such as `node/alder`.
     pub fn patch(&self, resource: &str, patch: &Value) {
         self.kubectl(&["patch", resource, "--type=merge", "-p", &patch.to_string()]);

@@ -99,7 +99,7 @@ fn a_node_without_a_pod_range_says_so_and_starts_when_it_arrives() {
     let mut object = node.spec.to_json();
     let ranges = object["spec"].take();
     plane.create(&object);
-    let kubeconfig = plane.install_admin_kubeconfig(&node);
+    let kubeconfig = plane.install_agent_kubeconfig(&node);
     let flags = ["--kubeconfig", kubeconfig, "--pod-network", POD_NETWORK];
     let mut agent = Agent::spawn(&node, &flags);
 

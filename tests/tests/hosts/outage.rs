@@ -75,7 +75,7 @@ fn a_torn_table_prunes_nothing(plane: &ControlPlane, birch: &mut Member, alder: 
     birch.node.sh(&format!("truncate -s 100 {SAVED_TABLE}"));
     let flags = [
         "--kubeconfig",
-        plane.install_admin_kubeconfig(&birch.node),
+        plane.install_agent_kubeconfig(&birch.node),
         "--datapath",
         "kernel",
     ];

@@ -7,8 +7,6 @@ use serde_json::{Value, json};
 
 use crate::artifacts::{NAMESPACE, deploy};
 
-const SERVICE_ACCOUNT: &str = "--as=system:serviceaccount:overlay-system:overlay";
-
 fn config_map(namespace: &str, name: &str, key: &str, text: &str) -> Value {
     json!({
         "apiVersion": "v1",
@@ -68,10 +66,9 @@ fn the_pod_network_is_discovered_with_the_manifests_rights_alone() {
     plane.create(&alder.spec.to_json());
     plane.kubectl(&["apply", "-f", &deploy("overlay.yaml")]);
     plane.kubectl(&["create", "namespace", "kube-flannel"]);
-    let token = plane.kubectl(&["create", "token", "overlay", "--namespace", NAMESPACE]);
-    plane.install_kubeconfig(&alder, "/run/overlay.conf", &token);
+    let kubeconfig = plane.install_agent_kubeconfig(&alder);
 
-    let mut agent = Agent::start(&alder, &["--kubeconfig", "/run/overlay.conf"]);
+    let mut agent = Agent::start(&alder, &["--kubeconfig", kubeconfig]);
     // These could be thousands, so the log does not list them.
     (agent.process).wait_for_log("each Node's subnet is routed", Duration::from_secs(30));
     assert!(alder.sh("nft list ruleset").contains("10.71.1.0/24"));
@@ -108,9 +105,7 @@ fn the_pod_network_is_discovered_with_the_manifests_rights_alone() {
         "patch nodes",
         "create pods",
     ] {
-        let mut arguments = vec!["auth", "can-i", SERVICE_ACCOUNT, "--namespace=kube-system"];
-        arguments.extend(request.split(' '));
-        let answer = plane.try_kubectl(&arguments, "").expect_err(request);
-        assert!(format!("{answer:#}").contains("\nno"), "{answer:#}");
+        let request = format!("{request} --namespace=kube-system");
+        assert!(!plane.agent_may(&request), "{request}");
     }
 }

@@ -247,7 +247,7 @@ fn a_new_pod_under_a_policy_is_filtered_from_its_first_packet_with_the_agent_dow
     ping(&free, target.address).expect("other namespaces keep the fast path");
     wait_for_path(&alder, &guarded, "kernel", "policy");
 
-    let kubeconfig = plane.install_admin_kubeconfig(&alder);
+    let kubeconfig = plane.install_agent_kubeconfig(&alder);
     agent.restart_with(&["--kubeconfig", kubeconfig, "--datapath", "kernel"]);
     wait_for_path(&alder, &free, "kernel", "datapath is kernel");
     let server = EchoServer::start(&target, 0);

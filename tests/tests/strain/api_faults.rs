@@ -96,12 +96,10 @@ fn s2_b_pods_take_the_kernel_path_while_the_right_to_watch_policies_is_revoked()
     let apply = |plane: &ControlPlane, manifest: &str| {
         plane.kubectl_with_input(&["apply", "--validate=false", "-f-"], manifest)
     };
-    apply(&plane, MANIFEST);
     let node = fabric.add_node(&NodeSpec::alder());
     plane.create(&node.spec.to_json());
-    let token = plane.kubectl(&["create", "token", "overlay", "--namespace=overlay-system"]);
-    plane.install_kubeconfig(&node, "/run/kubeconfig", &token);
-    let site = Site::start(node, "/run/kubeconfig");
+    let kubeconfig = plane.install_agent_kubeconfig(&node);
+    let site = Site::start(node, kubeconfig);
 
     apply(
         &plane,

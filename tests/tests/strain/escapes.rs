@@ -142,7 +142,7 @@ fn s8_a_nodes_event_escapes_its_annotation() {
     object["metadata"]["annotations"] = json!({ "flannel.alpha.coreos.com/node-public-ip": ODD });
     cluster.plane.create(&object);
     let node = cluster.fabric.add_node(&NodeSpec::alder());
-    let kubeconfig = cluster.plane.install_admin_kubeconfig(&node);
+    let kubeconfig = cluster.plane.install_agent_kubeconfig(&node);
     let _agent = Agent::spawn(&node, &["--kubeconfig", kubeconfig]);
     let message = wait_for("the event", PATIENCE, || {
         let events = cluster.plane.get("events");

@@ -60,7 +60,7 @@ struct Site<'a> {
 impl<'a> Site<'a> {
     fn start(cluster: &'a Cluster, spec: &NodeSpec) -> Self {
         let (plane, node) = (&cluster.plane, cluster.fabric.add_node(spec));
-        let flags = ["--kubeconfig", plane.install_admin_kubeconfig(&node)];
+        let flags = ["--kubeconfig", plane.install_agent_kubeconfig(&node)];
         let (agent, nft) = Wrapper::start_agent(&node, &flags, "nft");
         let [others, guarded] = ["unguarded", node.name()].map(|namespace| {
             ["client", "server"].map(|name| {

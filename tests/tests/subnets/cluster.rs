@@ -105,7 +105,7 @@ impl Cluster {
     }
 
     pub fn spawn_agent(&self, node: &Node, flags: &[&str]) -> Agent {
-        let kubeconfig = self.plane.install_admin_kubeconfig(node);
+        let kubeconfig = self.plane.install_agent_kubeconfig(node);
         Agent::spawn(node, &[&["--kubeconfig", kubeconfig], flags].concat())
     }
 

@@ -102,7 +102,7 @@ fn fifty_agents_that_are_killed_as_they_race_never_overlap() {
     let machines = Vec::from_iter((0..AGENTS).map(|number| {
         let address = format!("192.0.2.{}", 150 + number);
         let machine = (cluster.fabric).add_node(&NodeSpec::new(&name(number), &address, POOL));
-        let kubeconfig = cluster.plane.install_admin_kubeconfig(&machine);
+        let kubeconfig = cluster.plane.install_agent_kubeconfig(&machine);
         (machine, kubeconfig)
     }));
     let (machine, kubeconfig) = (&machines[0].0, machines[0].1);
@@ -176,7 +176,7 @@ fn fifty_agents_that_are_killed_as_they_race_never_overlap() {
 
 /// Random kills may miss a state, so this starts agents on each that a dead one can leave.
 #[test]
-fn an_agent_that_died_before_confirming_finishes_or_withdraws_its_claim() {
+fn m5_an_agent_that_died_before_confirming_finishes_or_withdraws_its_claim() {
     let cluster = Cluster::borrow();
     let [alder, birch, cedar] = cluster.register(standard_specs().map(without_pod_cidr));
     let objects = cluster.items("nodes");
@@ -198,4 +198,6 @@ fn an_agent_that_died_before_confirming_finishes_or_withdraws_its_claim() {
     let subnets = [&alder, &birch, &cedar].map(|node| report(node).subnets[0].to_string());
     assert_eq!(subnets, ["10.71.9.0/24", "10.71.5.0/24", "10.71.0.0/24"]);
     poll_until("the withdrawal", || cluster.claims().len() == 3);
+    // A cluster that upgrades only the image has no more rights than these.
+    assert!(!cluster.plane.agent_may("get subnetclaims"));
 }

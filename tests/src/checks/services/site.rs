@@ -98,7 +98,7 @@ impl Site {
     ) -> Self {
         Self::with_network(layout, mode, |nodes| {
             let start = |(node, datapath): (&Node, Datapath)| {
-                let kubeconfig = SHARED.plane.install_admin_kubeconfig(node);
+                let kubeconfig = SHARED.plane.install_agent_kubeconfig(node);
                 let flags = [
                     "--kubeconfig",
                     kubeconfig,

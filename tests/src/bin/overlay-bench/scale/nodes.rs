@@ -45,7 +45,7 @@ pub fn measure(
     let node_bytes = create_peers(&api, peers)?;
 
     eprintln!("measuring an agent among them");
-    let source = ["--kubeconfig", plane.install_admin_kubeconfig(&node)];
+    let source = ["--kubeconfig", plane.install_agent_kubeconfig(&node)];
     let writes_before = api.writes()?;
     let (agent, start_seconds) = start_agent(Build::Current, &node, &source, peers, PATIENCE)?
         .context("the agent did not get ready")?;
