@@ -12,6 +12,7 @@ use crate::ipam::delegate::Call;
 use crate::ipam::store::Store;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::system::boot_id;
+use crate::model::bandwidth::{ALL_LIMITED, has_rate};
 use crate::model::lease::{Attachment, Delegate, Lease, PodSetup};
 use crate::model::limits;
 use crate::model::paths::{DEFAULT_PIN_DIR, DEFAULT_STATE_DIR, PinDir, StateDir};
@@ -113,12 +114,11 @@ impl Request {
             let mut values = pairs.filter_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
             values.next().unwrap_or_default().to_owned()
         };
-        let runtime = self.args.config().runtime_config.as_ref();
-        let limits = runtime.and_then(|runtime| runtime.custom.get("bandwidth")?.as_object());
-        // Runtimes differ in the case of these keys.
-        let bandwidth_limited = limits.into_iter().flatten().any(|(key, value)| {
-            key.to_lowercase().ends_with("rate") && value.as_u64().is_some_and(|rate| rate > 0)
-        });
+        let config = self.args.config();
+        let runtime = config.runtime_config.as_ref();
+        let limits = runtime.and_then(|runtime| runtime.custom.get("bandwidth"));
+        let bandwidth_limited = limits.is_some_and(has_rate)
+            || config.custom.get(ALL_LIMITED) == Some(&Value::Bool(true));
         Ok(Lease {
             attachment: self.attachment()?,
             pod_namespace: argument("K8S_POD_NAMESPACE"),

@@ -1,6 +1,7 @@
 //! Plain data, shared by every layer.
 
 pub mod annotations;
+pub(crate) mod bandwidth;
 pub mod calico;
 pub mod cluster;
 pub(crate) mod code;

@@ -33,8 +33,9 @@ pub struct CniConfig(Arc<SharedFile>);
 pub enum Part {
     /// A list that runtimes can load, with overlay's entries in it.
     Chain,
-    /// Left over when someone adds or updates a plugin, which is no damage.
-    OutdatedVersions,
+    /// What follows from the other plugins, such as the versions, is left over from before someone
+    /// changed them. That is no damage.
+    Outdated,
 }
 
 impl Resource for CniConfig {
@@ -52,7 +53,7 @@ impl Resource for CniConfig {
         let delegate = cx.desired.delegate.clone();
         let survey = unblock(move || file.survey(&paths, delegate.as_ref())).await;
         let chain = survey.has_chain.then_some(Part::Chain);
-        let outdated = (!survey.has_versions).then_some(Part::OutdatedVersions);
+        let outdated = (!survey.is_up_to_date).then_some(Part::Outdated);
         let parts = chain.into_iter().chain(outdated);
         Ok(parts.map(|part| (part, ())).collect())
     }

@@ -9,7 +9,7 @@ use overlay_tests::{
 
 use crate::site::{PATIENCE, Traces, lease_path};
 
-const BITS_PER_SECOND: u64 = 8_000_000;
+pub const BITS_PER_SECOND: u64 = 8_000_000;
 /// A second's worth at that rate.
 const TRANSFER_BYTES: usize = 1_000_000;
 /// That second, less the burst and some slack. Load can only make a transfer slower.
@@ -72,7 +72,7 @@ fn add_limited(node: &Node, direction: &str) -> Pod {
 }
 
 #[track_caller]
-fn assert_limited(node: &Node, pod: &Pod, client: &Host) {
+pub fn assert_limited(node: &Node, pod: &Pod, client: &Host) {
     let server = EchoServer::start(pod, 0);
     let (before, began) = (node.status(), Instant::now());
     transfer(client, server.address, TRANSFER_BYTES).expect("the transfer");

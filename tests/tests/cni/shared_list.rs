@@ -8,7 +8,7 @@ use overlay_tests::{
 };
 use serde_json::{Value, json};
 
-use crate::chaining::chain;
+use crate::chaining::{BITS_PER_SECOND, assert_limited, chain};
 use crate::site::{Site, assert_fails, code};
 
 const CONFLIST: &str = "/etc/cni/net.d/05-overlay.conflist";
@@ -178,6 +178,23 @@ fn m8_the_versions_follow_the_added_plugins_and_nobody_is_blamed() {
         problem(node, "ChainedPluginMissing").is_none()
     });
     assert_eq!(repairs(&site.agent), [""; 0]);
+}
+
+#[test]
+fn f1_a_limit_in_the_conflist_holds_for_every_new_pod() {
+    let site = Site::with_running_agent();
+    let node = &site.node;
+    let client = node.add_pod("client");
+    edit(node, |list| {
+        list["plugins"][2]["ingressRate"] = json!(BITS_PER_SECOND);
+        list["plugins"][2]["ingressBurst"] = json!(BITS_PER_SECOND / 10);
+    });
+    let is_noted = || list(node)["plugins"][0]["bandwidthLimited"] == true;
+    wait_until("the agent to see the limit", PATIENCE, is_noted);
+    assert_limited(node, &node.add_pod("plain"), &client);
+
+    edit(node, |list| drop(entries(list).remove(2)));
+    wait_until("the agent to see it go", PATIENCE, || !is_noted());
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::model::bandwidth::{ALL_LIMITED, has_rate};
 use crate::model::paths::PLUGIN_NAME;
 
 /// The plugins that follow ours where they are installed, each with its capability.
@@ -82,6 +83,19 @@ impl Conflist {
             ("cniVersion".into(), json!(versions.first())),
             ("cniVersions".into(), json!(versions)),
         ]);
+        self
+    }
+
+    /// Tells our plugin if a bandwidth entry has rates of its own. It then shapes every pod, which
+    /// the fast path would get past.
+    pub fn noting_limits(mut self) -> Self {
+        let shapes = |entry: &Value| entry["type"] == "bandwidth" && has_rate(entry);
+        let limits_all = self.plugins.iter().any(shapes);
+        let ours = self.place_of(PLUGIN_NAME);
+        if let Some(ours) = ours.and_then(|place| self.plugins[place].as_object_mut()) {
+            ours.remove(ALL_LIMITED);
+            ours.extend(limits_all.then(|| (ALL_LIMITED.into(), true.into())));
+        }
         self
     }
 

@@ -48,7 +48,7 @@ struct Seen {
 
 pub struct Survey {
     pub has_chain: bool,
-    pub has_versions: bool,
+    pub is_up_to_date: bool,
     wanted: Conflist,
     mode: u32,
     stamp: Option<Stamp>,
@@ -69,7 +69,7 @@ impl SharedFile {
     /// True if it wrote. It does not if the file is right, or if someone else writes it meanwhile.
     pub fn update(&self, paths: &Paths, delegate: Option<&Delegate>) -> Result<bool> {
         let survey = self.survey(paths, delegate);
-        if survey.has_chain && survey.has_versions {
+        if survey.has_chain && survey.is_up_to_date {
             return Ok(false);
         }
         if survey.may_be_half_written {
@@ -120,13 +120,14 @@ impl SharedFile {
                 seen.problems.push(missing(plugin, listed_in, &binary));
             }
         }
-        let wanted = (mended.clone()).offering(&memory.answers.shared_by(&binaries));
+        let versions = memory.answers.shared_by(&binaries);
+        let wanted = mended.clone().offering(&versions).noting_limits();
         // One is enough to act on, and a file can name thousands.
         seen.problems.truncate(1);
         *self.seen.lock() = seen;
         Survey {
             has_chain: held.as_ref() == Some(&mended),
-            has_versions: wanted == mended,
+            is_up_to_date: wanted == mended,
             wanted,
             mode,
             stamp,
