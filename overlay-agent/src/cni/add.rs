@@ -12,11 +12,12 @@ use rscni_plugin::types::{CNIResult, Interface, IpConfig, Route};
 
 use super::request::Request;
 use super::{Fault, is_timeout};
+use crate::ipam::foreign::ForeignPods;
 use crate::ipam::host_local::HostLocal;
 use crate::ipam::store::{LOCK_DEADLINE, Shared};
+use crate::kernel::occupancy::Destination;
 use crate::model::calico;
 use crate::model::family::Family;
-use crate::model::host::FLANNEL_BRIDGE;
 use crate::model::lease::{Delegate, Lease, PodAddress, PodSetup};
 use crate::model::mac::Mac;
 use crate::model::subnet::{Subnet, listed};
@@ -71,8 +72,7 @@ pub async fn add(request: &Request) -> Result<CNIResult> {
 
 async fn allocate(request: &Request, lease: &mut Lease) -> Result<(Shared, PodSetup, PodAddress)> {
     let Request { store, host, .. } = request;
-    // With no bridge, flannel's leases are all from before a reboot.
-    let flannel = HostLocal::find().filter(|_| if_nametoindex(FLANNEL_BRIDGE).is_ok());
+    let foreign = ForeignPods::on(host)?;
     let deadline = Instant::now() + GROWTH_PATIENCE;
     let mut has_reclaimed = false;
     loop {
@@ -80,21 +80,25 @@ async fn allocate(request: &Request, lease: &mut Lease) -> Result<(Shared, PodSe
         let setup = request.setup().map_err(Error::TryAgainLater)?;
         if let Some(delegate) = &setup.delegate {
             lock.yield_turn();
-            let address = allocate_by(request, delegate, lease)?;
+            let address = allocate_by(request, delegate, lease).await?;
             return Ok((lock, setup, address));
         }
         let on_veths = underived_addresses(request, &setup).await?;
-        let in_use = |address: PodAddress| {
-            has_veth(address)
-                || on_veths.contains(&address.0)
-                || flannel.as_ref().is_some_and(|f| f.holds(address))
+        let in_use = async |address: PodAddress| {
+            has_veth(address) || on_veths.contains(&address.0) || foreign.may_have(address).await
         };
-        if let Some(address) = store.allocate(&mut lock, &setup.subnets, lease, in_use)? {
+        if let Some(address) = store
+            .lease_next(&mut lock, &setup.subnets, lease, in_use)
+            .await?
+        {
             return Ok((lock, setup, address));
         }
         drop(lock);
         if !std::mem::replace(&mut has_reclaimed, true) {
-            leases::settle(host, store, &store.exclude(LOCK_DEADLINE)?, &setup.pin_dir).await?;
+            let abandoned = foreign.abandoned(&setup.subnets).await?;
+            let alone = store.exclude(LOCK_DEADLINE)?;
+            foreign.free(&abandoned, &alone)?;
+            leases::settle(host, store, &alone, &setup.pin_dir).await?;
         } else if setup.can_grow && request.agent_is_running() && Instant::now() < deadline {
             sleep(Duration::from_millis(100));
         } else {
@@ -119,19 +123,20 @@ fn has_veth(address: PodAddress) -> bool {
     if_nametoindex(address.host_device().as_str()).is_ok()
 }
 
-fn allocate_by(request: &Request, delegate: &Delegate, lease: &Lease) -> Result<PodAddress> {
+async fn allocate_by(request: &Request, delegate: &Delegate, lease: &Lease) -> Result<PodAddress> {
     let call = request.call(delegate, &lease.attachment);
-    let record = |address| {
-        let address = PodAddress(address);
+    let leased = async {
+        let address = PodAddress(call.add()?);
+        let is_routed = request.host.destination(address.0).await == Destination::Host;
         let plugin = &delegate.plugin;
         ensure!(
-            !has_veth(address),
+            !has_veth(address) && !is_routed,
             "{plugin} gave out {}, which a running pod has",
             address.0
         );
         request.store.record(address, lease).map(|()| address)
     };
-    call.add().and_then(record).inspect_err(|error| {
+    leased.await.inspect_err(|error| {
         // One that has hung would again, and the runtime sends a DEL of its own.
         if !is_timeout(error) {
             let _ = call.del();
@@ -172,8 +177,10 @@ async fn connect(
     setup: &PodSetup,
 ) -> Result<()> {
     let lease = veth.lease;
-    if let (Some(flannel), None) = (HostLocal::find(), &setup.delegate) {
-        flannel.mirror(veth.address, lease, &setup.subnets)?;
+    for network in HostLocal::all()? {
+        if setup.delegate.is_none() && network.draws_on(&setup.subnets) {
+            network.mirror(veth.address, lease, &setup.subnets)?;
+        }
     }
     let device = veth.create(&request.host, sandbox).await?;
     // With no pins, the node is on the kernel path. The hooks go on while the veth is still down,

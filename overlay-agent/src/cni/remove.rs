@@ -18,8 +18,8 @@ pub async fn del(request: &Request) -> Result<()> {
     lock.yield_turn();
     let is_ours = !addresses.is_empty();
     remove_all(request, addresses).await?;
-    // The runtime sends the DEL of flannel's and Calico's pods to the network that runs now.
-    let had_lease = HostLocal::find().map_or(Ok(false), |flannel| flannel.release(&attachment))?;
+    // The runtime sends the DEL of an earlier network's pods to the network that runs now.
+    let had_lease = HostLocal::release_everywhere(&attachment)?;
     if had_lease && !is_ours {
         remove_foreign_veth(request, &attachment).await?;
     }

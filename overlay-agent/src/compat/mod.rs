@@ -2,6 +2,7 @@
 //! Only other people's programs use these. `cargo xtask compat` checks that none is missing.
 
 pub mod apply;
+mod ipam;
 pub mod reconcile;
 
 pub mod agent {

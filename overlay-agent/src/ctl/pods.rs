@@ -6,6 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::render::{View, or_dash, table};
+use crate::ipam::foreign;
 use crate::ipam::host_local::HostLocal;
 use crate::ipam::store::Store;
 use crate::kernel::maps::Flows;
@@ -42,6 +43,7 @@ pub enum Path {
 }
 
 const STARTED_BY_FLANNEL: &str = "flannel started it, on its bridge";
+const STARTED_BY_ANOTHER: &str = "an earlier network started it";
 const FLOWS_NOT_RECORDED: &str = "not all of its translated flows are recorded";
 
 impl Pod {
@@ -50,6 +52,9 @@ impl Pod {
         self.reason.map(|reason| match reason {
             STARTED_BY_FLANNEL => {
                 "flannel started it, on its bridge; restart the pod to use the fast path"
+            }
+            STARTED_BY_ANOTHER => {
+                "an earlier network started it; restart the pod to use the fast path"
             }
             FLOWS_NOT_RECORDED => {
                 "some of its Service or NAT connections are missing from the eBPF flow table"
@@ -75,7 +80,9 @@ impl Pods {
     pub fn of(status: &Status, state: &StateDir) -> Result<Self> {
         let flows = Flows::open(&status.pin_dir).ok();
         let local = status.local.as_ref();
-        let pod = |address: PodAddress, lease: Lease, is_from_flannel: bool| {
+        // A pod that is not ours comes with the reason for its path, and its device.
+        let pod = |address: PodAddress, lease: Lease, earlier: Option<(&'static str, String)>| {
+            let (started_by, device) = earlier.unzip();
             let addresses: Vec<IpAddr> = lease.addresses(address).collect();
             let is_spilled = || {
                 flows.as_ref().is_some_and(|f| {
@@ -84,7 +91,7 @@ impl Pods {
                         .any(|&held| f.is_spilled(held).unwrap_or(false))
                 })
             };
-            let slow = (is_from_flannel.then_some(STARTED_BY_FLANNEL))
+            let slow = started_by
                 .or((status.datapath == Some(Datapath::Kernel))
                     .then_some("this node's datapath is kernel"))
                 .or_else(|| local?.opt_outs.reason(&lease))
@@ -102,11 +109,7 @@ impl Pods {
                 addresses,
                 namespace: lease.pod_namespace,
                 name: lease.pod_name,
-                device: if is_from_flannel {
-                    FLANNEL_BRIDGE.into()
-                } else {
-                    address.host_device()
-                },
+                device: device.unwrap_or_else(|| address.host_device()),
                 path,
                 reason,
             }
@@ -117,20 +120,38 @@ impl Pods {
             .unwrap_or_default();
         let ours = leases
             .into_iter()
-            .map(|(address, lease)| pod(address, lease.unwrap_or_default(), false));
+            .map(|(address, lease)| pod(address, lease.unwrap_or_default(), None));
         let mut pods: Vec<Pod> = ours.collect();
-        for (address, attachment) in flannel_leases {
+        let of_flannel = flannel_leases.into_iter().map(|(address, attachment)| {
+            (
+                address,
+                attachment,
+                "flannel",
+                (STARTED_BY_FLANNEL, FLANNEL_BRIDGE.to_owned()),
+            )
+        });
+        let subnets = local.map_or(&[][..], |local| &local.subnets);
+        let routed = foreign::routed_leases(subnets).unwrap_or_default();
+        let of_others = routed.into_iter().map(|(address, attachment, device)| {
+            (
+                address,
+                attachment,
+                "host-local",
+                (STARTED_BY_ANOTHER, device),
+            )
+        });
+        for (address, attachment, network, earlier) in of_flannel.chain(of_others) {
             if !pods.iter().any(|pod| pod.addresses.contains(&address.0)) {
                 // host-local knows only the container.
                 let pod_name = attachment.container_id.chars().take(12).collect();
                 pods.push(pod(
                     address,
                     Lease {
-                        pod_namespace: "flannel".into(),
+                        pod_namespace: network.into(),
                         pod_name,
                         ..Lease::default()
                     },
-                    true,
+                    Some(earlier),
                 ));
             }
         }

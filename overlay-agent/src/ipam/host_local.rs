@@ -1,9 +1,11 @@
-//! The leases that flannel keeps through the host-local plugin. Where they exist, overlay honours
-//! them and writes its own beside them, so that either network can follow the other without giving
-//! an address out twice.
+//! The leases that flannel, Canal and others keep through the host-local plugin. Where they exist,
+//! overlay honours them and writes its own beside them, so that either network can follow the other
+//! without giving an address out twice.
 
 use std::fs;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use serde_json::json;
@@ -15,6 +17,8 @@ use crate::model::lease::{Attachment, Lease, NETWORK_NAME, PodAddress};
 use crate::model::limits;
 use crate::model::subnet::Subnet;
 
+/// Holds a directory for each network.
+const NETWORKS: &str = "/var/lib/cni/networks";
 /// What flannel's plugin replays on DEL, by container.
 const FLANNEL_RECORDS: &str = "/var/lib/cni/flannel";
 
@@ -24,13 +28,44 @@ pub struct HostLocal {
 
 impl HostLocal {
     fn at_its_place() -> Self {
-        let directory = Path::new("/var/lib/cni/networks").join(NETWORK_NAME);
+        let directory = Path::new(NETWORKS).join(NETWORK_NAME);
         Self { directory }
     }
 
     /// `None` on a node that flannel never ran a pod on.
     pub fn find() -> Option<Self> {
         Some(Self::at_its_place()).filter(|leases| leases.directory.is_dir())
+    }
+
+    /// Every network that has leased an address on this host.
+    pub(crate) fn all() -> Result<Vec<Self>> {
+        let paths = files::list(Path::new(NETWORKS))?.into_iter();
+        let networks = paths.map(|(_, directory)| Self { directory });
+        Ok(networks.filter(|found| found.directory.is_dir()).collect())
+    }
+
+    pub(crate) fn is_flannels(&self) -> bool {
+        self.directory.ends_with(NETWORK_NAME)
+    }
+
+    /// Whether it would give out addresses of these subnets if it ran again.
+    pub(crate) fn draws_on(&self, subnets: &[Subnet]) -> bool {
+        let is_inside = |cursor: &str| {
+            let text = input::read_text(&self.directory.join(cursor), limits::LEASE_FILE);
+            let last = text.ok().and_then(|text| text.trim().parse().ok());
+            last.is_some_and(|last| subnets.iter().any(|subnet| subnet.contains(last)))
+        };
+        // host-local has a cursor for each family.
+        self.is_flannels() || is_inside("last_reserved_ip.0") || is_inside("last_reserved_ip.1")
+    }
+
+    pub(crate) fn leased_before(&self, time: SystemTime) -> Result<Vec<IpAddr>> {
+        let if_older = |(name, path): (String, PathBuf)| {
+            let written = path.metadata().ok()?.modified().ok()?;
+            name.parse().ok().filter(|_| written < time)
+        };
+        let entries = files::list(&self.directory)?.into_iter();
+        Ok(entries.filter_map(if_older).collect())
     }
 
     pub fn create() -> Result<Self> {
@@ -66,7 +101,7 @@ impl HostLocal {
         self.path(address).exists()
     }
 
-    /// Writes a pod's lease as flannel would have, so that flannel's DEL can free it.
+    /// Writes a pod's lease as that network would have, so that its DEL can free it.
     pub fn mirror(&self, first: PodAddress, lease: &Lease, subnets: &[Subnet]) -> Result<()> {
         let Attachment {
             container_id,
@@ -78,6 +113,9 @@ impl HostLocal {
             files::remove(&path)?;
             fs::write(&path, format!("{container_id}\r\n{ifname}"))
                 .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        if !self.is_flannels() {
+            return Ok(());
         }
         let ranges_like = |address| {
             let subnets = Subnet::only(Family::of(address), subnets).into_iter();
@@ -108,13 +146,23 @@ impl HostLocal {
                 && (holder.ifname.is_empty() || holder.ifname == attachment.ifname)
         });
         for &(address, _) in &leases {
-            files::remove(&self.path(address))?;
+            self.free(address)?;
         }
         // The id is a file name here, and an empty one would name the directory.
-        if !leases.is_empty() && !attachment.container_id.is_empty() {
+        if self.is_flannels() && !leases.is_empty() && !attachment.container_id.is_empty() {
             files::remove(&Path::new(FLANNEL_RECORDS).join(&attachment.container_id))?;
         }
         Ok(!leases.is_empty())
+    }
+
+    /// The same in every network. It goes on after a failure, and returns the first.
+    pub(crate) fn release_everywhere(attachment: &Attachment) -> Result<bool> {
+        let outcomes = Vec::from_iter(Self::all()?.iter().map(|all| all.release(attachment)));
+        (outcomes.into_iter()).try_fold(false, |held, outcome| Ok(held | outcome?))
+    }
+
+    pub(crate) fn free(&self, address: PodAddress) -> Result<()> {
+        files::remove(&self.path(address))
     }
 
     fn path(&self, address: PodAddress) -> PathBuf {

@@ -54,7 +54,7 @@ impl Store {
         Self { directory }
     }
 
-    /// Holds up other plugins until [`Self::allocate`] or [`Shared::yield_turn`]. Fails with
+    /// Holds up other plugins until an address is leased, or [`Shared::yield_turn`]. Fails with
     /// [`Busy`] after 15 s.
     pub fn share(&self) -> Result<Shared> {
         let (turn, busy) = self.lock_files()?;
@@ -111,29 +111,29 @@ impl Store {
     }
 
     /// Leases the next free address of each family, and lets other plugins go on. `None` if there
-    /// is none. `in_use` tells of pods whose lease was lost.
-    pub fn allocate(
+    /// is none. `in_use` tells of pods that have no lease here.
+    pub(crate) async fn lease_next(
         &self,
         lock: &mut Shared,
         subnets: &[Subnet],
         lease: &mut Lease,
-        in_use: impl Fn(PodAddress) -> bool,
+        in_use: impl AsyncFn(PodAddress) -> bool,
     ) -> Result<Option<PodAddress>> {
         let _turn = lock.turn.take().context("a plugin allocates once")?;
         let cursor = self.directory.join("last");
         let last = input::read_text(&cursor, limits::LEASE_FILE).ok();
         let last: Option<IpAddr> = last.and_then(|text| text.parse().ok());
-        let is_free =
-            |address| !self.path(PodAddress(address)).exists() && !in_use(PodAddress(address));
+        let is_free = async |address| {
+            !self.path(PodAddress(address)).exists() && !in_use(PodAddress(address)).await
+        };
         let primary = Subnet::primary(subnets);
-        let Some(address) = pool::candidates(&primary, last).find(|&address| is_free(address))
-        else {
+        let Some(address) = first(pool::candidates(&primary, last), &is_free).await else {
             return Ok(None);
         };
         let v6_subnets = Subnet::only(Family::V6, subnets);
         lease.ipv6 = match address {
             IpAddr::V6(address) => Some(address),
-            IpAddr::V4(_) => self.second_address(address, &v6_subnets, is_free),
+            IpAddr::V4(_) => self.second_address(address, &v6_subnets, &is_free).await,
         };
         if lease.ipv6.is_none() && !v6_subnets.is_empty() {
             return Ok(None);
@@ -150,14 +150,14 @@ impl Store {
 
     /// A dual-stack pod's IPv6 address ends in its IPv4 address, and so needs no lease of its own.
     /// Only where that does not fit are the other leases read.
-    fn second_address(
+    async fn second_address(
         &self,
-        first: IpAddr,
+        ipv4: IpAddr,
         subnets: &[Subnet],
-        is_free: impl Fn(IpAddr) -> bool,
+        is_free: &impl AsyncFn(IpAddr) -> bool,
     ) -> Option<Ipv6Addr> {
         let roomy = subnets.iter().filter(|subnet| subnet.has_room_for_ipv4());
-        let derived = roomy.map(|subnet| subnet.nth(number(first)));
+        let derived = roomy.map(|subnet| subnet.nth(number(ipv4)));
         let leased = LazyCell::new(|| self.all_addresses().map(BTreeSet::from_iter));
         let unleased = |address: &IpAddr| {
             leased
@@ -167,7 +167,7 @@ impl Store {
         let others = pool::candidates(subnets, None)
             .take(1 << 16)
             .filter(unleased);
-        let address = derived.chain(others).find(|&address| is_free(address))?;
+        let address = first(derived.chain(others), is_free).await?;
         Some(Ipv6Addr::from_bits(number(address)))
     }
 
@@ -210,6 +210,18 @@ impl Store {
                 format!("cannot lock {shown}; root must be able to write there")
             })
     }
+}
+
+async fn first(
+    candidates: impl Iterator<Item = IpAddr>,
+    is_free: &impl AsyncFn(IpAddr) -> bool,
+) -> Option<IpAddr> {
+    for address in candidates {
+        if is_free(address).await {
+            return Some(address);
+        }
+    }
+    None
 }
 
 impl Shared {

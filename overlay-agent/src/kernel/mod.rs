@@ -16,6 +16,7 @@ pub mod neighbours;
 mod netfilter;
 pub mod netlink;
 pub mod nft;
+pub(crate) mod occupancy;
 pub mod program_log;
 pub mod routes;
 pub(crate) mod runtime;

@@ -87,7 +87,7 @@ impl Netlink {
         Ok(routes)
     }
 
-    async fn look_up(&self, query: RouteMessage) -> Option<RouteMessage> {
+    pub(super) async fn look_up(&self, query: RouteMessage) -> Option<RouteMessage> {
         let mut answers = self.handle.route().get(query).execute();
         answers.try_next().await.ok()?
     }
@@ -117,29 +117,30 @@ impl Netlink {
         query.header.flags = RouteFlags::FibMatch;
         query.header.source_prefix_length = Subnet::single(source).prefix();
         query.attributes.push(RouteAttribute::Source(source.into()));
-        let answer = self.look_up(query).await?;
-        let devices = answer
-            .attributes
-            .iter()
-            .flat_map(|attribute| match attribute {
-                RouteAttribute::Oif(index) => vec![*index],
-                RouteAttribute::MultiPath(hops) => {
-                    hops.iter().map(|hop| hop.interface_index).collect()
-                }
-                _ => Vec::new(),
-            });
-        let is_hop = |attribute: &RouteAttribute| {
-            matches!(
-                attribute,
-                RouteAttribute::Gateway(_) | RouteAttribute::Via(_) | RouteAttribute::MultiPath(_)
-            )
-        };
-        Some(UnderlayRoute {
-            is_on_link: answer.header.kind == RouteType::Unicast
-                && !answer.attributes.iter().any(is_hop),
-            devices: devices.collect(),
-            mtu: route_mtu(&answer),
-        })
+        Some(underlay_route(&self.look_up(query).await?))
+    }
+}
+
+pub(super) fn underlay_route(answer: &RouteMessage) -> UnderlayRoute {
+    let devices = answer
+        .attributes
+        .iter()
+        .flat_map(|attribute| match attribute {
+            RouteAttribute::Oif(index) => vec![*index],
+            RouteAttribute::MultiPath(hops) => hops.iter().map(|hop| hop.interface_index).collect(),
+            _ => Vec::new(),
+        });
+    let is_hop = |attribute: &RouteAttribute| {
+        matches!(
+            attribute,
+            RouteAttribute::Gateway(_) | RouteAttribute::Via(_) | RouteAttribute::MultiPath(_)
+        )
+    };
+    UnderlayRoute {
+        is_on_link: answer.header.kind == RouteType::Unicast
+            && !answer.attributes.iter().any(is_hop),
+        devices: devices.collect(),
+        mtu: route_mtu(answer),
     }
 }
 
@@ -234,7 +235,7 @@ fn route_mtu(message: &RouteMessage) -> Option<u32> {
         })
 }
 
-fn route_query(address: IpAddr) -> RouteMessage {
+pub(super) fn route_query(address: IpAddr) -> RouteMessage {
     let mut query = RouteMessage::default();
     query.header.address_family = family(address);
     query.header.destination_prefix_length = Subnet::single(address).prefix();

@@ -1,6 +1,7 @@
 //! Facts about the running kernel.
 
 use std::fs;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use nix::time::{ClockId, clock_gettime};
@@ -11,8 +12,14 @@ pub fn boot_id() -> Result<String> {
     Ok(text?.trim().to_owned())
 }
 
+/// By the clock as it is set now.
+pub(crate) fn boot_time() -> Result<SystemTime> {
+    let uptime = clock_gettime(ClockId::CLOCK_BOOTTIME).context("cannot read the clock")?;
+    Ok(SystemTime::now() - Duration::from(uptime))
+}
+
 /// The clock that the programs stamp flows with, in nanoseconds.
 pub fn coarse_now() -> Result<u64> {
     let now = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).context("cannot read the clock")?;
-    Ok(std::time::Duration::from(now).as_nanos() as u64)
+    Ok(Duration::from(now).as_nanos() as u64)
 }

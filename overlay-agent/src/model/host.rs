@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use ipnetwork::IpNetwork;
 
+use super::family::is_link_local;
 use super::footprint::Footprint;
 use super::lease::POD_DEVICE_PREFIX;
 use super::mac::Mac;
@@ -68,7 +69,18 @@ impl Device {
             "vxlan.calico",
             "tunl0",
         ];
-        self.is_our_tunnel() || prefixes.iter().any(|prefix| self.name.starts_with(prefix))
+        self.is_our_tunnel()
+            || self.is_gateway_of_one_pod()
+            || prefixes.iter().any(|prefix| self.name.starts_with(prefix))
+    }
+
+    /// The ptp plugin gives the host's end of each veth the gateway's address, and no range.
+    fn is_gateway_of_one_pod(&self) -> bool {
+        let mut addresses = (self.addresses.iter()).filter(|held| !is_link_local(held.ip()));
+        self.name.starts_with("veth")
+            && self.peer_netns_id.is_some()
+            && addresses.clone().next().is_some()
+            && addresses.all(|&held| Subnet::from(held).host_bits() == 0)
     }
 }
 

@@ -240,8 +240,8 @@ pub async fn remove(
     for hook in ifindex.into_iter().flat_map(Hook::of_pod) {
         hook.detach(pins)?;
     }
-    if let Some(flannel) = HostLocal::find().filter(|_| !lease.attachment.container_id.is_empty()) {
-        flannel.release(&lease.attachment)?;
+    if !lease.attachment.container_id.is_empty() {
+        HostLocal::release_everywhere(&lease.attachment)?;
     }
     store.release(address)
 }

@@ -7,6 +7,7 @@ mod cluster;
 mod conflicts;
 #[path = "../install/footprint.rs"]
 mod footprint;
+mod foreign_pods;
 mod kernel_peer;
 mod leftovers;
 mod migration;
