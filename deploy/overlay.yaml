@@ -217,6 +217,9 @@ spec:
           hostPath:
             path: /run/xtables.lock
             type: FileOrCreate
+        # calico-ipam fails unless it can write there.
+        - name: calico-ipam
+          emptyDir: {}
       serviceAccountName: overlay
       terminationGracePeriodSeconds: 10
       initContainers:
@@ -306,3 +309,5 @@ spec:
               mountPropagation: HostToContainer
             - name: xtables-lock
               mountPath: /run/xtables.lock
+            - name: calico-ipam
+              mountPath: /var/run/calico

@@ -65,6 +65,10 @@ volumeMounts:
     mountPropagation: HostToContainer
   - name: xtables-lock
     mountPath: /run/xtables.lock
+  {{- if not .Values.uninstall }}
+  - name: calico-ipam
+    mountPath: /var/run/calico
+  {{- end }}
 {{- end }}
 
 {{/* A mount point cannot be removed, so the uninstaller mounts the directory above. */}}
@@ -102,6 +106,11 @@ volumes:
     hostPath:
       path: /run/xtables.lock
       type: FileOrCreate
+  {{- if not .Values.uninstall }}
+  # calico-ipam fails unless it can write there.
+  - name: calico-ipam
+    emptyDir: {}
+  {{- end }}
 {{- end }}
 
 {{- define "overlay.subjects" -}}

@@ -39,6 +39,16 @@ impl Call<'_> {
         found.with_context(|| format!("{plugin} gave no IPv4 address, but {result}"))
     }
 
+    /// Leaves the attachment with one address if `keep` takes it, and else with none. calico-ipam
+    /// allocates at every ADD, so what an interrupted call left is released first.
+    pub(crate) fn add_afresh(&self, keep: impl FnOnce(IpAddr) -> Result<()>) -> Result<()> {
+        self.del()?;
+        self.add().and_then(keep).inspect_err(|_| {
+            // If this fails too, the next try begins with it.
+            let _ = self.del();
+        })
+    }
+
     pub fn del(&self) -> Result<()> {
         self.run("DEL").map(drop)
     }
@@ -51,12 +61,16 @@ impl Call<'_> {
             .env("CNI_CONTAINERID", &self.attachment.container_id)
             .env("CNI_IFNAME", &self.attachment.ifname)
             .env("CNI_NETNS", self.netns)
+            // Or the CNI library fails a call for the host's own namespace, after the work is done.
+            .env("CNI_NETNS_OVERRIDE", "1")
             .env("CNI_ARGS", self.arguments)
             .env("CNI_PATH", std::env::join_paths(self.directories)?);
         let input = self.delegate.config.to_string();
         let output = child::run(command, input.as_bytes(), DEADLINE)
             .with_context(|| format!("cannot run {plugin}"))?;
-        let answer: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+        // An error may follow a result.
+        let documents = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
+        let answer: Value = documents.map_while(Result::ok).last().unwrap_or_default();
         if !output.status.success() {
             let reasons = [&answer["msg"], &answer["details"]].map(Value::as_str);
             let reasons = listed(reasons.into_iter().flatten());

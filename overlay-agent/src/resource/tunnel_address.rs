@@ -63,7 +63,7 @@ impl Resource for TunnelAddress {
             &cx.desired.delegate,
         ) {
             let (config, delegate) = (cx.config.clone(), delegate.clone());
-            let address = unblock(move || {
+            unblock(move || {
                 let call = Call {
                     delegate: &delegate,
                     directories: std::slice::from_ref(&config.paths.cni_bin_dir),
@@ -74,12 +74,13 @@ impl Resource for TunnelAddress {
                     netns: Path::new("/proc/self/ns/net"),
                     arguments: "IgnoreUnknown=1",
                 };
-                call.add()
-            });
-            let address = Some(address.await?);
-            Footprint::record(&cx.config.paths.state, |footprint| {
-                footprint.tunnel_address = address
-            })?;
+                call.add_afresh(|address| {
+                    Footprint::record(&config.paths.state, |footprint| {
+                        footprint.tunnel_address = Some(address)
+                    })
+                })
+            })
+            .await?;
             cx.is_snapshot_outdated.store(true, Ordering::Relaxed);
         }
         Ok(Vec::new())

@@ -15,7 +15,7 @@ use crate::observe::{
 };
 use crate::workstation::Workstation;
 
-const IPAM: &str = "/var/lib/calico-ipam";
+pub const IPAM: &str = "/var/lib/calico-ipam";
 
 fn object(kind: &str, spec: Value) -> Value {
     let name = spec["cidr"].as_str().unwrap().replace(['.', '/'], "-");
@@ -25,7 +25,7 @@ fn object(kind: &str, spec: Value) -> Value {
     })
 }
 
-fn block(cidr: &str, node: &str) -> Value {
+pub fn block(cidr: &str, node: &str) -> Value {
     object(
         "IPAMBlock",
         json!({ "cidr": cidr, "affinity": format!("host:{node}") }),
@@ -39,7 +39,7 @@ fn pool(cidr: &str, mode: &str) -> Value {
     )
 }
 
-fn install_ipam(node: &Node, free: &[&str]) {
+pub fn install_ipam(node: &Node, free: &[&str]) {
     node.write("/opt/cni/bin/calico-ipam", include_str!("calico-ipam.sh"));
     node.write(format!("{IPAM}/free"), &(free.join("\n") + "\n"));
     node.sh(&format!(
@@ -157,7 +157,10 @@ fn situation_c_pods_in_calicos_blocks_talk_and_a_workstation_sees_who_owns_which
         &refusal.to_string(),
         &["calico-ipam", "no more free addresses"],
     );
-    let lease = format!("{IPAM}/held/{}", borrower.sandbox.container_id);
+    let lease = format!(
+        "{IPAM}/held/k8s-pod-network.{}",
+        borrower.sandbox.container_id
+    );
     assert!(birch.exists(&lease));
     borrower.delete().unwrap();
     assert!(!birch.exists(&lease));

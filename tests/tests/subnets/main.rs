@@ -3,6 +3,7 @@
 
 mod allocate;
 mod calico;
+mod calico_ipam;
 mod cluster;
 mod conflicts;
 #[path = "../install/footprint.rs"]
