@@ -98,6 +98,11 @@ rules:
   - apiGroups: [crd.projectcalico.org, projectcalico.org]
     resources: [ipamblocks, blockaffinities, ippools]
     verbs: [list, watch]
+  # To renew the token that Calico left on each node for calico-ipam.
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    resourceNames: [calico-cni-plugin]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

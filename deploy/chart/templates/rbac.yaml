@@ -39,6 +39,13 @@ rules:
   - apiGroups: [crd.projectcalico.org, projectcalico.org]
     resources: [ipamblocks, blockaffinities, ippools]
     verbs: [list, watch]
+  {{- if has (.Values.subnetSource | default "auto") (list "auto" "calico") }}
+  # To renew the token that Calico left on each node for calico-ipam.
+  - apiGroups: [""]
+    resources: [serviceaccounts/token]
+    resourceNames: [calico-cni-plugin]
+    verbs: [create]
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

@@ -28,7 +28,7 @@ pub struct Cluster {
     /// True for a nodes file, where only `nodes` is known.
     #[serde(skip)]
     pub is_offline: bool,
-    /// What is wrong with the nodes file, or stops the allocator.
+    /// What is wrong with the nodes file, or what a background task reports.
     #[serde(skip)]
     pub problems: Vec<Problem>,
 }
@@ -97,6 +97,21 @@ impl Cluster {
             is_offline: self.is_offline,
             problems: self.problems.clone(),
         }
+    }
+
+    /// For a task that reports beside others. True if its own problem has changed.
+    pub(crate) fn replace_problems(
+        &mut self,
+        is_own: impl Fn(&Problem) -> bool,
+        new: Option<Problem>,
+    ) -> bool {
+        let held = self.problems.iter().filter(|problem| is_own(problem));
+        let changes = !held.eq(&new);
+        if changes {
+            self.problems.retain(|problem| !is_own(problem));
+            self.problems.extend(new);
+        }
+        changes
     }
 
     pub fn node(&self, name: &str) -> Option<&Node> {

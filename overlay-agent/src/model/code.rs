@@ -41,6 +41,7 @@ codes! {
 
     // Subnets and the pod network.
     BadPodNetwork,
+    CalicoTokenExpires,
     CannotClaim,
     NoPodCIDR,
     NoPodNetwork,

@@ -3,6 +3,7 @@
 pub mod api;
 mod bounded_value;
 pub mod calico;
+pub(crate) mod calico_token;
 pub mod changes;
 pub mod claims;
 mod config_map;

@@ -1,5 +1,6 @@
 //! The work that goes on beside the reconciler.
 
+pub mod calico_token;
 pub mod claims;
 pub mod http;
 pub mod node_status;

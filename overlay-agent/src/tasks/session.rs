@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::supervisor::Supervisor;
-use super::{claims, node_status};
+use super::{calico_token, claims, node_status};
 use crate::kernel::netlink::Netlink;
 use crate::model::cluster::Cluster;
 use crate::model::config::{Config, SubnetSource};
@@ -64,6 +64,15 @@ impl Session {
             if source == Some(SubnetSource::Allocate) {
                 let allocate = claims::run(client.clone(), config.clone(), cluster.clone());
                 tasks.spawn("subnet allocation", allocate);
+            }
+            if matches!(source, None | Some(SubnetSource::Calico)) {
+                let renew = calico_token::run(
+                    client.clone(),
+                    config.clone(),
+                    cluster.clone(),
+                    status.clone(),
+                );
+                tasks.spawn("Calico's token", renew);
             }
             let publish =
                 node_status::publish(client, status.clone(), cluster.subscribe(), &mut announced);

@@ -1,13 +1,15 @@
 //! What calico-ipam asks of its caller.
 
-use overlay_tests::{Node, NodeSpec, PodSpec, ping};
+use overlay_tests::{Agent, Node, NodeSpec, PodSpec, ping};
+use serde_json::json;
 
 use crate::calico::{IPAM, block, install_ipam};
 use crate::cluster::{Cluster, poll_until};
 use crate::node_list::NO_EBPF;
-use crate::observe::{assert_mentions, wait_for_problem};
+use crate::observe::{assert_mentions, report, wait_for_problem};
 
 const MANIFEST: &str = include_str!("../../../deploy/overlay.yaml");
+const KUBECONFIG: &str = "/etc/cni/net.d/calico-kubeconfig";
 
 /// A node with a whole block to give out, and no tunnel address yet.
 fn new_node(cluster: &Cluster) -> Node {
@@ -61,4 +63,92 @@ fn m3_a_node_holds_one_tunnel_address_however_its_earlier_tries_ended() {
 #[test]
 fn m3_the_agents_container_has_room_for_calico_ipams_files() {
     assert_mentions(MANIFEST, &["mountPath: /var/run/calico\n"]);
+}
+
+fn token_of(cluster: &Cluster, namespace: &str, account: &str, lifetime: &str) -> String {
+    let arguments = [
+        "create",
+        "token",
+        account,
+        "-n",
+        namespace,
+        "--duration",
+        lifetime,
+    ];
+    cluster.plane.kubectl(&arguments)
+}
+
+/// The API server issues none for under ten minutes, and refuses this as it would one of its own.
+fn expired_token(node: &Node, account: &str) -> String {
+    let subject = format!("system:serviceaccount:kube-system:{account}");
+    let payload = json!({ "sub": subject, "iat": 1_000_000_000, "exp": 1_000_086_400 });
+    let encoded = node.sh(&format!(
+        "printf %s '{payload}' | basenc --base64url -w0 | tr -d ="
+    ));
+    format!("e30.{}.c2ln", encoded.trim())
+}
+
+#[test]
+fn m4_calicos_token_is_renewed_with_the_manifests_rights_or_its_end_is_announced() {
+    let cluster = Cluster::borrow();
+    let (plane, node) = (&cluster.plane, new_node(&cluster));
+    plane.kubectl_with_input(&["apply", "--validate=false", "-f-"], MANIFEST);
+    // Calico before 3.26 used the second, whose rights are far wider.
+    for account in ["calico-cni-plugin", "calico-node"] {
+        plane.kubectl(&["create", "serviceaccount", account, "-n", "kube-system"]);
+    }
+    let conflist = "/etc/cni/net.d/10-calico.conflist";
+    let mut list = node.json(&format!("cat {conflist}"));
+    list["plugins"][0]["kubernetes"] = json!({ "kubeconfig": KUBECONFIG });
+    node.write(conflist, &list.to_string());
+    let leave = |token: &str| {
+        plane.install_kubeconfig(&node, KUBECONFIG, token);
+        node.read(KUBECONFIG).unwrap()
+    };
+    let own = token_of(&cluster, "overlay-system", "overlay", "1h");
+    plane.install_kubeconfig(&node, "/run/agent.kubeconfig", &own);
+
+    // The node was off for days, and even its tunnel needs calico-ipam.
+    leave(&expired_token(&node, "calico-cni-plugin"));
+    let flags = ["--kubeconfig=/run/agent.kubeconfig", NO_EBPF];
+    let _agent = Agent::start(&node, &flags);
+    node.add_pod("pod").delete().unwrap();
+    assert_eq!(held(&node).len(), 1);
+    assert_eq!(node.sh(&format!("stat -c %a {KUBECONFIG}")).trim(), "600");
+
+    let ending = leave(&token_of(
+        &cluster,
+        "kube-system",
+        "calico-cni-plugin",
+        "10m",
+    ));
+    poll_until("a new token", || node.read(KUBECONFIG).unwrap() != ending);
+    let user = node.sh(&format!("kubectl --kubeconfig {KUBECONFIG} auth whoami"));
+    assert_mentions(&user, &["kube-system:calico-cni-plugin"]);
+
+    leave(&token_of(&cluster, "kube-system", "calico-node", "10m"));
+    let words = [
+        KUBECONFIG,
+        "expires at 2",
+        "forbidden",
+        "kube-system/calico-node",
+    ];
+    wait_for_problem(&node, "CalicoTokenExpires", None, &words);
+    assert_mentions(
+        &node.overlayctl(&["doctor"]),
+        &["expires", "serviceaccounts/token"],
+    );
+    leave(&expired_token(&node, "calico-node"));
+    cluster.wait_for_event("CalicoTokenExpires", &["expired at 2001-09-10T01:46:40Z"]);
+
+    let fresh = leave(&token_of(
+        &cluster,
+        "kube-system",
+        "calico-cni-plugin",
+        "24h",
+    ));
+    poll_until("the problem to go", || {
+        node.try_overlayctl(&["status"]).is_ok() && report(&node).problems.is_empty()
+    });
+    assert_eq!(node.read(KUBECONFIG).unwrap(), fresh);
 }
