@@ -13,9 +13,10 @@ use crate::model::limits;
 use crate::model::paths::{Paths, StateDir};
 use crate::model::plan::{Local, Nic};
 use crate::model::problem::{Problem, Severity};
+use crate::model::status::Status;
 use crate::model::subnet::{counted, listed};
 use crate::model::text::command_word;
-use crate::resource::{forward_rules, pods};
+use crate::resource::{flanneld, forward_rules, pods};
 
 pub async fn nic(netlink: &Netlink, nic: &Nic) -> Result<Option<Finding>> {
     let (name, address) = (&nic.name, nic.address);
@@ -63,6 +64,13 @@ pub fn state_disk(StateDir(directory): &StateDir) -> Option<Finding> {
         (Code::StateDiskFull.error(message, "free some space on that disk"))
             .shown_by("it has no free blocks, or no free inodes")
     })
+}
+
+/// On the node itself, the doctor sees processes that an agent in a pod cannot.
+pub fn flanneld(status: &Status) -> Option<Finding> {
+    let is_known = (status.problems.iter()).any(|known| known.code == Code::FlanneldRunning.name());
+    let problem = flanneld::find().filter(|_| !is_known)?;
+    Some(problem.shown_by("a process of that name shares this node's network namespace"))
 }
 
 pub fn firewall(local: &Local) -> Vec<Finding> {

@@ -103,6 +103,7 @@ async fn examine_node(paths: &Paths, status: &Status, report: &mut Report) -> Re
     let netlink = Netlink::open()?;
     let findings = &mut report.findings;
     findings.extend(reported::of_this_node(status, is_running));
+    findings.extend(host::flanneld(status));
     let Some(local) = status.local.as_ref().filter(|_| status.datapath.is_some()) else {
         findings.extend(reported::stopped_agent(paths, is_running));
         report

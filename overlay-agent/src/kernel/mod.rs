@@ -17,6 +17,7 @@ mod netfilter;
 pub mod netlink;
 pub mod nft;
 pub(crate) mod occupancy;
+pub(crate) mod processes;
 pub mod program_log;
 pub mod routes;
 pub(crate) mod runtime;

@@ -79,6 +79,7 @@ codes! {
     FastPathStopped,
     FastPathUnavailable,
     FirewallDropsForwarding,
+    FlanneldRunning,
     NoIPAMPlugin,
     PluginHangs,
     Repaired,

@@ -5,9 +5,11 @@ use std::net::IpAddr;
 
 use serde_json::Value;
 
+use super::code::Code;
 use super::config::Vni;
 use super::family::Family;
 use super::mac::Mac;
+use super::problem::Problem;
 
 pub const MANAGED: &str = "flannel.alpha.coreos.com/kube-subnet-manager";
 pub const BACKEND_TYPE: &str = "flannel.alpha.coreos.com/backend-type";
@@ -85,4 +87,15 @@ pub fn annotations(endpoint: IpAddr, vni: Vni, vtep_mac: Mac) -> BTreeMap<String
     ]
     .map(|(key, value)| (key.to_owned(), value))
     .into()
+}
+
+pub(crate) const DAEMON: &str = "flanneld";
+
+/// `place` is its pod or process.
+pub(crate) fn still_runs(place: &str, fix: String) -> Problem {
+    let message = format!(
+        "{DAEMON} still runs on this node, as {place}; it and overlay overwrite each other's \
+         tunnel device, routes and Node annotations"
+    );
+    Code::FlanneldRunning.warning(message, fix)
 }

@@ -11,6 +11,7 @@ mod context;
 pub mod converge;
 pub mod firewall;
 pub mod flannel_bridge;
+pub mod flanneld;
 pub mod forward_rules;
 pub mod forwarding;
 pub mod hooks;
@@ -79,6 +80,7 @@ pub fn all() -> Vec<Rc<dyn Converge>> {
         tracked::<pod_setup::PodSetupFile>(),
         tracked::<cni_plugins::CniPlugins>(),
         tracked::<cni_config::CniConfig>(),
+        tracked::<flanneld::Flanneld>(),
     ]
 }
 

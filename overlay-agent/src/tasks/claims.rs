@@ -45,7 +45,7 @@ pub async fn run(client: Client, config: Config, cluster: watch::Sender<Cluster>
             }
         };
         cluster.send_if_modified(|cluster| {
-            std::mem::replace(&mut cluster.problems, Vec::from_iter(problem)) != cluster.problems
+            cluster.replace_problems(|held| !super::flanneld::is_about_it(held), problem)
         });
         if failed {
             sleep(RETRY).await;

@@ -2,6 +2,7 @@
 
 pub mod calico_token;
 pub mod claims;
+pub mod flanneld;
 pub mod http;
 pub mod node_status;
 pub mod saved_cluster;

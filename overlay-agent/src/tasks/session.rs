@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::supervisor::Supervisor;
-use super::{calico_token, claims, node_status};
+use super::{calico_token, claims, flanneld, node_status};
 use crate::kernel::netlink::Netlink;
 use crate::model::cluster::Cluster;
 use crate::model::config::{Config, SubnetSource};
@@ -74,6 +74,8 @@ impl Session {
                 );
                 tasks.spawn("Calico's token", renew);
             }
+            let look = flanneld::run(client.clone(), config.clone(), cluster.clone());
+            tasks.spawn("watch for flanneld", look);
             let publish =
                 node_status::publish(client, status.clone(), cluster.subscribe(), &mut announced);
             // A connection from an address that the host has lost hangs, and reports nothing.

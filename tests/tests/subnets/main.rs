@@ -6,6 +6,7 @@ mod calico;
 mod calico_ipam;
 mod cluster;
 mod conflicts;
+mod flanneld;
 #[path = "../install/footprint.rs"]
 mod footprint;
 mod foreign_pods;
