@@ -19,6 +19,7 @@ mod namespace;
 mod network;
 mod node;
 mod pod;
+mod syscalls;
 pub mod tools;
 mod traffic;
 mod wait;
@@ -37,6 +38,7 @@ pub use namespace::Namespace;
 pub use network::{Member, Network};
 pub use node::{NIC, NODES_FILE, Node, NodeSpec, POD_NETWORK, VXLAN_DEVICE};
 pub use pod::{Pod, PodSpec, Sandbox};
+pub use syscalls::intercept;
 pub use traffic::{
     Capture, CapturedPackets, Connection, EchoServer, NumberedStream, Protocol, StreamReport,
     assert_mesh, assert_reaches, ping, seen_as, transfer,

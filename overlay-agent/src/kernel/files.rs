@@ -52,9 +52,7 @@ pub fn replace_if(
     if holds(path, content).unwrap_or(false) {
         return Ok(false);
     }
-    // Hidden, and with an extension that no container runtime loads.
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let draft = path.with_file_name(format!(".{name}.draft"));
+    let draft = draft_of(path);
     let write = || {
         fs::create_dir_all(path.parent().unwrap_or(path))?;
         let mut options = File::options();
@@ -79,6 +77,12 @@ pub fn replace_if(
         };
         anyhow::anyhow!("cannot write {}: {error}; {fix}", path.display())
     })
+}
+
+/// Hidden, and with an extension that no container runtime loads.
+pub(crate) fn draft_of(path: &Path) -> PathBuf {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    path.with_file_name(format!(".{name}.draft"))
 }
 
 pub fn holds(path: &Path, content: &[u8]) -> io::Result<bool> {

@@ -1,29 +1,36 @@
-//! Takes overlay off a host. Every step succeeds where there is nothing to undo.
+//! Takes overlay off a host. It may be cut off anywhere and run again, with another network running
+//! by then: each step succeeds where there is nothing to undo, and a file goes only after the steps
+//! that read it.
+
+mod successor;
 
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Result, ensure};
 use rtnetlink::{LinkBridge, LinkUnspec};
 
-use super::{firewall, forward_rules, pinned, pod, pods, sysctls};
+use self::successor::{OtherNetworks, Successor};
+use super::pods::{self, KnownLeases, RunningPods};
+use super::{firewall, forward_rules, pinned, pod, sysctls};
 use crate::ipam::host_local::HostLocal;
-use crate::ipam::store::Store;
+use crate::ipam::store::{LOCK_DEADLINE, Store};
 use crate::kernel::files;
 use crate::kernel::hooks::{self, Hook};
 use crate::kernel::netlink::Netlink;
 use crate::kernel::routes::Target;
 use crate::kernel::system::boot_id;
 use crate::model::footprint::Footprint;
-use crate::model::host::FLANNEL_BRIDGE;
+use crate::model::host::{Device, FLANNEL_BRIDGE};
 use crate::model::lease::PodSetup;
-use crate::model::paths::Paths;
+use crate::model::paths::{Paths, PinDir};
 use crate::model::subnet::counted;
 use crate::model::tables::PeerRoute;
 use crate::state::Stored;
 use crate::state::lock;
 
-/// Returns what the operator should know. Where overlay took over from flannel or Calico, the
-/// tunnel and the running pods stay, for that network to take back.
+/// Returns what the operator should know. Where flannel or Calico may take over, the tunnel and the
+/// running pods stay.
 pub async fn run(paths: &Paths) -> Result<Vec<String>> {
     ensure!(
         nix::unistd::geteuid().is_root(),
@@ -33,60 +40,116 @@ pub async fn run(paths: &Paths) -> Result<Vec<String>> {
         !lock::is_running(&paths.state),
         "overlay-agent is running here, and would put everything back; stop it first"
     );
-    let netlink = Netlink::open()?;
+    let (netlink, store) = (Netlink::open()?, Store::new(&paths.state));
+    // No pod comes or goes meanwhile. A plugin that hangs must not prevent the removal, though.
+    let _alone = (paths.state.leases().exists()).then(|| store.exclude(LOCK_DEADLINE));
     let footprint = Footprint::read(&paths.state);
-    let hands_back = footprint.predecessor.is_some();
-    let mut notes = Vec::new();
+    let others = OtherNetworks::read(paths)?;
+    let mut devices = netlink.devices().await?;
+    let successor = Successor::find(&paths.state, &others, &devices);
+    let pod_devices = pods::devices(&netlink).await?;
+    let running = pods::running(pod_devices, &store, &mut KnownLeases::new());
 
-    let setup = PodSetup::load(&paths.state.pod_setup()).ok().flatten();
-    // First, so that no new pod comes while the rest goes.
-    files::remove(&paths.cni_conf())?;
+    // The runtime turns to flannel's configuration as soon as ours is gone.
+    if successor != Successor::Nobody {
+        hand_pods_to_flannel(&netlink, paths, &running).await?;
+    }
     files::remove(&paths.state.pod_setup())?;
-    let classic = Hook::classic(&paths.pins);
-    pinned::remove(&paths.pins)?;
-    hooks::detach_unpinned(&paths.pins);
+    files::remove(&paths.cni_conf())?;
+    remove_programs(&netlink, &paths.pins).await?;
+
+    devices.retain(Device::is_our_tunnel);
+    match successor {
+        Successor::Nobody => {
+            for &address in running.keys() {
+                pod::remove(address, &netlink, &store, &paths.pins).await?;
+            }
+            for tunnel in &devices {
+                netlink.delete_link(tunnel).await?;
+            }
+        }
+        Successor::Network => {
+            for tunnel in &devices {
+                let unmarked = LinkUnspec::new_with_index(tunnel.index).alias("");
+                netlink.change_link(unmarked.build()).await?;
+            }
+        }
+        Successor::Unknown => {}
+    }
+    remove_routes(&netlink, successor).await?;
+    forward_rules::remove()?;
+    firewall::remove()?;
+    let pods_stay = successor != Successor::Nobody && !running.is_empty();
+    restore_sysctls(paths, &footprint, pods_stay, &others)?;
+    remove_files(paths, &footprint, &others)?;
+    Ok(Vec::from_iter(note(successor, &running, &devices)))
+}
+
+fn note(successor: Successor, running: &RunningPods, tunnels: &[Device]) -> Option<String> {
+    let pods = counted(running.len() as u128, "running pod");
+    match (successor, tunnels.first()) {
+        (Successor::Network, _) => Some(format!(
+            "The tunnel and {pods} stay, for the earlier network: start it now."
+        )),
+        (Successor::Unknown, Some(Device { name, .. })) => Some(format!(
+            "overlay's record of this host is gone, so {name} and {pods} stay: another network may \
+             be using them. If none is, delete the pods and run `ip link delete {name}`."
+        )),
+        _ if running.is_empty() => None,
+        (Successor::Unknown, None) => Some(format!("Left {pods} to the next network.")),
+        (Successor::Nobody, _) => Some(format!(
+            "{pods} lost the network; restart them under the next one."
+        )),
+    }
+}
+
+/// Where flannel never ran a pod, it has neither leases nor a bridge. Its next pods would be given
+/// our pods' addresses, and look for our pods on that bridge. A pod that is gone gets no lease, as
+/// its address may be flannel's by now.
+async fn hand_pods_to_flannel(netlink: &Netlink, paths: &Paths, pods: &RunningPods) -> Result<()> {
+    let setup = PodSetup::load(&paths.state.pod_setup()).ok().flatten();
+    let Some(setup) = setup.filter(|setup| setup.delegate.is_none() && !pods.is_empty()) else {
+        return Ok(());
+    };
+    if netlink.device(FLANNEL_BRIDGE).await?.is_none() {
+        netlink
+            .add_link(LinkBridge::new(FLANNEL_BRIDGE).mtu(setup.mtu).build())
+            .await?;
+    }
+    for (name, value) in sysctls::BRIDGE_SETTINGS {
+        sysctls::set(&paths.sysctl_dir, name, value)?;
+    }
+    let flannel = HostLocal::create()?;
+    for (&first, pod) in pods {
+        // Without one, its ADD never finished.
+        if !pod.lease.attachment.container_id.is_empty() {
+            flannel.mirror(first, &pod.lease, &setup.subnets)?;
+        }
+        for address in pod.lease.addresses(first) {
+            pod::answer_on_bridge(netlink, address, true).await?;
+        }
+    }
+    Ok(())
+}
+
+async fn remove_programs(netlink: &Netlink, pins: &PinDir) -> Result<()> {
+    let classic = Hook::classic(pins);
+    pinned::remove(pins)?;
+    hooks::detach_unpinned(pins);
     for hook in classic {
         netlink.delete_unused_clsact(hook.ifindex).await;
     }
-    files::remove(&paths.pins.links())?;
-    let _ = fs::remove_dir(paths.pins.root());
+    files::remove(&pins.links())?;
+    let _ = fs::remove_dir(pins.root());
+    Ok(())
+}
 
-    let running = pods::devices(&netlink).await?;
-    let count = counted(running.len() as u128, "running pod");
-    if hands_back {
-        if let Some(setup) = setup.filter(|setup| setup.delegate.is_none() && !running.is_empty()) {
-            hand_pods_to_flannel(&netlink, paths, &setup).await?;
-        }
-        notes.push(format!(
-            "The tunnel and {count} stay, for the earlier network: start it now."
-        ));
-    } else if !running.is_empty() {
-        for &address in running.keys() {
-            pod::remove(address, &netlink, &Store::new(&paths.state), &paths.pins).await?;
-        }
-        notes.push(format!(
-            "{count} lost the network; restart them under the next one."
-        ));
-    }
-    for tunnel in netlink
-        .devices()
-        .await?
-        .iter()
-        .filter(|device| device.is_our_tunnel())
-    {
-        if hands_back {
-            netlink
-                .change_link(LinkUnspec::new_with_index(tunnel.index).alias("").build())
-                .await?;
-        } else {
-            netlink.delete_link(tunnel).await?;
-        }
-    }
+async fn remove_routes(netlink: &Netlink, successor: Successor) -> Result<()> {
     for (subnet, target) in netlink.unreachable_routes().await? {
         netlink.delete_route(subnet, target).await?;
     }
     for (subnet, target) in netlink.marked_routes().await? {
-        if let (true, Target::Peer(index, route)) = (hands_back, target) {
+        if let (true, Target::Peer(index, route)) = (successor != Successor::Nobody, target) {
             // The earlier network replaces only routes that have no metric.
             let plain = PeerRoute {
                 metric: None,
@@ -101,69 +164,53 @@ pub async fn run(paths: &Paths) -> Result<Vec<String>> {
         }
         netlink.delete_route(subnet, target).await?;
     }
-    forward_rules::remove()?;
-    firewall::remove()?;
-
-    // After a reboot, the values that are there now may be someone else's.
-    if footprint.boot_id == boot_id()? {
-        for (name, value) in &footprint.sysctls {
-            let is_for_our_pods = sysctls::BRIDGE_SETTINGS
-                .iter()
-                .any(|(setting, _)| setting == name)
-                || name == "ipv4/ip_forward"
-                || name.starts_with("ipv6/conf/");
-            if !(is_for_our_pods && hands_back && !running.is_empty()) {
-                sysctls::set(&paths.sysctl_dir, name, value)?;
-            }
-        }
-    }
-    remove_files(paths, &footprint)?;
-    Ok(notes)
+    Ok(())
 }
 
-/// Where flannel never ran a pod, it has neither leases nor a bridge. Its next pods would be given
-/// our pods' addresses, and look for our pods on that bridge.
-async fn hand_pods_to_flannel(netlink: &Netlink, paths: &Paths, setup: &PodSetup) -> Result<()> {
-    if netlink.device(FLANNEL_BRIDGE).await?.is_none() {
-        netlink
-            .add_link(LinkBridge::new(FLANNEL_BRIDGE).mtu(setup.mtu).build())
-            .await?;
-        for (name, value) in sysctls::BRIDGE_SETTINGS {
-            sysctls::set(&paths.sysctl_dir, name, value)?;
-        }
+fn restore_sysctls(
+    paths: &Paths,
+    footprint: &Footprint,
+    pods_stay: bool,
+    others: &OtherNetworks,
+) -> Result<()> {
+    // After a reboot, the values that are there now may be someone else's.
+    if footprint.boot_id != boot_id()? {
+        return Ok(());
     }
-    let flannel = HostLocal::create()?;
-    for (first, lease) in Store::new(&paths.state).leases()? {
-        let Some(lease) = lease else { continue };
-        flannel.mirror(first, &lease, &setup.subnets)?;
-        for address in lease.addresses(first) {
-            pod::answer_on_bridge(netlink, address, true).await?;
+    for (name, value) in &footprint.sysctls {
+        let is_needed = match sysctls::BRIDGE_SETTINGS.iter().any(|(n, _)| n == name) {
+            true => pods_stay,
+            false => {
+                let is_forwarding = name == "ipv4/ip_forward" || name.starts_with("ipv6/conf/");
+                is_forwarding && (pods_stay || others.exist())
+            }
+        };
+        if !is_needed {
+            sysctls::set(&paths.sysctl_dir, name, value)?;
         }
     }
     Ok(())
 }
 
 /// By name, since a flag may point at a directory that holds other things too.
-fn remove_files(paths: &Paths, footprint: &Footprint) -> Result<()> {
-    let plugins = footprint
-        .installed_plugins
-        .iter()
+fn remove_files(paths: &Paths, footprint: &Footprint, others: &OtherNetworks) -> Result<()> {
+    let plugins = (footprint.installed_plugins.iter())
+        .filter(|name| !others.call(name))
         .map(|name| paths.cni_bin_dir.join(name));
-    // The footprint goes last, so that an interrupted run can be finished.
-    for path in plugins
-        .chain([paths.plugin()])
-        .chain(paths.state.contents())
-    {
-        files::remove(&path)?;
+    // An agent that was killed may have left a draft of any file.
+    let remove =
+        |path: &Path| files::remove(&files::draft_of(path)).and_then(|()| files::remove(path));
+    for path in plugins.chain([paths.plugin(), paths.cni_conf()]) {
+        remove(&path)?;
     }
-    // These fail for a directory that is not empty, or is a mount point.
-    for directory in footprint
-        .created_directories
-        .iter()
-        .rev()
-        .chain([&paths.state.0])
-    {
+    // This fails for a directory that is not empty, or is a mount point.
+    for directory in footprint.created_directories.iter().rev() {
         let _ = fs::remove_dir(directory);
     }
+    // The footprint is the last of them.
+    for path in paths.state.contents() {
+        remove(&path)?;
+    }
+    let _ = fs::remove_dir(&paths.state.0);
     Ok(())
 }

@@ -1,13 +1,7 @@
 //! Lets a test delay, count or refuse one command of an agent's `bpf` system call.
 
-use std::mem::{offset_of, zeroed};
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
-use std::{io, thread};
-
 use aya_obj::generated::bpf_cmd;
-use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JUMP, BPF_LD, BPF_RET, BPF_STMT, BPF_W, seccomp_data};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use overlay_tests::{Agent, Node};
+use overlay_tests::{Agent, Node, intercept};
 
 /// Each such call waits for `verdict`: an errno fails it, and `None` lets the kernel serve it.
 pub fn spawn_agent(
@@ -16,66 +10,6 @@ pub fn spawn_agent(
     command: bpf_cmd,
     mut verdict: impl FnMut() -> Option<i32> + Send + 'static,
 ) -> Agent {
-    // A filter binds only the thread that installs it, and what that thread starts.
-    let filtered = || (install_filter(command), Agent::spawn(node, flags));
-    let (listener, agent) = thread::scope(|scope| scope.spawn(filtered).join()).unwrap();
-    thread::spawn(move || {
-        while has_call(&listener) {
-            answer(&listener, &mut verdict);
-        }
-    });
-    agent
-}
-
-fn install_filter(command: bpf_cmd) -> OwnedFd {
-    const LOAD: u16 = (BPF_LD | BPF_W | BPF_ABS) as u16;
-    const IF_EQUAL: u16 = (BPF_JMP | BPF_JEQ) as u16;
-    // SAFETY: the filter outlives the call, and the descriptor that it returns is ours alone.
-    unsafe {
-        let mut filter = [
-            BPF_STMT(LOAD, offset_of!(seccomp_data, nr) as u32),
-            BPF_JUMP(IF_EQUAL, libc::SYS_bpf as u32, 0, 3),
-            BPF_STMT(LOAD, offset_of!(seccomp_data, args) as u32),
-            BPF_JUMP(IF_EQUAL, command as u32, 0, 1),
-            BPF_STMT(BPF_RET as u16, libc::SECCOMP_RET_USER_NOTIF),
-            BPF_STMT(BPF_RET as u16, libc::SECCOMP_RET_ALLOW),
-        ];
-        let program = libc::sock_fprog {
-            len: filter.len() as u16,
-            filter: filter.as_mut_ptr(),
-        };
-        let listener = libc::syscall(
-            libc::SYS_seccomp,
-            libc::SECCOMP_SET_MODE_FILTER,
-            libc::SECCOMP_FILTER_FLAG_NEW_LISTENER,
-            &raw const program,
-        );
-        assert!(listener >= 0, "seccomp: {}", io::Error::last_os_error());
-        OwnedFd::from_raw_fd(listener as i32)
-    }
-}
-
-/// Waits for a call. False once the agent has gone.
-fn has_call(listener: &OwnedFd) -> bool {
-    let mut watched = [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
-    while poll(&mut watched, PollTimeout::NONE).is_err() {}
-    watched[0].revents() != Some(PollFlags::POLLHUP)
-}
-
-fn answer(listener: &OwnedFd, verdict: impl FnOnce() -> Option<i32>) {
-    let listener = listener.as_raw_fd();
-    // SAFETY: both structures are plain numbers, of the types that these two requests take.
-    unsafe {
-        let mut call: libc::seccomp_notif = zeroed();
-        // Either request fails if a signal has interrupted the caller, which then calls again.
-        if libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call) == 0 {
-            let mut reply: libc::seccomp_notif_resp = zeroed();
-            reply.id = call.id;
-            match verdict() {
-                Some(errno) => reply.error = -errno,
-                None => reply.flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32,
-            }
-            libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_SEND, &raw mut reply);
-        }
-    }
+    let (verdict, start) = (move |_| verdict(), || Agent::spawn(node, flags));
+    intercept(&[libc::SYS_bpf], Some(command as u32), verdict, start)
 }

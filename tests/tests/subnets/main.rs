@@ -11,6 +11,7 @@ mod flanneld;
 mod footprint;
 mod foreign_pods;
 mod kernel_peer;
+mod leaving;
 mod leftovers;
 mod migration;
 mod migration_settings;

@@ -13,11 +13,11 @@ use crate::kernel_peer::{KernelPeer, PORT, VNI};
 use crate::node_list::{FLANNEL, NO_EBPF, flannel_node, list, start_on_file};
 use crate::observe::{assert_fast, assert_mentions, report, wait_for_contact, wait_for_mesh};
 
-const HOST_LOCAL: &str = "/var/lib/cni/networks/cbr0";
+pub const HOST_LOCAL: &str = "/var/lib/cni/networks/cbr0";
 
 /// alder and birch on flannel, behind Docker's drop policy and kube-proxy's rule for what conntrack
 /// calls invalid.
-fn flannel_pair(fabric: &Fabric) -> ([Node; 2], Vec<Value>) {
+pub fn flannel_pair(fabric: &Fabric) -> ([Node; 2], Vec<Value>) {
     let nodes = [NodeSpec::alder(), NodeSpec::birch()].map(|spec| fabric.add_node(&spec));
     let flannels = Flannel::install_mesh(&nodes.each_ref());
     for node in &nodes {
@@ -27,7 +27,7 @@ fn flannel_pair(fabric: &Fabric) -> ([Node; 2], Vec<Value>) {
     (nodes, flannels.iter().map(Flannel::node_json).collect())
 }
 
-fn connect(from: &Host, to: &Host) -> Connection {
+pub fn connect(from: &Host, to: &Host) -> Connection {
     let server = EchoServer::start(to, 0);
     let connection = Connection::open(Protocol::Tcp, from, server.address).unwrap();
     connection.echo(100_000).unwrap();
@@ -35,7 +35,7 @@ fn connect(from: &Host, to: &Host) -> Connection {
 }
 
 #[track_caller]
-fn assert_open(connections: &[Connection], when: &str) {
+pub fn assert_open(connections: &[Connection], when: &str) {
     for connection in connections {
         if let Err(error) = connection.echo(1_000_000) {
             panic!("{connection} broke {when}: {error}");
@@ -43,7 +43,7 @@ fn assert_open(connections: &[Connection], when: &str) {
     }
 }
 
-fn is_leased(pod: &Pod) -> bool {
+pub fn is_leased(pod: &Pod) -> bool {
     pod.sandbox
         .node
         .exists(format!("{HOST_LOCAL}/{}", pod.address))
