@@ -20,6 +20,15 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
+  # Other kinds of policy, and which of them the cluster has.
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies, adminnetworkpolicies, baselineadminnetworkpolicies]
+    verbs: [list, watch]
+  - apiGroups: [crd.projectcalico.org, projectcalico.org]
+    resources: [globalnetworkpolicies, networkpolicies]
+    verbs: [list, watch]
+  - nonResourceURLs: [/apis, /apis/*]
+    verbs: [get]
   # The node's tunnel annotations and its NetworkUnavailable condition.
   - apiGroups: [""]
     resources: [nodes/status]

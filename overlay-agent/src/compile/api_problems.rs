@@ -1,12 +1,12 @@
 //! Reports each kind of object that the agent cannot follow, and what that means for pods.
 
-use super::local::opt_outs;
+use super::other_policies;
 use crate::model::cluster::{Cluster, Failure, Listing};
 use crate::model::code::Code;
 use crate::model::problem::Problem;
 use crate::model::subnet::listed;
 
-const KERNEL_PATH: &str = "all pods on this node use the slower kernel path";
+pub const KERNEL_PATH: &str = "all pods on this node use the slower kernel path";
 
 struct Kind<'a> {
     /// As in RBAC rules.
@@ -42,6 +42,7 @@ pub fn find(cluster: &Cluster) -> Vec<Problem> {
     if cluster.is_complete() {
         problems.extend(failing_kinds(cluster).filter_map(missing_permission));
         problems.extend(policies_unknown(cluster));
+        problems.extend(other_policies::problems(cluster));
     }
     problems
 }
@@ -88,7 +89,7 @@ fn policies_unknown(cluster: &Cluster) -> Option<Problem> {
     let Some(Failure::Unavailable(why)) = &cluster.policies.failure else {
         return None;
     };
-    opt_outs(cluster).policies_unknown.then(|| {
+    cluster.policies.items.is_none().then(|| {
         Code::PoliciesUnknown.warning(
             format!("cannot read networkpolicies ({why}), so {KERNEL_PATH}"),
             "check the agent's credentials and the API server's log; pods return to the fast path \
@@ -100,6 +101,7 @@ fn policies_unknown(cluster: &Cluster) -> Option<Problem> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::compile::local::opt_outs;
 
     fn healthy() -> Cluster {
         Cluster {

@@ -15,6 +15,7 @@ use crate::model::footprint::Predecessor;
 use crate::model::host::{Device, Host};
 use crate::model::node::{self, Node};
 use crate::model::opt_out::OptOuts;
+use crate::model::other_policy::{OtherPolicy, cover_all};
 use crate::model::plan::{End, Local, Networks, Nic, Peer, Tunnel};
 use crate::model::problem::Problem;
 use crate::model::subnet::listed;
@@ -266,9 +267,11 @@ pub(super) fn opt_outs(cluster: &Cluster) -> OptOuts {
     // A saved copy may hold the list from before a refusal.
     let is_forbidden = matches!(policies.failure, Some(Failure::Forbidden(_)));
     let annotated = cluster.opted_out_pods.iter();
+    let labels = OtherPolicy::all_in(policies)
+        .filter_map(|policy| Some(policy.kind()?.label(policy.namespace())));
     OptOuts {
-        policies_unknown: policies.items.is_none() || is_forbidden,
-        namespaces_with_policy: policies.values().cloned().collect(),
+        policies_unknown: policies.items.is_none() || is_forbidden || cover_all(policies),
+        namespaces_with_policy: policies.values().cloned().chain(labels).collect(),
         annotated_pods: annotated.map(|(pod, ())| pod.clone()).collect(),
     }
 }

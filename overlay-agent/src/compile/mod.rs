@@ -10,6 +10,7 @@ mod local;
 pub mod member;
 pub mod networks;
 mod nic;
+mod other_policies;
 mod ownership;
 mod pairing;
 pub mod preview;

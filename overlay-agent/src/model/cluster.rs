@@ -13,7 +13,7 @@ use super::subnet::Subnet;
 #[serde(default)]
 pub struct Cluster {
     pub nodes: Listing<Node>,
-    /// The namespace of each NetworkPolicy.
+    /// The namespace of each NetworkPolicy, and each that a policy of another API may cover.
     pub policies: Listing<String>,
     /// This node's pods that ask for the kernel path.
     pub opted_out_pods: Listing<()>,

@@ -59,6 +59,7 @@ codes! {
     // The API server.
     ApiUnavailable,
     MissingPermission,
+    OtherPolicyKind,
     PoliciesUnknown,
 
     // The network between the nodes.

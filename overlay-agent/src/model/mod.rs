@@ -20,6 +20,7 @@ pub mod mac;
 pub mod net_conf;
 pub mod node;
 pub mod opt_out;
+pub(crate) mod other_policy;
 pub mod paths;
 pub mod plan;
 pub mod problem;

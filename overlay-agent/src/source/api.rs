@@ -13,7 +13,7 @@ use tokio::task::JoinSet;
 
 use super::follow::{Follower, WhenStale};
 use super::node_json::NodeObject;
-use super::{calico, claims, discovery, kubeconfig};
+use super::{calico, claims, discovery, kubeconfig, policies};
 use crate::model::cluster::{Cluster, Listing};
 use crate::model::config::SubnetSource;
 use crate::model::node;
@@ -113,10 +113,10 @@ pub(crate) fn watches(
         Interest::Survey => (None, None),
     };
     let nodes = Follower {
-        apis: |client| vec![Api::<NodeObject>::all(client.clone())],
+        apis: Box::new(|client| vec![Api::<NodeObject>::all(client.clone())]),
         field_selector: None,
-        read: |object| Some(object.node),
-        listing: |cluster| &mut cluster.nodes,
+        read: |object: NodeObject| Some(object.node),
+        listing: |cluster: &mut Cluster| &mut cluster.nodes,
         when_stale: WhenStale::Keep,
     };
     let nodes = nodes.run(client.clone(), cluster.clone());
@@ -131,45 +131,42 @@ pub(crate) fn watches(
     };
 
     let config_map = Follower {
-        apis: |client| {
+        apis: Box::new(|client| {
             let kind = resource("v1", "configmaps");
             vec![Api::namespaced_with(client.clone(), NAMESPACE, &kind)]
-        },
+        }),
         field_selector: Some("metadata.name=overlay".into()),
         read: |map: DynamicObject| Some(map.data["data"]["pod-network"].as_str()?.to_owned()),
-        listing: |cluster| &mut cluster.added_networks,
+        listing: |cluster: &mut Cluster| &mut cluster.added_networks,
         when_stale: WhenStale::Keep,
     };
     watches.add("configmaps", true, config_map);
 
-    let policies = Follower {
-        apis: |client| vec![dynamic(client, "networking.k8s.io/v1", "networkpolicies")],
-        field_selector: None,
-        read: |policy| policy.namespace(),
-        listing: |cluster| &mut cluster.policies,
-        when_stale: WhenStale::FailClosed {
-            probe_node: own_node.unwrap_or_default().to_owned(),
-        },
-    };
-    watches.add("networkpolicies", own_node.is_some(), policies);
+    match own_node {
+        Some(node) => {
+            let task = policies::run(client.clone(), node.to_owned(), cluster.clone());
+            (watches.tasks).push(("watch networkpolicies".into(), task.boxed()));
+        }
+        None => cluster.send_modify(|cluster| cluster.policies = Listing::empty()),
+    }
 
     let pods = Follower {
-        apis: |client| vec![dynamic(client, "v1", "pods")],
+        apis: Box::new(|client| vec![dynamic(client, "v1", "pods")]),
         field_selector: own_node.map(|node| format!("spec.nodeName={node}")),
-        read: |pod| {
+        read: |pod: DynamicObject| {
             let value = pod.annotations().get(node::DATAPATH)?;
             value.trim().eq_ignore_ascii_case("kernel").then_some(())
         },
-        listing: |cluster| &mut cluster.opted_out_pods,
+        listing: |cluster: &mut Cluster| &mut cluster.opted_out_pods,
         when_stale: WhenStale::Keep,
     };
     watches.add("pods", own_node.is_some(), pods);
 
     let claims = Follower {
-        apis: |client| vec![claims::api(client)],
+        apis: Box::new(|client| vec![claims::api(client)]),
         field_selector: None,
         read: claims::read,
-        listing: |cluster| &mut cluster.claims,
+        listing: |cluster: &mut Cluster| &mut cluster.claims,
         when_stale: WhenStale::Keep,
     };
     let wants_claims = own_node.is_none() || source == Some(SubnetSource::Allocate);
@@ -203,26 +200,26 @@ impl Watches<'_> {
 
     fn add_calico(&mut self, is_wanted: bool) {
         let blocks = Follower {
-            apis: |client| calico::apis(client, "ipamblocks"),
+            apis: Box::new(|client| calico::apis(client, "ipamblocks")),
             field_selector: None,
-            read: |object| calico::block(&object.data["spec"]),
-            listing: |cluster| &mut cluster.calico_blocks,
+            read: |object: DynamicObject| calico::block(&object.data["spec"]),
+            listing: |cluster: &mut Cluster| &mut cluster.calico_blocks,
             when_stale: WhenStale::Keep,
         };
         self.add("ipamblocks", is_wanted, blocks);
         let affinities = Follower {
-            apis: |client| calico::apis(client, "blockaffinities"),
+            apis: Box::new(|client| calico::apis(client, "blockaffinities")),
             field_selector: None,
-            read: |object| calico::affinity(&object.data["spec"]),
-            listing: |cluster| &mut cluster.calico_affinities,
+            read: |object: DynamicObject| calico::affinity(&object.data["spec"]),
+            listing: |cluster: &mut Cluster| &mut cluster.calico_affinities,
             when_stale: WhenStale::Keep,
         };
         self.add("blockaffinities", is_wanted, affinities);
         let pools = Follower {
-            apis: |client| calico::apis(client, "ippools"),
+            apis: Box::new(|client| calico::apis(client, "ippools")),
             field_selector: None,
-            read: |object| calico::pool(&object.data["spec"]),
-            listing: |cluster| &mut cluster.calico_pools,
+            read: |object: DynamicObject| calico::pool(&object.data["spec"]),
+            listing: |cluster: &mut Cluster| &mut cluster.calico_pools,
             when_stale: WhenStale::Keep,
         };
         self.add("ippools", is_wanted, pools);

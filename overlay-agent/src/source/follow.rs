@@ -25,13 +25,18 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 /// A watch works once it has been open this long: the server sends missed events and errors first.
 const CATCH_UP: Duration = Duration::from_secs(1);
 
-pub struct Follower<K, T> {
+type Apis<K> = Box<dyn Fn(&Client) -> Vec<Api<K>> + Send + Sync>;
+/// Returns whether it changed the listing.
+type Amend<T> = Box<dyn Fn(&mut Listing<T>) -> bool + Send + Sync>;
+
+/// The listing is a part of an `S`.
+pub struct Follower<K, T, S = Cluster> {
     /// Tried in turn, for a kind that has moved between API groups.
-    pub apis: fn(&Client) -> Vec<Api<K>>,
+    pub apis: Apis<K>,
     pub field_selector: Option<String>,
     /// `None` leaves the object out.
     pub read: fn(K) -> Option<T>,
-    pub listing: fn(&mut Cluster) -> &mut Listing<T>,
+    pub listing: fn(&mut S) -> &mut Listing<T>,
     pub when_stale: WhenStale,
 }
 
@@ -46,29 +51,36 @@ pub enum WhenStale {
 }
 
 /// A [`Follower`] at work.
-struct Running<K, T> {
-    follower: Follower<K, T>,
+struct Running<K, T, S> {
+    follower: Follower<K, T, S>,
     client: Client,
-    cluster: watch::Sender<Cluster>,
+    state: watch::Sender<S>,
+    amend: Amend<T>,
     tracker: Tracker<T>,
     /// Changes whenever the server accepts a watch request.
     accepted: watch::Receiver<()>,
 }
 
-impl<K, T> Follower<K, T>
+impl<K, T, S> Follower<K, T, S>
 where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     T: PartialEq,
 {
     /// Publishes every change that `read` lets through; a status heartbeat is none.
-    pub async fn run(self, client: Client, cluster: watch::Sender<Cluster>) {
+    pub async fn run(self, client: Client, state: watch::Sender<S>) {
+        self.run_amended(client, state, Box::new(|_| false)).await;
+    }
+
+    /// Nobody sees a change before `amend` has added what else belongs in the listing.
+    pub async fn run_amended(self, client: Client, state: watch::Sender<S>, amend: Amend<T>) {
         let (on_accepted, accepted) = watch::channel(());
         let apis = (self.apis)(&observed(client.clone(), on_accepted));
         let mut running = Running {
             tracker: Tracker::new(self.when_stale != WhenStale::Keep),
             follower: self,
             client,
-            cluster,
+            state,
+            amend,
             accepted,
         };
         loop {
@@ -84,7 +96,7 @@ where
     }
 }
 
-impl<K, T> Running<K, T>
+impl<K, T, S> Running<K, T, S>
 where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     T: PartialEq,
@@ -146,18 +158,17 @@ where
     }
 
     fn update(&mut self, change: impl FnOnce(&mut Tracker<T>, &mut Listing<T>) -> bool) {
-        (self.cluster).send_if_modified(|cluster| {
-            change(&mut self.tracker, (self.follower.listing)(cluster))
+        self.state.send_if_modified(|state| {
+            let listing = (self.follower.listing)(state);
+            change(&mut self.tracker, listing) | (self.amend)(listing)
         });
     }
 
     /// Reports the fault, and waits until the next attempt is due.
     async fn back_off(&mut self, fault: Option<Fault>) {
         let fault = match (fault, &self.follower.when_stale) {
-            (Some(Fault::Unreachable(why)), WhenStale::FailClosed { probe_node })
-                if is_api_up(&self.client, probe_node).await =>
-            {
-                Some(Fault::Failing(why))
+            (Some(fault), WhenStale::FailClosed { probe_node }) => {
+                Some(unless_api_is_up(fault, &self.client, probe_node).await)
             }
             (fault, _) => fault,
         };
@@ -197,6 +208,14 @@ fn observed(client: Client, on_accepted: watch::Sender<()>) -> Client {
     Client::new(tower::service_fn(send), namespace)
 }
 
+/// A server that answers other requests is not unreachable, but failing.
+pub async fn unless_api_is_up(fault: Fault, client: &Client, probe_node: &str) -> Fault {
+    match fault {
+        Fault::Unreachable(why) if is_api_up(client, probe_node).await => Fault::Failing(why),
+        fault => fault,
+    }
+}
+
 /// A refusal is an answer too. The Nodes' own watch can take a minute to notice a dead server.
 async fn is_api_up(client: &Client, node: &str) -> bool {
     let nodes = Api::<NodeObject>::all(client.clone());
@@ -224,7 +243,7 @@ fn can_resume(error: &watcher::Error) -> bool {
 }
 
 /// `None` for a watch that has expired, which is routine.
-fn fault(error: &watcher::Error) -> Option<Fault> {
+pub fn fault(error: &watcher::Error) -> Option<Fault> {
     use watcher::Error::{InitialListFailed, WatchError, WatchFailed, WatchStartFailed};
     let status = match error {
         InitialListFailed(kube::Error::Api(status))

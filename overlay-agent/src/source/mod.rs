@@ -14,6 +14,8 @@ pub mod node_json;
 pub mod node_list;
 pub mod nodes_file;
 pub(crate) mod origin;
+mod policies;
+mod policy_kinds;
 pub mod text_file;
 pub(crate) mod tracker;
 mod yaml;

@@ -12,17 +12,17 @@ use overlay_tests::{
 };
 use serde_json::{Value, json};
 
-const MANIFEST: &str = include_str!("../../../deploy/overlay.yaml");
+pub const MANIFEST: &str = include_str!("../../../deploy/overlay.yaml");
 /// Longer than the agent takes to give up a list of policies.
 const BEYOND_GRACE: Duration = Duration::from_secs(15);
 /// Each look starts overlayctl, and most waits are for seconds.
 const POLL: Duration = Duration::from_millis(300);
 
 /// One node with two pods.
-struct Site {
-    pods: [Pod; 2],
-    agent: Agent,
-    node: Node,
+pub struct Site {
+    pub pods: [Pod; 2],
+    pub agent: Agent,
+    pub node: Node,
 }
 
 impl Site {
@@ -34,6 +34,13 @@ impl Site {
         site
     }
 
+    pub fn with_the_manifests_account(fabric: &Fabric, plane: &ControlPlane) -> Self {
+        let node = fabric.add_node(&NodeSpec::alder());
+        plane.create(&node.spec.to_json());
+        let kubeconfig = plane.install_agent_kubeconfig(&node);
+        Self::start(node, kubeconfig)
+    }
+
     fn on_mock(fabric: &Fabric) -> (MockApi, Self) {
         let node = fabric.add_node(&NodeSpec::alder());
         let api = MockApi::start(fabric, &[NodeSpec::alder()]);
@@ -42,13 +49,13 @@ impl Site {
     }
 
     #[track_caller]
-    fn assert_path(&self, path: Datapath) {
+    pub fn assert_path(&self, path: Datapath) {
         let [counts] = exchange(&self.pods[0], &self.pods[1], [&self.node]);
         counts.assert_only(Way::SameNode, path, "traffic between the pods");
     }
 
     #[track_caller]
-    fn wait_for_path(&self, path: Datapath) {
+    pub fn wait_for_path(&self, path: Datapath) {
         wait_for(&format!("the {path} path"), PATIENCE, || {
             sleep(POLL);
             let before = Counts::read(&self.node);
@@ -62,7 +69,7 @@ impl Site {
     }
 
     #[track_caller]
-    fn wait_for_problem(&self, code: &str, words: &str) {
+    pub fn wait_for_problem(&self, code: &str, words: &str) {
         wait_for(&format!("{code} with {words:?}"), PATIENCE, || {
             sleep(POLL);
             let found = problem(&self.node, code).filter(|(message, _)| message.contains(words));
@@ -71,7 +78,7 @@ impl Site {
     }
 
     #[track_caller]
-    fn wait_until_api_is_well(&self) {
+    pub fn wait_until_api_is_well(&self) {
         wait_until("the API's problems to clear", PATIENCE, || {
             sleep(POLL);
             let codes = ["ApiUnavailable", "MissingPermission", "PoliciesUnknown"];
@@ -96,10 +103,7 @@ fn s2_b_pods_take_the_kernel_path_while_the_right_to_watch_policies_is_revoked()
     let apply = |plane: &ControlPlane, manifest: &str| {
         plane.kubectl_with_input(&["apply", "--validate=false", "-f-"], manifest)
     };
-    let node = fabric.add_node(&NodeSpec::alder());
-    plane.create(&node.spec.to_json());
-    let kubeconfig = plane.install_agent_kubeconfig(&node);
-    let site = Site::start(node, kubeconfig);
+    let site = Site::with_the_manifests_account(&fabric, &plane);
 
     apply(
         &plane,

@@ -11,6 +11,7 @@ mod http_port;
 mod hung_tools;
 mod input_limits;
 mod one_node;
+mod other_policies;
 mod policy_under_faults;
 mod readiness;
 mod state_dir;
