@@ -7,16 +7,17 @@ use std::{io, thread};
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_JUMP, BPF_LD, BPF_RET, BPF_STMT, BPF_W, seccomp_data};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-/// In whatever `start` starts, each of these calls waits for `verdict`, which is given the calling
-/// thread's id. An errno fails the call, and `None` lets the kernel serve it.
+/// In whatever `start` starts, each of these calls whose arguments at those places have those
+/// values waits for `verdict`, which is given the calling thread's id. An errno fails the call, and
+/// `None` lets the kernel serve it.
 pub fn intercept<T: Send>(
     calls: &[libc::c_long],
-    first_argument: Option<u32>,
+    arguments: &[(usize, u32)],
     mut verdict: impl FnMut(u32) -> Option<i32> + Send + 'static,
     start: impl FnOnce() -> T + Send,
 ) -> T {
     // A filter binds only the thread that installs it, and what that thread starts.
-    let filtered = || (install_filter(calls, first_argument), start());
+    let filtered = || (install_filter(calls, arguments), start());
     let (listener, started) = thread::scope(|scope| scope.spawn(filtered).join()).unwrap();
     thread::spawn(move || {
         while has_call(&listener) {
@@ -26,7 +27,7 @@ pub fn intercept<T: Send>(
     started
 }
 
-fn install_filter(calls: &[libc::c_long], first_argument: Option<u32>) -> OwnedFd {
+fn install_filter(calls: &[libc::c_long], arguments: &[(usize, u32)]) -> OwnedFd {
     const LOAD: u16 = (BPF_LD | BPF_W | BPF_ABS) as u16;
     const IF_EQUAL: u16 = (BPF_JMP | BPF_JEQ) as u16;
     // SAFETY: the filter outlives the call, and the descriptor that it returns is ours alone.
@@ -38,8 +39,9 @@ fn install_filter(calls: &[libc::c_long], first_argument: Option<u32>) -> OwnedF
             filter.push(BPF_JUMP(IF_EQUAL, call as u32, past_allow, 0));
         }
         filter.push(allow);
-        if let Some(argument) = first_argument {
-            let load = BPF_STMT(LOAD, offset_of!(seccomp_data, args) as u32);
+        for &(place, argument) in arguments {
+            let offset = offset_of!(seccomp_data, args) + place * size_of::<u64>();
+            let load = BPF_STMT(LOAD, offset as u32);
             filter.extend([load, BPF_JUMP(IF_EQUAL, argument, 1, 0), allow]);
         }
         filter.push(BPF_STMT(BPF_RET as u16, libc::SECCOMP_RET_USER_NOTIF));

@@ -147,6 +147,7 @@ impl Unrouted {
                 all[place] = peer;
             }
             (peers, problems) = (all, before.problems.clone());
+            problems.retain(|problem| Some(problem) != before.overruled_by.as_ref());
         }
         let uses_calico = local
             .as_ref()
@@ -160,6 +161,7 @@ impl Unrouted {
             peers,
             opt_outs: self.opt_outs,
             features,
+            overruled_by: None,
             needs_tunnel_address,
             problems,
         };

@@ -6,6 +6,7 @@ mod api_problems;
 pub mod assignment;
 mod capacity;
 pub(crate) mod desired;
+pub(crate) mod host_rules;
 mod local;
 pub mod member;
 pub mod networks;

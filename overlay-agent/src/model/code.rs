@@ -73,6 +73,10 @@ codes! {
     PeerDown,
     TunnelBlocked,
 
+    // The host's own rules.
+    HostRulesUnreadable,
+    IPsecPolicyApplies,
+
     // Changing this host.
     ApplyFailed,
     CannotAddForwardRules,

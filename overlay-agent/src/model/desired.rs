@@ -19,6 +19,9 @@ pub struct Desired {
     /// `None` until the policies are listed. They bind running pods even while `local` is `None`.
     pub opt_outs: Option<OptOuts>,
     pub features: BTreeSet<Feature>,
+    /// The host's own rule that turns every feature off. It binds running programs even while
+    /// `local` is `None`.
+    pub overruled_by: Option<Problem>,
     /// All that `local` lacks is an address for the tunnel device, from the IPAM plugin.
     pub needs_tunnel_address: bool,
     /// The IPAM plugin, where addresses come from Calico's blocks.
@@ -115,10 +118,12 @@ impl Desired {
         (
             self.needs_tunnel_address,
             &self.delegate,
+            self.overruled_by.is_some(),
             self.without_inputs(),
         ) == (
             other.needs_tunnel_address,
             &other.delegate,
+            other.overruled_by.is_some(),
             other.without_inputs(),
         )
     }
@@ -130,8 +135,9 @@ impl Desired {
             (local.tunnels.iter_mut()).for_each(|tunnel| tunnel.nic.index = 0);
             local
         };
-        self.without_inputs().map(without_ifindexes)
-            == other.without_inputs().map(without_ifindexes)
+        self.features == other.features
+            && self.without_inputs().map(without_ifindexes)
+                == other.without_inputs().map(without_ifindexes)
     }
 
     fn without_inputs(&self) -> Option<Local> {

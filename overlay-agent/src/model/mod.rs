@@ -14,6 +14,7 @@ pub mod footprint;
 pub mod health;
 pub(crate) mod heartbeat;
 pub mod host;
+pub(crate) mod host_rules;
 pub mod lease;
 pub(crate) mod limits;
 pub mod mac;

@@ -3,26 +3,31 @@
 use std::collections::hash_map::Entry;
 
 use anyhow::Result;
+use tokio::sync::watch;
 
 use super::Inputs;
 use crate::compile::desired::{Snapshot, Unrouted};
+use crate::compile::host_rules;
 use crate::compile::revision::Fingerprints;
 use crate::model::desired::Desired;
 use crate::model::host::Host;
+use crate::model::host_rules::HostRules;
 use crate::resource::Machine;
 use crate::source::{self, calico};
 
 pub struct Compiler {
     pub inputs: Inputs,
+    pub host_rules: watch::Receiver<HostRules>,
     snapshot: Snapshot,
     /// Of what the last result came from; `None` once the host has been read again.
     fingerprints: Option<Fingerprints>,
 }
 
 impl Compiler {
-    pub fn new(inputs: Inputs) -> Self {
+    pub fn new(inputs: Inputs, host_rules: watch::Receiver<HostRules>) -> Self {
         Self {
             inputs,
+            host_rules,
             snapshot: Snapshot::default(),
             fingerprints: None,
         }
@@ -40,6 +45,12 @@ impl Compiler {
     }
 
     pub async fn compile(&mut self, machine: &Machine) -> Desired {
+        let mut desired = self.compile_plan(machine).await;
+        host_rules::obey(&mut desired, &self.host_rules.borrow_and_update());
+        desired
+    }
+
+    async fn compile_plan(&mut self, machine: &Machine) -> Desired {
         let (config, before) = (&machine.config, machine.latest());
         self.snapshot.path_mtus = self.inputs.path_mtus.borrow_and_update().clone();
         loop {

@@ -35,7 +35,7 @@ use crate::model::status::Status;
 use crate::resource::converge::{Converge, Report, State, failure};
 use crate::resource::pinned::Pinned;
 use crate::resource::{self, Context, Machine, Reaction};
-use crate::source::changes;
+use crate::source::{changes, host_rules};
 
 /// How often the things that no event announces are polled.
 const TICK: Duration = Duration::from_millis(500);
@@ -69,7 +69,7 @@ pub(crate) async fn follow(
     let kinds = Vec::from_iter(resources.iter().map(|resource| resource.kind()));
     let reconciler = Reconciler {
         machine: Arc::new(Machine::new(config, pinned)?),
-        compiler: Compiler::new(inputs),
+        compiler: Compiler::new(inputs, host_rules::follow().await?),
         schedule: Schedule::new(&kinds, now),
         resources,
         jobs: JoinSet::new(),
@@ -157,6 +157,10 @@ impl Reconciler {
                 }
                 changed = inputs.path_mtus.changed() => {
                     changed?;
+                    self.follow_cluster().await;
+                }
+                changed = self.compiler.host_rules.changed() => {
+                    changed.context("the watch of the host's rules crashed")?;
                     self.follow_cluster().await;
                 }
                 change = host_changes.next() => self.notice(change.context("netlink events ended")?, next_tick),

@@ -15,6 +15,7 @@ pub mod flanneld;
 pub mod forward_rules;
 pub mod forwarding;
 pub mod hooks;
+pub mod host_rules;
 pub mod leases;
 pub mod old_pins;
 pub mod opt_outs;
@@ -59,6 +60,7 @@ pub fn all() -> Vec<Rc<dyn Converge>> {
     }
     vec![
         tracked::<opt_outs::OptOuts>(),
+        tracked::<host_rules::HostRules>(),
         tracked::<state_dir::StateDir>(),
         tracked::<tunnel_address::TunnelAddress>(),
         tracked::<programs::Programs>(),

@@ -9,6 +9,7 @@ pub mod claims;
 mod config_map;
 mod discovery;
 mod follow;
+pub(crate) mod host_rules;
 mod kubeconfig;
 pub mod node_json;
 pub mod node_list;

@@ -14,6 +14,7 @@ mod expired_watch;
 mod firewalls;
 mod foreign;
 mod hardened;
+mod host_rules;
 mod many_peers;
 mod next_hops;
 mod outage;

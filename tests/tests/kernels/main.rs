@@ -3,6 +3,7 @@
 
 mod attachments;
 mod guest;
+mod ipsec;
 mod paths;
 mod site;
 mod underlays;

@@ -34,10 +34,11 @@ impl Site {
         site
     }
 
-    pub fn with_the_manifests_account(fabric: &Fabric, plane: &ControlPlane) -> Self {
+    pub fn with_the_rights_of(manifest: &str, fabric: &Fabric, plane: &ControlPlane) -> Self {
         let node = fabric.add_node(&NodeSpec::alder());
         plane.create(&node.spec.to_json());
         let kubeconfig = plane.install_agent_kubeconfig(&node);
+        plane.kubectl_with_input(&["apply", "--validate=false", "-f-"], manifest);
         Self::start(node, kubeconfig)
     }
 
@@ -103,7 +104,7 @@ fn s2_b_pods_take_the_kernel_path_while_the_right_to_watch_policies_is_revoked()
     let apply = |plane: &ControlPlane, manifest: &str| {
         plane.kubectl_with_input(&["apply", "--validate=false", "-f-"], manifest)
     };
-    let site = Site::with_the_manifests_account(&fabric, &plane);
+    let site = Site::with_the_rights_of(MANIFEST, &fabric, &plane);
 
     apply(
         &plane,

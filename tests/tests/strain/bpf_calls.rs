@@ -11,5 +11,5 @@ pub fn spawn_agent(
     mut verdict: impl FnMut() -> Option<i32> + Send + 'static,
 ) -> Agent {
     let (verdict, start) = (move |_| verdict(), || Agent::spawn(node, flags));
-    intercept(&[libc::SYS_bpf], Some(command as u32), verdict, start)
+    intercept(&[libc::SYS_bpf], &[(0, command as u32)], verdict, start)
 }

@@ -10,6 +10,7 @@ mod held_locks;
 mod http_port;
 mod hung_tools;
 mod input_limits;
+mod ipsec_under_faults;
 mod one_node;
 mod other_policies;
 mod policy_under_faults;

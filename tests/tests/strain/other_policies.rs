@@ -74,8 +74,7 @@ fn apply(plane: &ControlPlane, manifest: &str) {
 
 fn start(fabric: &Fabric, manifest: &str) -> (ControlPlane, Site) {
     let plane = ControlPlane::start(fabric);
-    apply(&plane, manifest);
-    let site = Site::with_the_manifests_account(fabric, &plane);
+    let site = Site::with_the_rights_of(manifest, fabric, &plane);
     (plane, site)
 }
 

@@ -75,7 +75,7 @@ fn kill_at(node: &Node, step: usize) -> bool {
             libc::EIO
         })
     };
-    let mut container = intercept(STEPS, None, verdict, || spawn(node, &words));
+    let mut container = intercept(STEPS, &[], verdict, || spawn(node, &words));
     let mut is_cut_off = false;
     wait_until("that step, or the end", PATIENCE, || {
         is_cut_off = has_reached.try_recv().is_ok();

@@ -1,2 +1,3 @@
 mod allocation;
+mod host_rules;
 mod plans;

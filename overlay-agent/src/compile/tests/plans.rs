@@ -52,7 +52,7 @@ fn host() -> Host {
     }
 }
 
-fn plan(others: &[Node]) -> Plan {
+pub fn plan(others: &[Node]) -> Plan {
     alders_plan(&cluster(others))
 }
 
