@@ -1,19 +1,79 @@
 //! Gives the whole node to the kernel path while one of the host's own rules applies to packets
 //! that the programs would carry. Sparing the other peers would cost every packet a check.
 
+use super::marks::steering_marks;
 use crate::model::code::Code;
 use crate::model::desired::Desired;
+use crate::model::family::Family;
 use crate::model::host_rules::{HostRules, IpsecPolicy};
 use crate::model::problem::Problem;
+use crate::model::steering::{Marker, TunnelPacket};
 use crate::model::subnet::Subnet;
 
 const EFFECT: &str = "all pod traffic takes the slower kernel path";
 
-pub fn obey(desired: &mut Desired, rules: &HostRules) {
+/// Tunnel packets that may get a mark which some routing rule goes by.
+pub struct Marked<'a> {
+    /// `None` while there is no plan.
+    pub packet: Option<TunnelPacket>,
+    pub mark: u32,
+    marker: &'a Marker,
+}
+
+/// Only the host's routes can tell which of these go elsewhere for it.
+pub fn marked<'a>(desired: &Desired, rules: &'a HostRules) -> Vec<Marked<'a>> {
+    let Some(steering) = rules
+        .steering
+        .as_ref()
+        .ok()
+        .filter(|found| !found.markers.is_empty())
+    else {
+        return Vec::new();
+    };
+    let marks = |family, packet| {
+        let marks = steering_marks(steering, family, packet).into_iter();
+        marks.map(move |(mark, marker)| Marked {
+            packet,
+            mark,
+            marker,
+        })
+    };
+    let Some(local) = &desired.local else {
+        return Family::ALL
+            .into_iter()
+            .flat_map(|family| marks(family, None))
+            .collect();
+    };
+    let mut found = Vec::new();
+    for peer in &desired.peers {
+        for family in local
+            .pod_families()
+            .filter(|&family| peer.link_for(family).is_none())
+        {
+            let end = peer.end_for(family);
+            let packet = local
+                .tunnel_over(end.underlay())
+                .map(|tunnel| TunnelPacket {
+                    source: tunnel.nic.address,
+                    destination: end.address,
+                    port: local.port,
+                });
+            found.extend(marks(end.underlay(), packet));
+        }
+    }
+    found
+}
+
+/// `rerouted` is one of [`marked`] that goes elsewhere, or may.
+pub fn obey(desired: &mut Desired, rules: &HostRules, rerouted: Option<&Marked>) {
     if desired.local.is_some() && desired.features.is_empty() {
         return;
     }
-    let Some(problem) = ipsec(desired, &rules.ipsec) else {
+    let steering = match &rules.steering {
+        Ok(_) => rerouted.map(Marked::problem),
+        Err(error) => Some(unreadable("routing rules and output chains", error)),
+    };
+    let Some(problem) = ipsec(desired, &rules.ipsec).or(steering) else {
         return;
     };
     // With neither a plan nor a problem the agent is starting, and will know in a moment.
@@ -22,6 +82,19 @@ pub fn obey(desired: &mut Desired, rules: &HostRules) {
     }
     desired.features.clear();
     desired.overruled_by = Some(problem);
+}
+
+impl Marked<'_> {
+    fn problem(&self) -> Problem {
+        let (chain, mark) = (&self.marker.name, self.mark);
+        let to = (self.packet).map_or("other nodes".into(), |packet| {
+            packet.destination.to_string()
+        });
+        Code::TunnelRerouted.warning(
+            format!("{EFFECT}, because {chain} can give tunnel packets for {to} the mark {mark:#x}, by which `ip rule` routes them elsewhere, and eBPF would bypass that"),
+            "pass --datapath kernel to accept this; if the chain is not meant for pod traffic, accept the tunnel's UDP port at its top",
+        )
+    }
 }
 
 fn unreadable(what: &str, error: &str) -> Problem {

@@ -8,6 +8,7 @@ mod capacity;
 pub(crate) mod desired;
 pub(crate) mod host_rules;
 mod local;
+mod marks;
 pub mod member;
 pub mod networks;
 mod nic;

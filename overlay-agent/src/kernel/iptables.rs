@@ -27,12 +27,15 @@ impl Backend {
     }
 
     pub fn legacy_in_use() -> impl Iterator<Item = Self> {
-        let has_filter_table = |family: &Family| {
+        Self::legacy_having("filter")
+    }
+
+    pub(crate) fn legacy_having(table: &'static str) -> impl Iterator<Item = Self> {
+        let has_table = move |family: &Family| {
             let path = family.pick("/proc/net/ip_tables_names", "/proc/net/ip6_tables_names");
-            fs::read_to_string(path)
-                .is_ok_and(|tables| tables.lines().any(|table| table == "filter"))
+            fs::read_to_string(path).is_ok_and(|tables| tables.lines().any(|found| found == table))
         };
-        (Family::ALL.into_iter().filter(has_filter_table)).map(|family| Self {
+        (Family::ALL.into_iter().filter(has_table)).map(|family| Self {
             family,
             is_legacy: true,
         })

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 
+pub(crate) use self::read::markers::markers;
 pub use self::read::{ForwardChain, count_rules, counters, forward_chains, generation};
 pub(crate) use self::read::{Layout, SetKey, Table};
 use super::child;

@@ -14,6 +14,7 @@ use rtnetlink::packet_route::route::{
 use super::netlink::{Netlink, unless_gone};
 use crate::model::family::Family;
 use crate::model::host::UnderlayRoute;
+use crate::model::steering::TunnelPacket;
 use crate::model::subnet::Subnet;
 use crate::model::tables::PeerRoute;
 
@@ -111,12 +112,30 @@ impl Netlink {
         answer.is_some_and(|route| route.header.kind == RouteType::Local)
     }
 
+    /// Whether that mark makes a packet leave by another way, or by none.
+    pub(crate) async fn is_rerouted(&self, packet: TunnelPacket, mark: u32) -> bool {
+        use RouteAttribute::{Dport, Encap, Gateway, IpProto, Mark, MultiPath, Oif, Via};
+        let way = async |mark| {
+            let mut query = whole_route_query(packet.source, packet.destination);
+            let udp = IpProto(libc::IPPROTO_UDP as u8);
+            query
+                .attributes
+                .extend([udp, Dport(packet.port), Mark(mark)]);
+            let mut route = self.look_up(query).await?;
+            route.attributes.retain(|found| {
+                matches!(
+                    found,
+                    Oif(_) | Gateway(_) | Via(_) | MultiPath(_) | Encap(_)
+                )
+            });
+            Some((route.header.kind, route.attributes))
+        };
+        way(mark).await != way(0).await
+    }
+
     /// The whole route that the host's packets from `source` to `address` match.
     pub async fn way_between(&self, source: IpAddr, address: IpAddr) -> Option<UnderlayRoute> {
-        let mut query = route_query(address);
-        query.header.flags = RouteFlags::FibMatch;
-        query.header.source_prefix_length = Subnet::single(source).prefix();
-        query.attributes.push(RouteAttribute::Source(source.into()));
+        let query = whole_route_query(source, address);
         Some(underlay_route(&self.look_up(query).await?))
     }
 }
@@ -240,6 +259,14 @@ pub(super) fn route_query(address: IpAddr) -> RouteMessage {
     query.header.address_family = family(address);
     query.header.destination_prefix_length = Subnet::single(address).prefix();
     query.attributes = vec![RouteAttribute::Destination(address.into())];
+    query
+}
+
+fn whole_route_query(source: IpAddr, address: IpAddr) -> RouteMessage {
+    let mut query = route_query(address);
+    query.header.flags = RouteFlags::FibMatch;
+    query.header.source_prefix_length = Subnet::single(source).prefix();
+    query.attributes.push(RouteAttribute::Source(source.into()));
     query
 }
 

@@ -76,6 +76,7 @@ codes! {
     // The host's own rules.
     HostRulesUnreadable,
     IPsecPolicyApplies,
+    TunnelRerouted,
 
     // Changing this host.
     ApplyFailed,

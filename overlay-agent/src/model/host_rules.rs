@@ -2,12 +2,14 @@
 
 use std::fmt;
 
+use super::steering::Steering;
 use super::subnet::Subnet;
 
 /// Each part is an error if it cannot be read.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HostRules {
     pub ipsec: Result<Vec<IpsecPolicy>, String>,
+    pub steering: Result<Steering, String>,
 }
 
 /// One that keeps packets from passing as they are: it asks for a transform, or blocks them.

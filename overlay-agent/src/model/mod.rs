@@ -26,6 +26,7 @@ pub mod paths;
 pub mod plan;
 pub mod problem;
 pub mod status;
+pub(crate) mod steering;
 pub mod subnet;
 pub(crate) mod tables;
 pub(crate) mod text;

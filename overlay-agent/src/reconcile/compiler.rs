@@ -1,5 +1,6 @@
 //! Keeps the snapshot of the host, and compiles it with the cluster.
 
+use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use anyhow::Result;
@@ -7,11 +8,12 @@ use tokio::sync::watch;
 
 use super::Inputs;
 use crate::compile::desired::{Snapshot, Unrouted};
-use crate::compile::host_rules;
+use crate::compile::host_rules::{self, Marked};
 use crate::compile::revision::Fingerprints;
 use crate::model::desired::Desired;
 use crate::model::host::Host;
 use crate::model::host_rules::HostRules;
+use crate::model::steering::TunnelPacket;
 use crate::resource::Machine;
 use crate::source::{self, calico};
 
@@ -19,6 +21,8 @@ pub struct Compiler {
     pub inputs: Inputs,
     pub host_rules: watch::Receiver<HostRules>,
     snapshot: Snapshot,
+    /// Whether a mark gives a packet another route, as far as that was looked up.
+    detours: HashMap<(TunnelPacket, u32), bool>,
     /// Of what the last result came from; `None` once the host has been read again.
     fingerprints: Option<Fingerprints>,
 }
@@ -29,6 +33,7 @@ impl Compiler {
             inputs,
             host_rules,
             snapshot: Snapshot::default(),
+            detours: HashMap::new(),
             fingerprints: None,
         }
     }
@@ -40,14 +45,40 @@ impl Compiler {
         self.snapshot.host = Host { footprint, ..host };
         self.snapshot.delegate = Some(calico::delegate(&machine.config));
         self.snapshot.routes.clear();
+        self.detours.clear();
         self.fingerprints = None;
         Ok(())
     }
 
     pub async fn compile(&mut self, machine: &Machine) -> Desired {
         let mut desired = self.compile_plan(machine).await;
-        host_rules::obey(&mut desired, &self.host_rules.borrow_and_update());
+        let rules = self.host_rules.borrow_and_update().clone();
+        let marked = host_rules::marked(&desired, &rules);
+        let rerouted = self.first_rerouted(machine, &marked).await;
+        host_rules::obey(&mut desired, &rules, rerouted);
         desired
+    }
+
+    async fn first_rerouted<'a>(
+        &mut self,
+        machine: &Machine,
+        all: &'a [Marked<'a>],
+    ) -> Option<&'a Marked<'a>> {
+        for marked in all {
+            let Some(packet) = marked.packet else {
+                return Some(marked);
+            };
+            let is_rerouted = match self.detours.entry((packet, marked.mark)) {
+                Entry::Occupied(known) => *known.get(),
+                Entry::Vacant(entry) => {
+                    *entry.insert(machine.netlink.is_rerouted(packet, marked.mark).await)
+                }
+            };
+            if is_rerouted {
+                return Some(marked);
+            }
+        }
+        None
     }
 
     async fn compile_plan(&mut self, machine: &Machine) -> Desired {

@@ -16,6 +16,7 @@ use crate::model::family::is_link_local;
 use crate::model::lease::POD_DEVICE_PREFIX;
 
 pub const ADDRESSES: [MulticastGroup; 2] = [MulticastGroup::Ipv4Ifaddr, MulticastGroup::Ipv6Ifaddr];
+pub(crate) const RULES: [MulticastGroup; 2] = [MulticastGroup::Ipv4Rule, MulticastGroup::Ipv6Rule];
 pub const EVERYTHING: [MulticastGroup; 9] = [
     MulticastGroup::Link,
     MulticastGroup::Ipv4Ifaddr,

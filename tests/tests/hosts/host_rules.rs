@@ -9,17 +9,17 @@ use crate::checks::{
     BEFORE_AUDIT, exchange, problem, repairs, side_by_side, wait_for_exchange, wait_for_problem,
 };
 
-const DATAPATHS: [Datapath; 2] = [Tc, Xdp];
+pub const DATAPATHS: [Datapath; 2] = [Tc, Xdp];
 
 #[track_caller]
-fn wait_for_datapath(node: &Node, datapath: Datapath, case: &str) {
+pub fn wait_for_datapath(node: &Node, datapath: Datapath, case: &str) {
     wait_until(&format!("{datapath:?} for {case}"), BEFORE_AUDIT, || {
         node.status().datapath == Some(datapath)
     });
 }
 
 #[track_caller]
-fn assert_fast([alder, birch]: &[Member; 2], way: Way) {
+pub fn assert_fast([alder, birch]: &[Member; 2], way: Way) {
     wait_for_ping(alder, birch);
     for family in Family::BOTH {
         wait_for_exchange(&alder.pod.using(family), &birch.pod.using(family), 64);

@@ -24,6 +24,7 @@ mod senders;
 mod sizes;
 mod soak;
 mod soak_traffic;
+mod steering;
 mod storage;
 mod underlays;
 mod wire;

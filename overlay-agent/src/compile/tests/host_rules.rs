@@ -7,6 +7,7 @@ use crate::compile::host_rules::obey;
 use crate::model::config::Datapath;
 use crate::model::desired::Desired;
 use crate::model::host_rules::{HostRules, IpsecPolicy};
+use crate::model::steering::Steering;
 use crate::model::subnet::Subnet;
 use crate::seeded;
 
@@ -32,7 +33,8 @@ fn policy(source: &str, destination: &str, protocol: u8, port: u16) -> IpsecPoli
 }
 
 fn under(mut desired: Desired, ipsec: Result<Vec<IpsecPolicy>, String>) -> Desired {
-    obey(&mut desired, &HostRules { ipsec });
+    let steering = Ok(Steering::default());
+    obey(&mut desired, &HostRules { ipsec, steering }, None);
     desired
 }
 

@@ -1,3 +1,4 @@
 mod allocation;
 mod host_rules;
+mod marks;
 mod plans;

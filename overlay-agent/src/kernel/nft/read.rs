@@ -45,6 +45,9 @@ macro_rules! list {
     };
 }
 
+// After the macros, which it uses.
+pub(super) mod markers;
+
 fn dump<T>(
     family: NetfilterProtoFamily,
     request: NfTablesMessage,
