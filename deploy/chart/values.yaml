@@ -30,6 +30,9 @@ directRouting: false
 # auto, tc, xdp or kernel.
 datapath: auto
 
+# The two bits of the packet mark (fwmark) that overlay may use. Empty means 0x18.
+markMask: ""
+
 # Further flags of overlay-agent, such as --mtu=9000.
 extraArgs: []
 

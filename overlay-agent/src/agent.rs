@@ -16,6 +16,7 @@ use crate::model::cluster::Cluster;
 use crate::model::config::{Config, Datapath};
 use crate::model::health::Health;
 use crate::model::heartbeat::Heartbeat;
+pub use crate::model::marks::Marks;
 use crate::model::status::Status;
 use crate::probe;
 use crate::reconcile::{self, Inputs};
@@ -28,6 +29,15 @@ use crate::tasks::supervisor::Supervisor;
 use crate::tasks::{http, saved_cluster, sweep};
 
 pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -> Result<()> {
+    run_with_marks(config, source, http_address, Marks::default()).await
+}
+
+pub async fn run_with_marks(
+    config: Config,
+    source: NodeSource,
+    http_address: SocketAddr,
+    marks: Marks,
+) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let _alone = lock::acquire(&config.paths.state)?;
@@ -47,7 +57,7 @@ pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -
     limit_retained_memory();
     // Before the Nodes are listed, so that the two do not take memory at the same time.
     let types = (config.datapath != Some(Datapath::Kernel)).then(KernelTypes::read);
-    let pinned = Arc::new(Pinned::new(config.paths.pins.clone(), types));
+    let pinned = Arc::new(Pinned::new(config.paths.pins.clone(), types).with_marks(marks));
 
     let (path_mtus_sender, path_mtus) = watch::channel(Default::default());
     // Held so that the end of one task does not end others, which might then be reported first.

@@ -20,7 +20,7 @@ pub const SPILL_SLOTS: usize = 1 << 12;
 pub const COUNTER_SLOTS: usize = 64;
 
 /// Packet mark: a direct flow uses this source port, so netfilter must pick another if it
-/// translates the destination.
-pub const MARK_REMAP_PORT: u32 = 0x40;
+/// translates the destination. This and the next are the defaults of `--mark-mask`.
+pub const MARK_REMAP_PORT: u32 = 0x08;
 /// Packet mark: this entered the host stack as pod-to-pod, and netfilter has not translated it.
-pub const MARK_UNTRANSLATED: u32 = 0x80;
+pub const MARK_UNTRANSLATED: u32 = 0x10;

@@ -21,6 +21,7 @@ pub struct Settings {
     pub direct_routing: u16,
     pub endpoint_v6: Ipv6,
     pub vtep_mac_v6: Mac,
+    /// By the programs. The agent notes here which packet marks they were loaded with.
     pub unused: u16,
 }
 

@@ -1,6 +1,5 @@
 //! Decides the path of each packet that a pod sends.
 
-use overlay_common::abi::MARK_REMAP_PORT;
 use overlay_common::address::{Ipv4, Ipv6};
 use overlay_common::ip::IpHeader;
 use overlay_common::outcome::Outcome;
@@ -11,7 +10,7 @@ use crate::maps::Family;
 use crate::packet::{Bytes, Skb};
 use crate::shared::Shared;
 use crate::transport::Flow;
-use crate::{Verdict, dials, encap, kernel, route, stack_flows};
+use crate::{Verdict, dials, encap, kernel, marks, route, stack_flows};
 
 /// A packet whose source address is its sender's own.
 struct Sent<'a, A: Family> {
@@ -137,7 +136,7 @@ fn to_host_stack<A: Family>(sent: &Sent<A>) -> Outcome {
     if let Ok(flow) = Flow::<A>::of_plain_packet(sent.bytes, Ethernet::LEN, sent.ip)
         && dials::source_port_is_in_direct_use(sent.skb, &flow, sent.pod, sent.now)
     {
-        sent.skb.set_mark(sent.skb.mark() | MARK_REMAP_PORT);
+        sent.skb.set_mark(sent.skb.mark() | marks::remap_port());
     }
     Outcome::NotToPod
 }

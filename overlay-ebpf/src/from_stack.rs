@@ -1,6 +1,5 @@
 //! Watches what leaves the host stack for a pod or another node, to record translated flows.
 
-use overlay_common::abi::{MARK_REMAP_PORT, MARK_UNTRANSLATED};
 use overlay_common::address::{Ipv4, Ipv6};
 use overlay_common::ip::{IpHeader, Ipv4Header, Ipv6Header};
 use overlay_common::outcome::Outcome;
@@ -9,7 +8,7 @@ use overlay_common::wire::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Ethernet, Tcp};
 use crate::maps::{self, Family};
 use crate::packet::Skb;
 use crate::transport::Flow;
-use crate::{dials, kernel, route, stack_flows};
+use crate::{dials, kernel, marks, route, stack_flows};
 
 /// The `tc_index` of a packet that the fast path itself sends out of the NIC.
 pub const NOT_FROM_STACK: u32 = 0x6f76;
@@ -19,9 +18,9 @@ pub const NOT_FROM_STACK: u32 = 0x6f76;
 pub fn at_own_device(skb: &mut Skb) -> Result<(), Outcome> {
     let mark = skb.mark();
     // The tunnel packet would inherit the marks.
-    skb.set_mark(mark & !(MARK_UNTRANSLATED | MARK_REMAP_PORT));
+    skb.set_mark(mark & !(marks::untranslated() | marks::remap_port()));
     match skb.ethertype() {
-        _ if mark & MARK_UNTRANSLATED != 0 => Ok(()),
+        _ if mark & marks::untranslated() != 0 => Ok(()),
         ETHERTYPE_IPV4 => record::<Ipv4>(skb),
         ETHERTYPE_IPV6 => record::<Ipv6>(skb),
         _ => Ok(()),
@@ -36,7 +35,7 @@ pub fn at_nic(skb: &mut Skb) -> Result<(), Outcome> {
         return Ok(());
     }
     match skb.ethertype() {
-        _ if skb.mark() & MARK_UNTRANSLATED != 0 => Ok(()),
+        _ if skb.mark() & marks::untranslated() != 0 => Ok(()),
         ETHERTYPE_IPV4 if is_between_pods::<Ipv4>(skb) => record::<Ipv4>(skb),
         ETHERTYPE_IPV6 if is_between_pods::<Ipv6>(skb) => record::<Ipv6>(skb),
         _ => Ok(()),

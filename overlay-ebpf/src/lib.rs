@@ -13,6 +13,7 @@ mod from_pod;
 mod from_stack;
 mod kernel;
 mod maps;
+mod marks;
 mod packet;
 mod report;
 mod route;

@@ -4,13 +4,13 @@
 //! A flow can begin again at any moment, so removal and renewal both swap the entry's stamp, and
 //! only one of them wins. A packet that loses finds a tombstone, and treats it as a full map.
 
-use overlay_common::abi::MARK_UNTRANSLATED;
 use overlay_common::flows::FlowKey;
 use overlay_common::outcome::Outcome;
 use overlay_common::sweep::{RENEWAL_PERIOD, TOMBSTONE};
 use overlay_common::tables::Pod;
 
 use crate::maps::{self, Family};
+use crate::marks;
 use crate::packet::Skb;
 use crate::shared::Shared;
 use crate::transport::Flow;
@@ -113,6 +113,6 @@ pub fn mark_hand_off(skb: &Skb, outcome: Outcome) {
         Outcome::Translated | Outcome::UntrackedDial | Outcome::NotToPod
     );
     if !keeps_flow {
-        skb.set_mark(skb.mark() | MARK_UNTRANSLATED);
+        skb.set_mark(skb.mark() | marks::untranslated());
     }
 }

@@ -8,6 +8,7 @@ use aya::maps::MapInfo;
 use overlay_tests::Build::{Current, Released};
 use overlay_tests::checks::services::{
     ECHO_PORT, FlowMaps, PendingReply, QUIET_PORT, Site, assert_close_cleanly, assert_work,
+    port_clashes,
 };
 use overlay_tests::checks::{Layout, PATIENCE, Streams, Way, exchange, while_echoing};
 use overlay_tests::{
@@ -40,12 +41,12 @@ fn nodes_go_from_the_release_to_this_build_and_back_under_service_connections() 
     let mut idle = Vec::new();
     let mut busy = Vec::new();
 
-    for (side, build, api) in [
+    for (step, (side, build, api)) in (0..).zip([
         (0, Current, Api::Reachable),
         (1, Current, Api::Unreachable),
         (0, Released, Api::Unreachable),
         (1, Released, Api::Reachable),
-    ] {
+    ]) {
         let node = &nodes[side];
         println!("{} goes to {build:?}, with the API {api:?}", node.name());
         let (mut pending, mut pairs) = (Vec::new(), Vec::new());
@@ -61,7 +62,10 @@ fn nodes_go_from_the_release_to_this_build_and_back_under_service_connections() 
         }
         let streams = Streams::between(&Vec::from_iter(pairs.iter().map(|(from, to)| (from, to))));
         while_echoing(&busy, || {
-            replace_agent(node, &mut site.agents[side], build, api);
+            // The builds use other packet marks to keep such connections apart.
+            port_clashes::around(&mut site, &services[1][0], 61_000 + step * 100, |site| {
+                replace_agent(node, &mut site.agents[side], build, api);
+            });
             replace_guest(node, &mut guests[side]);
             sweep_flows(node);
         });
@@ -96,6 +100,14 @@ fn replace_agent(node: &Node, agent: &mut Agent, build: Build, api: Api) {
     }
 
     assert_eq!((map_ids(node), leases(node)), before);
+    // Had its own programs not loaded, the release's would still set 0x40.
+    let clash = if build == Current {
+        "0x00000048"
+    } else {
+        "0x00000040"
+    };
+    let rules = node.sh("nft list chain inet overlay to_other_node");
+    assert!(rules.contains(&format!("mark & {clash}")), "{rules}");
     let plugin = build.binary("overlay-cni");
     node.sh(&format!(
         "cmp /opt/cni/bin/overlay-cni '{}'",

@@ -16,6 +16,7 @@ use overlay_common::sweep;
 use super::hooks::Role;
 use super::maps;
 use crate::kernel::files;
+use crate::model::marks::Marks;
 use crate::model::paths::PinDir;
 
 static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/overlay.bpf.o"));
@@ -59,16 +60,27 @@ impl Loaded {
     /// Loads the TC programs. Maps that are already pinned keep their contents. Running programs
     /// are not touched, so a failure leaves them forwarding.
     pub fn new(types: &mut KernelTypes, pins: &PinDir, debug_log: bool) -> Result<Self> {
+        Self::with_marks(types, pins, debug_log, Marks::default())
+    }
+
+    pub(crate) fn with_marks(
+        types: &mut KernelTypes,
+        pins: &PinDir,
+        debug_log: bool,
+        marks: Marks,
+    ) -> Result<Self> {
         // Only kernels before 5.11 charge maps to this limit, and a host may refuse to raise it.
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
         ensure_bpffs(pins.root())?;
         ensure_programs_may_load()?;
         let level = if debug_log { u8::MAX } else { 0 };
+        let marks = [marks.remap_port, marks.untranslated];
         let mut loader = types
             .loader
             .take()
             .unwrap_or_else(loader_without_relocations);
         loader.override_global("AYA_LOG_LEVEL", &level, true);
+        loader.override_global("MARKS", &marks, true);
         if !has_cmpxchg() {
             loader.override_global("HAS_CMPXCHG", &0_u8, true);
         }

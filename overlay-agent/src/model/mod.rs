@@ -18,6 +18,7 @@ pub(crate) mod host_rules;
 pub mod lease;
 pub(crate) mod limits;
 pub mod mac;
+pub(crate) mod marks;
 pub mod net_conf;
 pub mod node;
 pub mod opt_out;

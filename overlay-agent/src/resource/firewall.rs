@@ -161,7 +161,8 @@ impl Resource for Firewall {
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
         let local = cx.desired.local.as_ref();
-        let ruleset = local.map(|local| Ruleset::of_shared(local, &cx.desired.peers));
+        let marks = cx.pinned.marks_in_use;
+        let ruleset = local.map(|local| Ruleset::with_marks(local, &cx.desired.peers, marks));
         self.0.lock().elements = ruleset.as_ref().map_or(0, |ruleset| ruleset.elements.len());
         Ok(ruleset.map(rows))
     }
@@ -176,7 +177,7 @@ impl Resource for Firewall {
         };
         let may_nest = local.direct_routing && local.subnet_source == SubnetSource::Calico;
         let is_apart = !may_nest && peers.iter().all(|peer| local.routed(peer).all(is_usual));
-        is_apart.then(|| rows(Ruleset::of_shared(local, peers)))
+        is_apart.then(|| rows(Ruleset::with_marks(local, peers, cx.pinned.marks_in_use)))
     }
 
     async fn read(&self, cx: &Context, wanted: &Rows<Self>) -> Result<Rows<Self>> {
@@ -209,10 +210,9 @@ impl Resource for Firewall {
     ) -> Result<Failures<Self>> {
         let (firewall, script) = (self.clone(), script(diff));
         let (local, desired) = (cx.local()?.clone(), cx.desired.clone());
-        unblock(move || {
-            firewall.write_table(script, || Ruleset::of_shared(&local, &desired.peers))
-        })
-        .await?;
+        let marks = cx.pinned.marks_in_use;
+        let whole = move || Ruleset::with_marks(&local, &desired.peers, marks);
+        unblock(move || firewall.write_table(script, whole)).await?;
         Ok(Vec::new())
     }
 

@@ -16,6 +16,7 @@ use crate::kernel::hooks::{Hook, Role};
 use crate::kernel::loader::KernelTypes;
 use crate::kernel::maps::{self, SweptAt, Tables};
 use crate::model::config::Datapath;
+use crate::model::marks::Marks;
 use crate::model::paths::PinDir;
 
 pub struct Pinned {
@@ -29,6 +30,11 @@ pub struct Pinned {
     pub refusal: Mutex<Option<String>>,
     /// The hooks that still have an earlier load's program. `None` from a load until they are listed.
     pub outdated: Mutex<Option<BTreeSet<Hook>>>,
+    /// Those that this process loads the programs with.
+    pub marks: Marks,
+    /// Those, and the marks of the programs that ran when it started: they run until ours have
+    /// loaded, which may be never.
+    pub marks_in_use: Marks,
     /// Why XDP, if it was asked for, did not load.
     pub xdp_refusal: Mutex<Option<String>>,
     /// Set when flows may have been translated while no program recorded them.
@@ -46,9 +52,21 @@ impl Pinned {
             is_loaded: AtomicBool::new(false),
             refusal: Mutex::default(),
             outdated: Mutex::new(Some(BTreeSet::new())),
+            marks: Marks::default(),
+            marks_in_use: Marks::default(),
             xdp_refusal: Mutex::default(),
             needs_sweep: AtomicBool::new(false),
             opened: Mutex::default(),
+        }
+    }
+
+    pub fn with_marks(self, marks: Marks) -> Self {
+        let running = (self.running_tables()).and_then(|tables| tables.settings.get(&0, 0).ok());
+        let earlier = running.map(|settings| Marks::from_note(settings.unused));
+        Self {
+            marks,
+            marks_in_use: marks.or(earlier.unwrap_or(marks)),
+            ..self
         }
     }
 

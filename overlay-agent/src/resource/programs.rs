@@ -131,7 +131,7 @@ fn load(pinned: &Pinned, with_xdp: bool) -> Result<()> {
     let debug_log = tracing::enabled!(target: "overlay_ebpf", Level::DEBUG);
     let mut types = pinned.types.lock();
     let types = types.get_or_insert_with(KernelTypes::read);
-    let mut loaded = Loaded::new(types, &pinned.dir, debug_log)?;
+    let mut loaded = Loaded::with_marks(types, &pinned.dir, debug_log, pinned.marks)?;
     if with_xdp {
         let xdp = (loaded.load_xdp()).and_then(|()| loaded.pin(Role::Xdp, &pinned.dir));
         *pinned.xdp_refusal.lock() = xdp.err().map(|error| format!("{error:#}"));

@@ -6,14 +6,13 @@ mod sets;
 use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
 
-use overlay_common::abi::{MARK_REMAP_PORT, MARK_UNTRANSLATED};
-
 pub use self::sets::Element;
 use self::sets::Size;
 use crate::model::config::Masquerade;
 use crate::model::family::Family;
 use crate::model::host::FLANNEL_BRIDGE;
 use crate::model::lease::POD_DEVICE_PREFIX;
+use crate::model::marks::Marks;
 use crate::model::plan::{Local, Peer};
 use crate::model::subnet::{Subnet, listed};
 
@@ -43,10 +42,10 @@ fn each<T>(items: impl IntoIterator<Item = T>, text: impl FnMut(T) -> String) ->
 
 impl Ruleset {
     pub fn of(local: &Local, peers: &[Peer]) -> Self {
-        Self::of_shared(local, peers)
+        Self::with_marks(local, peers, Marks::default())
     }
 
-    pub(crate) fn of_shared(local: &Local, peers: &[impl Borrow<Peer>]) -> Self {
+    pub(crate) fn with_marks(local: &Local, peers: &[impl Borrow<Peer>], marks: Marks) -> Self {
         let mut elements: Vec<Element> =
             local.subnets.iter().map(|&s| Element::Subnet(s)).collect();
         let mut sizes: BTreeSet<Size> = local.subnets.iter().map(|&s| Size::of(s)).collect();
@@ -70,7 +69,7 @@ impl Ruleset {
             sender_checks(local, &sizes),
             notrack_rules(local),
             untracked_tunnel_packets(local),
-            translation(local),
+            translation(local, marks),
         ];
         Self {
             definition: format!("table {TABLE} {{{}}}\n", sections.concat()),
@@ -321,7 +320,11 @@ fn untracked_tunnel_packets(local: &Local) -> String {
     )
 }
 
-fn translation(local: &Local) -> String {
+fn translation(local: &Local, marks: Marks) -> String {
+    let Marks {
+        remap_port,
+        untranslated,
+    } = marks;
     let (tunnels, port) = (tunnels(local), local.port);
     let random = match local.masquerade {
         Masquerade::SamePorts => "",
@@ -332,7 +335,7 @@ fn translation(local: &Local) -> String {
         ..32_768 => format!("{}-65535", port.max(1023) + 1),
         _ => format!("1024-{}", port - 1),
     };
-    let clashes = format!("meta mark & {MARK_REMAP_PORT} != 0 ct status dnat");
+    let clashes = format!("meta mark & {remap_port} != 0 ct status dnat");
     let families = || local.pod_families().map(words);
     let to_direct = each(families(), |(ip, v)| {
         format!("\n        {ip} daddr @direct_{v} goto to_other_node")
@@ -365,7 +368,7 @@ fn translation(local: &Local) -> String {
         meta l4proto {{ tcp, udp }} snat {ip} to {ip} saddr : 1024-32767 fully-random"
         )
     });
-    let other_marks = !MARK_UNTRANSLATED;
+    let other_marks = !untranslated;
     format!(
         r#"
     # After kube-proxy, whose own masquerade wins.
@@ -386,7 +389,7 @@ fn translation(local: &Local) -> String {
     # Tells the programs at the stack's exits which packets belong to translated flows.
     chain flag_translated {{
         type filter hook postrouting priority srcnat + 20;
-        meta mark & {MARK_UNTRANSLATED} != 0 ct status snat,dnat meta mark set meta mark & {other_marks}
+        meta mark & {untranslated} != 0 ct status snat,dnat meta mark set meta mark & {other_marks}
     }}
 "#
     )

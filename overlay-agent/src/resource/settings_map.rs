@@ -1,8 +1,11 @@
 //! The map that tells the programs this node's own tunnel ends.
 
+use std::sync::atomic::Ordering;
+
 use anyhow::{Context as _, Result};
 use overlay_common::tables::Settings;
 
+use super::pinned::Pinned;
 use super::{Context, Failures, Kind, Resource, RowDiff, Rows, programs};
 use crate::kernel::maps::Tables;
 use crate::model::code::Code;
@@ -20,7 +23,7 @@ pub static KIND: Kind = Kind {
 #[derive(Default)]
 pub struct SettingsMap;
 
-pub fn wanted(local: &Local, tables: &Tables, shrink_flags: Option<u32>) -> Result<Settings> {
+pub fn wanted(local: &Local, tables: &Tables, pinned: &Pinned) -> Result<Settings> {
     let running = tables.settings.get(&0, 0)?;
     let signature = match local.datapath {
         // Frames that bear it may be on their way.
@@ -28,11 +31,14 @@ pub fn wanted(local: &Local, tables: &Tables, shrink_flags: Option<u32>) -> Resu
         Some(Datapath::Xdp) => Some(Mac::xdp_signature()?),
         _ => None,
     };
-    Ok(settings(
-        local,
-        shrink_flags.unwrap_or(running.shrink_flags),
-        signature,
-    ))
+    let shrink_flags = pinned.shrink_flags.unwrap_or(running.shrink_flags);
+    Ok(Settings {
+        unused: match pinned.is_loaded.load(Ordering::Relaxed) {
+            false => running.unused,
+            true => pinned.marks.note(),
+        },
+        ..settings(local, shrink_flags, signature)
+    })
 }
 
 pub fn tables(cx: &Context) -> Result<Tables> {
@@ -50,9 +56,7 @@ impl Resource for SettingsMap {
         let (Some(local), Ok(tables)) = (cx.desired.with_programs(), tables(cx)) else {
             return Ok(None);
         };
-        Ok(Some(
-            [((), wanted(local, &tables, cx.pinned.shrink_flags)?)].into(),
-        ))
+        Ok(Some([((), wanted(local, &tables, &cx.pinned)?)].into()))
     }
 
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {

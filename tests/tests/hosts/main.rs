@@ -16,6 +16,7 @@ mod foreign;
 mod hardened;
 mod host_rules;
 mod many_peers;
+mod marks;
 mod next_hops;
 mod outage;
 mod path_mtu;

@@ -82,7 +82,7 @@ fn the_charts_values_reach_the_daemonset() {
     let rendered = render(
         "--namespace overlay-system --set image.repository=mine/overlay,image.tag=7 \
          --set 'podNetwork={10.1.0.0/16,10.2.0.0/16},extraArgs={--mtu=9000}' \
-         --set subnetSource=allocate,iface=bond0,port=4789,directRouting=true --set-json vni=16000000 \
+         --set subnetSource=allocate,iface=bond0,port=4789,directRouting=true,markMask=0x300 --set-json vni=16000000 \
          --set cniBinDir=/data/cni,stateDir=/data/overlay/,http.host=::,http.port=9000",
     );
     for line in [
@@ -92,6 +92,8 @@ fn the_charts_values_reach_the_daemonset() {
         "- name: OVERLAY_SUBNET_SOURCE",
         "- name: OVERLAY_DIRECT_ROUTING",
         r#"value: "true""#,
+        "- name: OVERLAY_MARK_MASK",
+        r#"value: "0x300""#,
         r#"value: "bond0""#,
         r#"value: "4789""#,
         r#"value: "16000000""#,

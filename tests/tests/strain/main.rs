@@ -13,6 +13,7 @@ mod input_limits;
 mod ipsec_under_faults;
 mod one_node;
 mod other_policies;
+mod other_marks;
 mod policy_under_faults;
 mod readiness;
 mod state_dir;

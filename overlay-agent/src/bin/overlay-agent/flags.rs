@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum, value_parser};
+use overlay_agent::agent::Marks;
 use overlay_agent::model::config::{Config, Datapath, Masquerade, NicChoice, TunnelChoice, Vni};
 use overlay_agent::model::net_conf::NetConf;
 use regex_lite::Regex;
@@ -86,6 +87,10 @@ pub struct Flags {
     /// Accept pod traffic in an iptables FORWARD chain whose policy is DROP
     #[arg(long, default_value_t = true)]
     iptables_forward_rules: bool,
+
+    /// The two bits of the packet mark (fwmark) that overlay may use
+    #[arg(long, default_value_t, value_name = "MASK")]
+    pub mark_mask: Marks,
 
     /// Probe other nodes for reachability and path MTU
     #[arg(long, default_value_t = true)]

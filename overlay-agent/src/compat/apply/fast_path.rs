@@ -131,7 +131,7 @@ impl FastPath {
         let Some(mut tables) = self.pinned.running_tables() else {
             return Ok(0);
         };
-        let settings = settings_map::wanted(local, &tables, self.pinned.shrink_flags)?;
+        let settings = settings_map::wanted(local, &tables, &self.pinned)?;
         let read = held
             .is_none()
             .then(|| map_rows::read_peers(&tables))

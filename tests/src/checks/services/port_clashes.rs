@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, Result, ensure};
 
 use super::{ECHO_PORT, FlowMaps, Site, TIMEOUT};
-use crate::{Connection, Datapath, Protocol, Service};
+use crate::{Connection, Datapath, EchoServer, Host, Node, Protocol, Service};
 
 /// Two connections from one port.
 struct Clash {
@@ -143,4 +143,40 @@ pub fn across_a_switch_of_datapath(site: &mut Site, services: &[Service; 2]) {
         clashes.step(&format!("after the switch to {datapath}"), Clash::check);
     }
     clashes.finish();
+}
+
+/// Opens the first of each clash before `change`, and the second after it.
+pub fn around(
+    site: &mut Site,
+    services: &[Service; 2],
+    first_port: u16,
+    change: impl FnOnce(&mut Site),
+) {
+    let mut clashes = Clashes::new(site, services, first_port);
+    clashes.step("the first", |clash| clash.open_next(site));
+    change(site);
+    clashes.step("the second", |clash| clash.open_next(site));
+    clashes.finish();
+}
+
+/// One UDP port of `client` talks to `backend`, and then to a Service of it, with no kube-proxy.
+/// The second flow is seen from the pod's address, and from another port.
+#[track_caller]
+pub fn assert_second_flow_moves(node: &Node, client: &Host, backend: &Host, port: u16) {
+    let server = EchoServer::start(backend, 0);
+    let (direct, service) = (server.address, SocketAddr::from(([10, 96, 0, 10], port)));
+    node.sh(&format!(
+        "nft 'table ip services {{ chain expose {{
+             type nat hook prerouting priority dstnat; ip daddr 10.96.0.10 udp dport {port} dnat to {direct};
+         }}; }}'"
+    ));
+    let open = |to| Connection::open_with(Protocol::Udp, client, port, to, TIMEOUT).unwrap();
+    let first = open(direct);
+    assert_eq!(first.seen_as().unwrap(), client.at(port));
+    let seen = open(service).seen_as().expect("the Service's answer");
+    assert!(
+        seen.ip() == client.address && seen.port() != port,
+        "seen as {seen}"
+    );
+    assert_eq!(first.seen_as().unwrap(), client.at(port));
 }
