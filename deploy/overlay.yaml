@@ -298,7 +298,7 @@ spec:
               drop: [ALL]
               add:
                 - NET_ADMIN # devices, routes, nftables and attaching programs
-                - NET_RAW # iptables-legacy
+                - NET_RAW # iptables-legacy, and the doctor's test of pods' paths
                 - BPF # maps and programs
                 - PERFMON # the verifier allows pointer arithmetic only with it
                 - DAC_OVERRIDE # some installers give the CNI directories to another user

@@ -30,6 +30,12 @@ directRouting: false
 # auto, tc, xdp or kernel.
 datapath: auto
 
+# Destinations that are not masqueraded, and so see pods' own addresses.
+nonMasqueradeCidrs: []
+
+# Copy a pod's multicast and broadcast packets to the other pods of its node.
+multicast: false
+
 # The two bits of the packet mark (fwmark) that overlay may use. Empty means 0x18.
 markMask: ""
 

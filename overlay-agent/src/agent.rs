@@ -17,6 +17,7 @@ use crate::model::config::{Config, Datapath};
 use crate::model::health::Health;
 use crate::model::heartbeat::Heartbeat;
 pub use crate::model::marks::Marks;
+pub use crate::model::options::Options;
 use crate::model::status::Status;
 use crate::probe;
 use crate::reconcile::{self, Inputs};
@@ -29,14 +30,14 @@ use crate::tasks::supervisor::Supervisor;
 use crate::tasks::{http, saved_cluster, sweep};
 
 pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -> Result<()> {
-    run_with_marks(config, source, http_address, Marks::default()).await
+    run_with(config, Options::default(), source, http_address).await
 }
 
-pub async fn run_with_marks(
+pub async fn run_with(
     config: Config,
+    options: Options,
     source: NodeSource,
     http_address: SocketAddr,
-    marks: Marks,
 ) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -57,7 +58,7 @@ pub async fn run_with_marks(
     limit_retained_memory();
     // Before the Nodes are listed, so that the two do not take memory at the same time.
     let types = (config.datapath != Some(Datapath::Kernel)).then(KernelTypes::read);
-    let pinned = Arc::new(Pinned::new(config.paths.pins.clone(), types).with_marks(marks));
+    let pinned = Arc::new(Pinned::new(config.paths.pins.clone(), types).with_marks(options.marks));
 
     let (path_mtus_sender, path_mtus) = watch::channel(Default::default());
     // Held so that the end of one task does not end others, which might then be reported first.
@@ -111,6 +112,7 @@ pub async fn run_with_marks(
     tasks.spawn_thread("reconciler", move || {
         let reconcile = reconcile::follow(
             config,
+            options,
             pinned,
             Inputs { cluster, path_mtus },
             status_sender,

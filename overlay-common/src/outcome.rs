@@ -57,7 +57,7 @@ outcomes! {
     Local, "local", Fast, "between two pods on this node";
 
     NotToPod, "not_to_pod", Kernel, "to a Service, a node or the outside";
-    NotFromPod, "not_from_pod", Kernel, "from a known node, with a source outside the pod network";
+    NotFromPod, "not_from_pod", Kernel, "has a source outside the pod network, and came from a known node or by a route through a pod";
     Translated, "translated", Kernel, "part of a flow that netfilter must see, as for a Service";
     FlowsUnknown, "flows_unknown", Kernel, "the pod may have translated flows that are not recorded; the agent's next sweep ends this";
     UntrackedDial, "untracked_dial", Kernel, "a new connection that only conntrack can keep track of";
@@ -87,4 +87,5 @@ outcomes! {
     DirectIn, "direct_in", Fast, "from a node on the same link to a pod, with no tunnel";
 }
 
-const _: () = assert!(Outcome::ALL.len() <= crate::abi::COUNTER_SLOTS);
+const _: () =
+    assert!(Outcome::ALL.len() <= crate::tap::overflow_slot(crate::tap::CAPTURE) as usize);

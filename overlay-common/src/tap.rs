@@ -4,6 +4,11 @@
 pub const TRACE: u32 = 0;
 pub const CAPTURE: u32 = 1;
 
+/// The slot of `counters` for the packets that found a tap's ring full.
+pub const fn overflow_slot(tap: u32) -> u32 {
+    crate::abi::COUNTER_SLOTS as u32 - 1 - tap
+}
+
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Tap {

@@ -1,6 +1,6 @@
 //! Decides the path of each packet that a pod sends.
 
-use overlay_common::address::{Ipv4, Ipv6};
+use overlay_common::address::{Ipv4, Ipv6, Mac};
 use overlay_common::ip::IpHeader;
 use overlay_common::outcome::Outcome;
 use overlay_common::tables::{Pod, Route};
@@ -28,9 +28,40 @@ pub fn handle(skb: &mut Skb) -> Result<Verdict, Outcome> {
         _ if skb.has_vlan_tag() => Err(Outcome::NotIp),
         ETHERTYPE_IPV4 => handle_ip::<Ipv4>(skb),
         ETHERTYPE_IPV6 => handle_ip::<Ipv6>(skb),
-        ETHERTYPE_ARP => Err(Outcome::OtherProtocol),
+        ETHERTYPE_ARP => {
+            const SENDER_ADDRESS: usize = Ethernet::LEN + 14;
+            if let Some(sender) = skb.copy_at::<Ipv4>(SENDER_ADDRESS) {
+                learn_mac(skb, &sender);
+            }
+            Err(Outcome::OtherProtocol)
+        }
         // Handing these on would let stacked VLAN tags carry a forged source past the check.
         _ => Err(Outcome::NotIp),
+    }
+}
+
+/// A pod may change its MAC, or hand its address to a virtual machine behind a bridge.
+#[inline(always)]
+fn learn_mac(skb: &Skb, address: &impl Family) {
+    const SOURCE_MAC: usize = 6;
+    if let Some(pod) = address.pod()
+        && pod.get().ifindex == skb.ifindex()
+        && let Some(mac) = skb.copy_at::<Mac>(SOURCE_MAC)
+    {
+        pod.mac().set(mac);
+    }
+}
+
+/// An administrator lets a pod send from other addresses by routing them to it. The kernel path has
+/// the same rule.
+#[inline(always)]
+fn from_other_address<A: Family>(skb: &Skb, source: &A) -> Outcome {
+    if is_link_local_or_unspecified(source) {
+        Outcome::OtherProtocol
+    } else if source.pod().is_none() && kernel::is_behind_sender(skb, source) {
+        Outcome::NotFromPod
+    } else {
+        Outcome::SpoofedSource
     }
 }
 
@@ -51,10 +82,7 @@ fn handle_ip<A: Family>(skb: &mut Skb) -> Result<Verdict, Outcome> {
         .pod()
         .filter(|pod| pod.get().ifindex == skb.ifindex())
     else {
-        return Err(match is_link_local_or_unspecified(&source) {
-            true => Outcome::OtherProtocol,
-            false => Outcome::SpoofedSource,
-        });
+        return Err(from_other_address(skb, &source));
     };
     let now = kernel::now();
     let sent = Sent::<A> {
@@ -133,6 +161,11 @@ fn to_same_node<A: Family>(
 
 #[inline(always)]
 fn to_host_stack<A: Family>(sent: &Sent<A>) -> Outcome {
+    // Where a pod solicits its gateway.
+    const SOLICITED_NODES: u32 = 0xff02_0000;
+    if A::IS_V6 && sent.ip.destination().words()[0] == SOLICITED_NODES.to_be() {
+        learn_mac(sent.skb, &sent.ip.source());
+    }
     if let Ok(flow) = Flow::<A>::of_plain_packet(sent.bytes, Ethernet::LEN, sent.ip)
         && dials::source_port_is_in_direct_use(sent.skb, &flow, sent.pod, sent.now)
     {

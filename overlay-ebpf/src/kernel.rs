@@ -59,8 +59,6 @@ impl NextHop {
     /// `spread` picks among equal routes, where the host hashes on ports.
     #[inline(always)]
     pub fn find(skb: &Skb, settings: &Settings, peer: &Peer, spread: u16) -> Option<Self> {
-        const AF_INET: u8 = 2;
-        const AF_INET6: u8 = 10;
         const LOOPBACK: u32 = 1;
         // SAFETY: the structure is made of integers.
         let mut lookup: FibLookup = unsafe { core::mem::zeroed() };
@@ -83,11 +81,8 @@ impl NextHop {
             ),
             false => (AF_INET, settings.endpoint.words(), peer.endpoint.words()),
         };
-        let size = size_of::<FibLookup>() as i32;
-        // SAFETY: the context is valid, and the size is the structure's.
-        let result = unsafe { bpf_fib_lookup(skb.as_ptr(), &raw mut lookup, size, 0) } as u32;
-        let resolved = result == BPF_FIB_LKUP_RET_SUCCESS;
-        (resolved || result == BPF_FIB_LKUP_RET_NO_NEIGH).then_some(Self { lookup, resolved })
+        let resolved = look_up(skb, &mut lookup)?;
+        Some(Self { lookup, resolved })
     }
 
     /// The NIC's MAC, the next hop's, and the route's MTU: known once the neighbour has answered.
@@ -110,6 +105,30 @@ impl NextHop {
             address: unsafe { self.lookup.__bindgen_anon_4.ipv6_dst },
         }
     }
+}
+
+/// Whether the host's route to `address` leads through the device that the packet came by.
+#[inline(always)]
+pub fn is_behind_sender<A: Address>(skb: &Skb, address: &A) -> bool {
+    // SAFETY: the structure is made of integers.
+    let mut lookup: FibLookup = unsafe { core::mem::zeroed() };
+    lookup.family = if A::IS_V6 { AF_INET6 } else { AF_INET };
+    lookup.ifindex = skb.ifindex();
+    lookup.__bindgen_anon_4.ipv6_dst = address.words();
+    look_up(skb, &mut lookup).is_some() && lookup.ifindex == skb.ifindex()
+}
+
+const AF_INET: u8 = 2;
+const AF_INET6: u8 = 10;
+
+/// `None` if there is no route, else whether its neighbour has answered.
+#[inline(always)]
+fn look_up(skb: &Skb, lookup: &mut FibLookup) -> Option<bool> {
+    let size = size_of::<FibLookup>() as i32;
+    // SAFETY: the context is valid, and the size is the structure's.
+    let result = unsafe { bpf_fib_lookup(skb.as_ptr(), lookup, size, 0) } as u32;
+    let resolved = result == BPF_FIB_LKUP_RET_SUCCESS;
+    (resolved || result == BPF_FIB_LKUP_RET_NO_NEIGH).then_some(resolved)
 }
 
 /// After `ifindex`, this is the kernel's `bpf_redir_neigh`.

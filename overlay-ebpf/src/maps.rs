@@ -5,10 +5,9 @@
     reason = "these are the names that bpftool shows"
 )]
 
-use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST};
 use aya_ebpf::btf_maps::lpm_trie::Key;
-use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, PerCpuArray, PerfEventArray};
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LpmTrie, PerCpuArray, RingBuf};
 use aya_ebpf::macros::btf_map;
 use overlay_common::abi::{
     COUNTER_SLOTS, DIAL_SLOTS_V6, MAX_NODES, MAX_PODS, MAX_STACK_FLOWS, MAX_SUBNETS, PORT_SLOTS,
@@ -16,9 +15,8 @@ use overlay_common::abi::{
 };
 use overlay_common::address::{Address, Ipv4, Ipv6};
 use overlay_common::flows::{Dials, FlowKey, Socket, spill_slot};
-use overlay_common::outcome::Outcome;
 use overlay_common::tables::{Count, Peer, Pod, Route, Settings};
-use overlay_common::tap::{CAPTURE, Tap, TapEvent};
+use overlay_common::tap::{Tap, TapEvent};
 
 use crate::packet::Plain;
 use crate::shared::{Shared, Stamp};
@@ -50,9 +48,9 @@ static counters: PerCpuArray<Count, COUNTER_SLOTS> = PerCpuArray::new();
 #[btf_map]
 static taps: Array<Tap, 2> = Array::new();
 #[btf_map]
-static trace_events: PerfEventArray = PerfEventArray::new();
-#[btf_map]
-static capture_events: PerfEventArray = PerfEventArray::new();
+static tap_rings: ArrayOfMaps<Ring, 2> = ArrayOfMaps::new();
+/// Its reader makes each, with a size of its own.
+pub type Ring = RingBuf<TapEvent, { 1 << 16 }>;
 
 /// Flows that must cross the host stack, and when each last left it.
 #[btf_map]
@@ -153,8 +151,8 @@ family!(Ipv4: peers_v4, nodes_v4, pods_v4, routes_v4, stack_flows_v4, dials_v4);
 family!(Ipv6: peers_v6, nodes_v6, pods_v6, routes_v6, stack_flows_v6, dials_v6);
 
 #[inline(always)]
-pub fn counter(outcome: Outcome) -> Option<&'static Shared<Count>> {
-    value(counters.get_ptr_mut(outcome as u32))
+pub fn counter(slot: u32) -> Option<&'static Shared<Count>> {
+    value(counters.get_ptr_mut(slot))
 }
 
 #[inline(always)]
@@ -182,11 +180,7 @@ pub fn tap(index: u32) -> Option<&'static Shared<Tap>> {
     value(taps.get_ptr_mut(index))
 }
 
-/// The kernel appends the packet's bytes.
 #[inline(always)]
-pub fn send_tap_event(context: &impl EbpfContext, index: u32, event: &TapEvent) {
-    match index {
-        CAPTURE => capture_events.output(context, event, event.copied),
-        _ => trace_events.output(context, event, event.copied),
-    }
+pub fn tap_ring(index: u32) -> Option<&'static Ring> {
+    tap_rings.get(index)
 }

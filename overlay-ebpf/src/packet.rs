@@ -1,5 +1,6 @@
 //! Bounds-checked access to a packet, and the helpers that resize it.
 
+use core::ffi::c_void;
 use core::marker::PhantomData;
 use core::mem::MaybeUninit;
 
@@ -13,10 +14,10 @@ use aya_ebpf::bindings::{
 };
 use aya_ebpf::helpers::{
     bpf_csum_level, bpf_csum_update, bpf_skb_adjust_room, bpf_skb_load_bytes, bpf_skb_pull_data,
-    bpf_xdp_adjust_head, bpf_xdp_get_buff_len,
+    bpf_xdp_adjust_head, bpf_xdp_get_buff_len, bpf_xdp_load_bytes,
 };
 use aya_ebpf::programs::{TcContext, XdpContext};
-use overlay_common::address::Address;
+use overlay_common::address::{Address, Ipv4, Mac};
 use overlay_common::flows::FlowKey;
 use overlay_common::ip::{Ipv4Header, Ipv6Header};
 use overlay_common::sweep::Request;
@@ -47,7 +48,7 @@ macro_rules! plain {
     )+};
 }
 plain!(Ethernet, Ipv4Header, Ipv6Header, Tcp, Udp, Icmp, Vxlan);
-plain!(Request, [u8; 4], [u32; 2]);
+plain!(Request, [u8; 4], [u32; 2], Ipv4, Mac);
 
 // SAFETY: overlay-common asserts its size in both families.
 unsafe impl<A: Family> Plain for FlowKey<A> {}
@@ -104,12 +105,38 @@ impl BytesMut<'_> {
     }
 }
 
+/// A packet at either kind of hook.
+pub trait Packet: EbpfContext {
+    /// Copies its first `length` bytes.
+    ///
+    /// # Safety
+    ///
+    /// `context` must be of this kind, and `to` must have that much room.
+    unsafe fn copy_start(context: *mut c_void, to: *mut c_void, length: u64) -> bool;
+}
+
+impl Packet for Skb {
+    #[inline(always)]
+    unsafe fn copy_start(context: *mut c_void, to: *mut c_void, length: u64) -> bool {
+        // SAFETY: the caller vouches for it.
+        unsafe { bpf_skb_load_bytes(context, 0, to, length as u32) == 0 }
+    }
+}
+
+impl Packet for XdpBuffer {
+    #[inline(always)]
+    unsafe fn copy_start(context: *mut c_void, to: *mut c_void, length: u64) -> bool {
+        // SAFETY: the caller vouches for it.
+        unsafe { bpf_xdp_load_bytes(context.cast(), 0, to, length as u32) == 0 }
+    }
+}
+
 /// A packet at a TC hook.
 pub struct Skb(*mut __sk_buff);
 
 impl EbpfContext for Skb {
     #[inline(always)]
-    fn as_ptr(&self) -> *mut core::ffi::c_void {
+    fn as_ptr(&self) -> *mut c_void {
         self.0.cast()
     }
 }
@@ -287,7 +314,7 @@ pub struct XdpBuffer(*mut xdp_md);
 
 impl EbpfContext for XdpBuffer {
     #[inline(always)]
-    fn as_ptr(&self) -> *mut core::ffi::c_void {
+    fn as_ptr(&self) -> *mut c_void {
         self.0.cast()
     }
 }

@@ -1,11 +1,14 @@
 //! Counting, logging and tapping, once per packet.
 
-use aya_ebpf::EbpfContext;
+use core::ffi::c_void;
+use core::mem::MaybeUninit;
+
 use aya_log_ebpf::debug;
 use overlay_common::outcome::{Action, Outcome};
 use overlay_common::tables::Count;
 use overlay_common::tap::{self, TapEvent};
 
+use crate::packet::Packet;
 use crate::{kernel, maps};
 
 pub struct Report<L: Fn() -> u32> {
@@ -19,17 +22,11 @@ pub struct Report<L: Fn() -> u32> {
 
 impl<L: Fn() -> u32> Report<L> {
     #[inline(always)]
-    pub fn send(self, context: &impl EbpfContext) {
+    pub fn send(self, context: &impl Packet) {
         let Self {
             outcome, length, ..
         } = self;
-        if let Some(count) = maps::counter(outcome) {
-            let Count { packets, bytes } = count.get();
-            count.set(Count {
-                packets: packets + 1,
-                bytes: bytes + u64::from(length),
-            });
-        }
+        count(outcome as u32, length);
         if outcome.action() == Action::Fast {
             self.copy(context, tap::CAPTURE, outcome == Outcome::Encap);
         } else {
@@ -40,7 +37,7 @@ impl<L: Fn() -> u32> Report<L> {
     }
 
     #[inline(always)]
-    fn copy(&self, context: &impl EbpfContext, index: u32, is_tunnelled: bool) {
+    fn copy<P: Packet>(&self, context: &P, index: u32, is_tunnelled: bool) {
         let is_on = |until| until != 0 && until > kernel::now();
         let Some(tap) = maps::tap(index).filter(|tap| is_on(tap.get().until)) else {
             return;
@@ -53,6 +50,58 @@ impl<L: Fn() -> u32> Report<L> {
             copied: length.min(tap.get().snap_length as u32),
             is_tunnelled: is_tunnelled.into(),
         };
-        maps::send_tap_event(context, index, &event);
+        put_in_ring::<P>(context.as_ptr(), index, &event);
     }
+}
+
+#[inline(always)]
+fn count(slot: u32, length: u32) {
+    if let Some(count) = maps::counter(slot) {
+        let Count { packets, bytes } = count.get();
+        count.set(Count {
+            packets: packets + 1,
+            bytes: bytes + u64::from(length),
+        });
+    }
+}
+
+/// The verifier wants a constant size for each record, so there are a few: for headers, a frame, a
+/// jumbo frame and a GSO packet. This is rare, so its code stays out of the packets' way.
+#[inline(never)]
+fn put_in_ring<P: Packet>(context: *mut c_void, index: u32, event: &TapEvent) {
+    let is_sent = match event.copied {
+        ..=232 => put::<P, 232>(context, index, event),
+        233..=1600 => put::<P, 1600>(context, index, event),
+        1601..=9296 => put::<P, 9296>(context, index, event),
+        _ => put::<P, 65_536>(context, index, event),
+    };
+    if is_sent.is_none() {
+        count(tap::overflow_slot(index), event.length);
+    }
+}
+
+#[inline(always)]
+fn put<P: Packet, const ROOM: usize>(
+    context: *mut c_void,
+    index: u32,
+    event: &TapEvent,
+) -> Option<()> {
+    #[repr(C)]
+    struct Record<const ROOM: usize>(TapEvent, MaybeUninit<[u8; ROOM]>);
+    // The reader polls.
+    const NO_WAKEUP: u64 = 1;
+    let mut entry = maps::tap_ring(index)?.reserve_untyped::<Record<ROOM>>(0)?;
+    let record = entry.as_mut_ptr();
+    // SAFETY: the record is reserved, and the context is the program's own. The length is read again
+    // so that the compiler keeps the bounds check where the verifier can see it.
+    unsafe {
+        let length = u64::from((&raw const event.copied).read_volatile());
+        let room = (&raw mut (*record).1).cast();
+        let before_last = core::hint::black_box(length.wrapping_sub(1));
+        let is_copied = before_last < ROOM as u64 && P::copy_start(context, room, before_last + 1);
+        let copied = if is_copied { length as u32 } else { 0 };
+        (&raw mut (*record).0).write(TapEvent { copied, ..*event });
+    }
+    entry.submit(NO_WAKEUP);
+    Some(())
 }

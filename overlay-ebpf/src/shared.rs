@@ -5,7 +5,7 @@ use core::cell::UnsafeCell;
 
 use overlay_common::address::Mac;
 use overlay_common::flows::{Dial, Dials};
-use overlay_common::tables::{Peer, Route};
+use overlay_common::tables::{Peer, Pod, Route};
 
 /// A value in a map. Each is made of integers, so a copy that races with a write is a mix of old
 /// and new numbers. The compiler loads only the fields of a copy that are used.
@@ -50,6 +50,14 @@ route_fields!(
     tick: u64, remote_pod: A, ifindex: u32, nic_mac: Mac, next_hop_mac: Mac, path_mtu: u16,
     next_id: u16, peer: Peer
 );
+
+impl Shared<Pod> {
+    #[inline(always)]
+    pub fn mac(&self) -> &Shared<Mac> {
+        // SAFETY: a field lives as long as the whole.
+        unsafe { Shared::at(&raw mut (*self.0.get()).mac) }
+    }
+}
 
 impl<A> Shared<Dials<A>> {
     #[inline(always)]

@@ -99,7 +99,10 @@ fn replace_agent(node: &Node, agent: &mut Agent, build: Build, api: Api) {
         node.sh("nft delete table inet outage");
     }
 
-    assert_eq!((map_ids(node), leases(node)), before);
+    // A build may add a map of its own.
+    let mut kept = map_ids(node);
+    kept.retain(|pin, _| before.0.contains_key(pin));
+    assert_eq!((kept, leases(node)), before);
     // Had its own programs not loaded, the release's would still set 0x40.
     let clash = if build == Current {
         "0x00000048"

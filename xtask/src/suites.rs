@@ -18,7 +18,7 @@ const UPGRADE: &str = "--test=upgrade";
 /// Those that mostly wait for deadlines, and so get a lane beside the busy ones.
 const IDLE: [&str; 1] = ["--test=strain"];
 /// The longest go first, so that the lanes end together. Building for a suite counts as its time.
-const LONGEST: [&str; 10] = [
+const LONGEST: [&str; 11] = [
     "--test=kernels",
     INSTALL,
     "--test=families",
@@ -26,6 +26,7 @@ const LONGEST: [&str; 10] = [
     "--test=subnets",
     UPGRADE,
     "--test=doctor",
+    "--test=dropin",
     "--test=e2e",
     "--test=services",
     BENCH,

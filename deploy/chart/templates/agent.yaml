@@ -31,7 +31,7 @@
               value: {{ .Values.datapath }}
             - name: OVERLAY_HTTP_ADDRESS
               value: {{ printf (ternary "[%s]:%v" "%s:%v" (contains ":" .Values.http.host)) .Values.http.host .Values.http.port | quote }}
-            {{- range list "apiServer" "podNetwork" "subnetSource" "iface" "vni" "port" "directRouting" "markMask" }}
+            {{- range list "apiServer" "podNetwork" "subnetSource" "iface" "vni" "port" "directRouting" "nonMasqueradeCidrs" "multicast" "markMask" }}
             {{- $name := snakecase . | upper }}
             {{- with get $.Values . }}
             - name: OVERLAY_{{ $name }}

@@ -208,10 +208,9 @@ async fn run(flags: Flags) -> Result<ExitCode> {
             addressing,
         }) => {
             let survey = survey::take(cluster.source()).await?;
-            print(
-                &plan::preview(survey, addressing.into_addressing()).await?,
-                format,
-            )?;
+            let mut preview = plan::preview(survey, addressing.into_addressing()).await?;
+            plan::add_host_problems(&mut preview);
+            print(&preview, format)?;
         }
         Command::Uninstall { stay } => {
             for note in uninstall::run(&paths).await? {

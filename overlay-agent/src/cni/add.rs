@@ -20,6 +20,7 @@ use crate::model::calico;
 use crate::model::family::Family;
 use crate::model::lease::{Delegate, Lease, PodAddress, PodSetup};
 use crate::model::mac::Mac;
+use crate::model::options::SavedSettings;
 use crate::model::subnet::{Subnet, listed};
 use crate::resource::pod::{self, Assigned, Sandbox, Veth};
 use crate::resource::{leases, pinned, pods};
@@ -66,8 +67,7 @@ pub async fn add(request: &Request) -> Result<CNIResult> {
         let _ = pod::remove(address, &request.host, &request.store, &setup.pin_dir).await;
         let _ = request.release_delegated(&lease.attachment);
     }
-    connected?;
-    result(request, &veth)
+    result(request, &veth, &connected?)
 }
 
 async fn allocate(request: &Request, lease: &mut Lease) -> Result<(Shared, PodSetup, PodAddress)> {
@@ -175,7 +175,7 @@ async fn connect(
     veth: &Veth<'_>,
     sandbox: &Sandbox,
     setup: &PodSetup,
-) -> Result<()> {
+) -> Result<Vec<(Subnet, IpAddr)>> {
     let lease = veth.lease;
     for network in HostLocal::all()? {
         if setup.delegate.is_none() && network.draws_on(&setup.subnets) {
@@ -195,10 +195,11 @@ async fn connect(
             pod::hook_up(veth.address, &device, lease, &now)?;
         }
     }
-    veth.connect(&request.host, &device, sandbox).await
+    let networks = SavedSettings::read(&request.state).pod_networks;
+    (veth.connect_to(&request.host, &device, sandbox, &networks)).await
 }
 
-fn result(request: &Request, veth: &Veth) -> Result<CNIResult> {
+fn result(request: &Request, veth: &Veth, routes: &[(Subnet, IpAddr)]) -> Result<CNIResult> {
     let config = request.args.config();
     let mut result = config.prev_result.clone().unwrap_or_default();
     let interface = |name, mac: Mac, sandbox| Interface {
@@ -226,10 +227,10 @@ fn result(request: &Request, veth: &Veth) -> Result<CNIResult> {
             address: network.to_string().parse()?,
             gateway: Some(gateway),
         });
+    }
+    for &(range, gateway) in routes {
         result.routes.push(Route {
-            dst: Subnet::everything(Family::of(gateway))
-                .to_string()
-                .parse()?,
+            dst: range.to_string().parse()?,
             gw: Some(gateway),
             mtu: None,
             advmss: None,

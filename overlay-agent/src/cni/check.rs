@@ -11,7 +11,6 @@ use super::request::Request;
 use crate::kernel::maps::Tables;
 use crate::model::family::Family;
 use crate::model::lease::{Lease, PodAddress};
-use crate::model::subnet::Subnet;
 use crate::resource::{pinned, pod};
 
 pub async fn status(request: &Request) -> Result<()> {
@@ -68,8 +67,8 @@ async fn defect(
     if !inside.addresses.iter().any(|held| held.ip() == address) {
         return Ok(Some("has lost its address"));
     }
-    let mut routes = sandbox.routes_through(inside.index).await?.into_iter();
-    if !routes.any(|(destination, _)| destination == Subnet::everything(Family::of(address))) {
+    // It may lead through another interface.
+    if !sandbox.has_default_route(Family::of(address)).await? {
         return Ok(Some("has lost its default route"));
     }
     if !pod::is_routed_from_host(&request.host, address, &outside).await? {

@@ -23,7 +23,7 @@ pub struct Request {
     pub args: Args,
     pub host: Netlink,
     pub store: Store,
-    state: StateDir,
+    pub state: StateDir,
 }
 
 impl Request {

@@ -34,15 +34,17 @@ pub mod cni_files {
 pub mod fast_path;
 
 pub mod firewall {
+    use std::collections::BTreeMap;
     use std::panic::AssertUnwindSafe;
 
     use anyhow::{Context, Result};
 
     use crate::compat::compile::diff::patch;
+    use crate::kernel::nft;
     use crate::model::diff::Diff;
     pub use crate::resource::firewall::remove;
     use crate::resource::firewall::{self, rows};
-    use crate::resource::ruleset::Ruleset;
+    use crate::resource::ruleset::{Ruleset, TABLE};
 
     #[derive(Default)]
     pub struct Firewall {
@@ -73,14 +75,28 @@ pub mod firewall {
         pub fn apply(&mut self, wanted: Ruleset) -> Result<usize> {
             let held = self.applied.take().map(rows).unwrap_or_default();
             let diff = Diff::between(&held, &rows(wanted.clone()));
-            let script = firewall::script(&diff);
-            let is_whole = script.is_none();
-            if diff.changes() > 0 {
-                self.table.write_table(script, || wanted.clone())?;
+            let changes = firewall::changed_elements(&diff);
+            let is_whole = changes.is_none();
+            if diff.changes() > 0 && changes.is_none_or(|all| firewall::exchange(all).is_err()) {
+                let write = || nft::run(&script(&wanted)).map(drop);
+                self.table
+                    .replace(wanted.definition.as_str().into(), write)?;
             }
             self.applied = Some(wanted);
             Ok(if is_whole { 1 } else { diff.changes() })
         }
+    }
+
+    /// The caller's definition is text, which only `nft` can read.
+    fn script(ruleset: &Ruleset) -> String {
+        let mut by_set = BTreeMap::<_, String>::new();
+        for (set, text) in ruleset.elements.keys().map(|element| element.written()) {
+            by_set.entry(set).or_default().extend([&text, ", "]);
+        }
+        let add = |(set, texts)| format!("add element {TABLE} {set} {{ {texts}}}\n");
+        let (definition, elements) = (&ruleset.definition, by_set.into_iter().map(add));
+        format!("add table {TABLE}\ndelete table {TABLE}\n{definition}")
+            + &String::from_iter(elements)
     }
 }
 

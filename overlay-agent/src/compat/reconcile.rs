@@ -25,7 +25,7 @@ pub async fn run(
     thread::spawn(move || {
         let outcome = block_on(async {
             tokio::select! {
-                outcome = follow(config, pinned, inputs, published, metrics, Heartbeat::new()) => outcome,
+                outcome = follow(config, Default::default(), pinned, inputs, published, metrics, Heartbeat::new()) => outcome,
                 () = ended.closed() => Ok(()),
             }
         });

@@ -69,7 +69,6 @@ mod tests {
     use super::*;
     use crate::compile::local::opt_outs;
     use crate::model::lease::Lease;
-    use crate::model::other_policy::{guarded, unguarded};
 
     fn cluster(policies: &[OtherPolicy]) -> Cluster {
         let mut cluster = Cluster::offline();
@@ -92,11 +91,10 @@ mod tests {
             let mut narrow = cluster(&[covers("shop"), covers("mall")]);
             assert_eq!(reason(&narrow, "shop"), Some(kind.reason()));
             assert_eq!(reason(&narrow, "other"), None);
-            assert!(reason(&narrow, "").is_some() && guarded(&narrow).is_none());
+            assert!(reason(&narrow, "").is_some());
 
             let wide = cluster(&[covers("shop"), covers(ALL_NAMESPACES)]);
             assert_eq!(reason(&wide, "other"), Some(kind.reason()));
-            assert_eq!(guarded(&wide).map(unguarded).as_ref(), Some(&wide));
             for cluster in [&narrow, &wide] {
                 let [problem] = Vec::from_iter(problems(cluster)).try_into().unwrap();
                 assert!(problem.message.contains(kind.name()), "{problem:?}");
@@ -115,7 +113,7 @@ mod tests {
             let of_kind = OtherPolicy::Unreadable(PolicyKind::Admin, failure.clone());
             for policy in [of_kind, OtherPolicy::Undiscovered(failure)] {
                 let cluster = cluster(&[policy]);
-                assert!(reason(&cluster, "other").is_some() && guarded(&cluster).is_some());
+                assert!(reason(&cluster, "other").is_some());
                 assert!(problems(&cluster).iter().map(|p| &p.code).eq([code]));
             }
         }

@@ -5,8 +5,10 @@ use anyhow::Result;
 use super::render::{View, or_dash, printable, problem_text, table};
 use super::survey::Survey;
 use crate::compile::preview::{Capacity, Preview};
+use crate::doctor::old_rules;
 use crate::model::code::Code;
 use crate::model::config::Addressing;
+use crate::model::problem::Problem;
 use crate::model::subnet::{Subnet, counted, listed};
 
 pub async fn preview(mut survey: Survey, addressing: Addressing) -> Result<Preview> {
@@ -31,6 +33,19 @@ pub async fn preview(mut survey: Survey, addressing: Addressing) -> Result<Previ
         ));
     }
     Ok(preview)
+}
+
+/// Adds what the firewall of the host that this runs on would do differently under overlay. Only
+/// root can read it.
+pub fn add_host_problems(preview: &mut Preview) {
+    let subnets = preview.nodes.iter().flat_map(|node| &node.subnets);
+    let pods = Subnet::union(subnets.chain(&preview.networks.pods).copied());
+    let found = (old_rules::naming_old_devices().into_iter())
+        .chain(old_rules::masquerade_exceptions(&pods, &[]));
+    preview.problems.extend(found.map(|found| Problem {
+        message: format!("on this host, {}", found.problem.message),
+        ..found.problem
+    }));
 }
 
 /// Its `--cluster-cidr`, where it runs as a pod that we may see.

@@ -7,12 +7,12 @@ use anyhow::Result;
 use super::Finding;
 use crate::model::config::Config;
 use crate::model::desired::Desired;
+use crate::model::options::SavedSettings;
 use crate::model::paths::Paths;
 use crate::model::plan::Local;
 use crate::model::status::Status;
 use crate::model::subnet::listed;
 use crate::resource::pinned::Pinned;
-use crate::resource::pods::{self, KnownLeases};
 use crate::resource::{self, Context, Machine};
 
 const ROWS_SHOWN: usize = 5;
@@ -27,18 +27,14 @@ pub async fn find(paths: &Paths, status: &Status, local: &Local) -> Result<Vec<F
     let config = Config::with_paths(status.node.clone(), paths);
     let mut machine = Machine::new(config, Arc::new(Pinned::new(pins, None)))?;
     machine.is_observer = true;
+    machine.options = SavedSettings::read(&machine.config.paths.state).options;
     machine.set_desired(Desired::running(
         local.clone(),
         status.peers.clone(),
         status.datapath,
     ));
 
-    // Only those that ADD has finished with.
-    let mut devices = pods::devices(&machine.netlink).await?;
-    devices.retain(|&address, device| {
-        device.alias.is_some() && machine.store.lease(address).is_some()
-    });
-    let running = pods::running(devices, &machine.store, &mut KnownLeases::new());
+    let running = super::connected_pods(&machine.netlink, &machine.store).await?;
     let cx = Context::with_pods(&Arc::new(machine), running);
 
     let mut findings: Vec<Finding> = Vec::new();

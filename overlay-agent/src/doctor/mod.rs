@@ -1,8 +1,10 @@
 //! `overlayctl doctor`. Checks run from causes to effects, and one that fails hides those that
-//! depend on it. Nothing here changes the host.
+//! depend on it. Nothing here changes the host's configuration.
 
 mod drift;
 mod host;
+pub(crate) mod old_rules;
+mod pod_paths;
 mod reported;
 mod transports;
 
@@ -11,13 +13,19 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
+use self::pod_paths::Targets;
+use crate::ipam::store::Store;
 use crate::kernel::netlink::Netlink;
 use crate::model::code::Code;
+use crate::model::config::Masquerade;
 use crate::model::health::{Health, Reach};
+use crate::model::options::SavedSettings;
 use crate::model::paths::Paths;
+use crate::model::plan::Local;
 use crate::model::problem::{Problem, Severity};
 use crate::model::status::Status;
 use crate::probe;
+use crate::resource::pods::{self, KnownLeases, RunningPods};
 use crate::state::Stored;
 use crate::state::lock;
 
@@ -138,6 +146,13 @@ async fn examine_node(paths: &Paths, status: &Status, report: &mut Report) -> Re
     let latest = Status::load(&paths.state.status()).ok().flatten();
     findings.extend(reported::recent_repair(latest.as_ref().unwrap_or(status)));
 
+    let spared = SavedSettings::read(&paths.state).options.non_masquerade;
+    findings.extend(old_rules::naming_old_devices());
+    if local.masquerade != Masquerade::Off {
+        let pods = [&local.networks.pods[..], &local.subnets].concat();
+        findings.extend(old_rules::masquerade_exceptions(&pods, &spared));
+    }
+
     if !has_link || !has_tunnel {
         report
             .not_checked
@@ -157,10 +172,50 @@ async fn examine_node(paths: &Paths, status: &Status, report: &mut Report) -> Re
     }
     findings.extend(reported::of_peers(status, local, &health));
     findings.extend(transports::test(status, local, &health).await);
+    // An error that is already named would explain whatever fails here.
+    if !(findings.iter())
+        .any(|found| found.problem.severity == Severity::Error && found.problem.peer.is_none())
+    {
+        let targets = Targets::find(status, local, &health, &spared).await;
+        match try_pods(&netlink, paths, local, &targets).await {
+            Ok(found) => findings.extend(found),
+            Err(_) => {
+                (report.not_checked).push("pods' own paths, which needs eBPF and packet sockets")
+            }
+        }
+    }
     if !probe::has_every_verdict(status, &health) {
         report
             .not_checked
             .push("some peers, whose probes have no verdict yet");
     }
     Ok(())
+}
+
+async fn try_pods(
+    netlink: &Netlink,
+    paths: &Paths,
+    local: &Local,
+    targets: &Targets,
+) -> Result<Vec<Finding>> {
+    let store = Store::new(&paths.state);
+    let mut pods = connected_pods(netlink, &store).await?;
+    loop {
+        let found = pod_paths::test(local, &pods, &netlink.known_neighbours().await?, targets)?;
+        // A pod that went meanwhile proves nothing.
+        let (still, before) = (connected_pods(netlink, &store).await?, pods.len());
+        pods.retain(|first, pod| {
+            (still.get(first)).is_some_and(|now| now.device.index == pod.device.index)
+        });
+        if found.is_empty() || pods.len() == before {
+            return Ok(found);
+        }
+    }
+}
+
+/// Only those that ADD has finished with.
+async fn connected_pods(netlink: &Netlink, store: &Store) -> Result<RunningPods> {
+    let mut devices = pods::devices(netlink).await?;
+    devices.retain(|&address, device| device.alias.is_some() && store.lease(address).is_some());
+    Ok(pods::running(devices, store, &mut KnownLeases::new()))
 }

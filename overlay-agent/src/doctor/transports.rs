@@ -21,7 +21,7 @@ use crate::model::text::command_word;
 /// The fault would be in this node's NIC, so a few peers tell as much as all.
 const PEERS_TRIED: usize = 3;
 /// "Discard", on which nothing listens. A refusal shows that the packet arrived whole.
-const CLOSED_PORT: u16 = 9;
+pub const CLOSED_PORT: u16 = 9;
 const ATTEMPTS: usize = 3;
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -39,7 +39,7 @@ pub async fn test(status: &Status, local: &Local, health: &Health) -> Vec<Findin
 async fn test_peer(local: &Local, peer: &Peer) -> Option<Finding> {
     let target = SocketAddr::new(*peer.tunnel_addresses.first()?, CLOSED_PORT);
     let tcp = is_answered(async || TcpStream::connect(target).await.map(drop));
-    let failing = match tokio::join!(tcp, is_answered(async || udp_exchange(target).await)) {
+    let failing = match tokio::join!(tcp, refuses_udp(target)) {
         (true, true) => return None,
         (false, true) => "TCP",
         (true, false) => "UDP",
@@ -56,6 +56,10 @@ async fn test_peer(local: &Local, peer: &Peer) -> Option<Finding> {
     Some(problem.of_peer(name).shown_by(format!(
         "{ATTEMPTS} connection attempts to {target} timed out; a closed port would have refused them"
     )))
+}
+
+pub async fn refuses_udp(target: SocketAddr) -> bool {
+    is_answered(async || udp_exchange(target).await).await
 }
 
 async fn udp_exchange(target: SocketAddr) -> io::Result<()> {

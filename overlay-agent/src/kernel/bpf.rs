@@ -1,6 +1,7 @@
-//! The commands of the `bpf` system call that aya does not expose, and that take one argument.
+//! The commands of the `bpf` system call that aya does not expose.
 
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 #[derive(Clone, Copy)]
 pub struct Command(libc::c_long);
@@ -13,15 +14,64 @@ pub const LINK_DETACH: Command = Command(34);
 
 /// `argument` is the first field of `bpf_attr`. Negative on failure.
 pub fn call(Command(command): Command, argument: u64) -> libc::c_long {
-    let attributes = [argument, 0];
-    // SAFETY: these commands write to no memory of ours, and the kernel checks what it reads.
-    unsafe {
-        libc::syscall(
-            libc::SYS_bpf,
-            command,
-            &raw const attributes,
-            size_of_val(&attributes),
-        )
+    // SAFETY: these commands write to no memory of ours.
+    unsafe { call_with(command, &mut [argument, 0]) }
+}
+
+/// `attributes` is the start of `bpf_attr`, as words of eight bytes.
+///
+/// # Safety
+///
+/// It must not point at anything that the command writes to.
+unsafe fn call_with(command: libc::c_long, attributes: &mut [u64]) -> libc::c_long {
+    let size = size_of_val(attributes);
+    // SAFETY: the size is the slice's, and the kernel checks what it reads.
+    unsafe { libc::syscall(libc::SYS_bpf, command, attributes.as_mut_ptr(), size) }
+}
+
+/// Two fields of four bytes.
+fn word(first: u32, second: u32) -> u64 {
+    u64::from(first) | u64::from(second) << 32
+}
+
+/// Empties a slot of an array of maps, if it can.
+pub fn delete_element(map: BorrowedFd, index: u32) {
+    const MAP_DELETE_ELEM: libc::c_long = 3;
+    let mut attributes = [map.as_raw_fd() as u64, &raw const index as u64];
+    // SAFETY: the command only reads the key.
+    unsafe { call_with(MAP_DELETE_ELEM, &mut attributes) };
+}
+
+/// Loads a TC program that uses no map.
+pub fn load_classifier(instructions: &[u64]) -> io::Result<OwnedFd> {
+    const PROG_LOAD: libc::c_long = 5;
+    const SCHED_CLS: u32 = 3;
+    let mut attributes = [
+        word(SCHED_CLS, instructions.len() as u32),
+        instructions.as_ptr() as u64,
+        c"Dual MIT/GPL".as_ptr() as u64,
+    ];
+    // SAFETY: with no log, the command only reads.
+    match unsafe { call_with(PROG_LOAD, &mut attributes) } {
+        ..0 => Err(io::Error::last_os_error()),
+        // SAFETY: the descriptor is new, and so ours alone.
+        fd => Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) }),
+    }
+}
+
+/// Runs a program once on a frame.
+pub fn run(program: BorrowedFd, frame: &[u8]) -> io::Result<()> {
+    const PROG_TEST_RUN: libc::c_long = 10;
+    let mut attributes = [0; 10];
+    attributes[..3].copy_from_slice(&[
+        program.as_raw_fd() as u64,
+        frame.len() as u64,
+        frame.as_ptr() as u64,
+    ]);
+    // SAFETY: with no output buffer, the command writes only to the attributes themselves.
+    match unsafe { call_with(PROG_TEST_RUN, &mut attributes) } {
+        ..0 => Err(io::Error::last_os_error()),
+        _ => Ok(()),
     }
 }
 

@@ -76,6 +76,20 @@ impl Netlink {
         added.with_context(|| format!("cannot add the address {address}"))
     }
 
+    /// Adds an IPv4 address whose subnet is on the link as a last resort. The kernel brings that
+    /// route back by itself after the link has been down.
+    pub(crate) async fn add_address_on_link(&self, index: u32, address: IpNetwork) -> Result<()> {
+        const METRIC: u32 = 1024;
+        let mut request = (self.handle.address()).add(index, address.ip(), address.prefix());
+        let attributes = &mut request.message_mut().attributes;
+        attributes.retain(|found| {
+            address.prefix() < 31 || !matches!(found, AddressAttribute::Broadcast(_))
+        });
+        attributes.push(AddressAttribute::RoutePriority(METRIC));
+        let added = request.replace().execute().await;
+        added.with_context(|| format!("cannot add the address {address}"))
+    }
+
     pub async fn delete_address(&self, index: u32, unwanted: IpNetwork) -> Result<()> {
         for message in self.address_messages().await? {
             if message.header.index == index && address(&message) == Some(unwanted) {

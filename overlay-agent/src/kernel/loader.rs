@@ -88,7 +88,8 @@ impl Loaded {
             fs::create_dir_all(&directory)
                 .with_context(|| format!("cannot create {}", directory.display()))?;
         }
-        let paths: Vec<_> = maps::pinned(pins).collect();
+        let rings = (maps::TAP_RINGS.into(), pins.tables().join(maps::TAP_RINGS));
+        let paths: Vec<_> = maps::pinned(pins).chain([rings]).collect();
         for (name, path) in &paths {
             loader.map_pin_path(name, path);
         }

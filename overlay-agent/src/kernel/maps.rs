@@ -25,7 +25,10 @@ const BPF_EXIST: u32 = 2;
 /// The one map whose name and layout never change: any release can turn another's fast path off.
 const SWEPT_AT: &str = "swept_at";
 
-/// The name of every map, and where it is pinned.
+/// In the tables directory. Release 0.1.0 lacks it, and its pins count as complete all the same.
+pub(crate) const TAP_RINGS: &str = "tap_rings";
+
+/// The name of every map that forwarding needs, and where it is pinned.
 pub fn pinned(pins: &PinDir) -> impl Iterator<Item = (String, PathBuf)> {
     let within = |directory: PathBuf, shared: &[&str], twins: &[&str]| {
         let twins = twins
@@ -36,13 +39,7 @@ pub fn pinned(pins: &PinDir) -> impl Iterator<Item = (String, PathBuf)> {
     };
     let tables = within(
         pins.tables(),
-        &[
-            "settings",
-            "counters",
-            "taps",
-            "trace_events",
-            "capture_events",
-        ],
+        &["settings", "counters", "taps"],
         &["peers", "nodes", "pods", "routes"],
     );
     let flows = within(
@@ -99,7 +96,11 @@ impl Tables {
 
     /// The sum over all CPUs.
     pub fn count(&self, outcome: Outcome) -> Result<Count> {
-        let per_cpu = self.counters.get(&(outcome as u32), 0)?;
+        self.count_in(outcome as u32)
+    }
+
+    pub(super) fn count_in(&self, slot: u32) -> Result<Count> {
+        let per_cpu = self.counters.get(&slot, 0)?;
         Ok(Count {
             packets: per_cpu.iter().map(|count| count.packets).sum(),
             bytes: per_cpu.iter().map(|count| count.bytes).sum(),

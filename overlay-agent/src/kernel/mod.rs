@@ -7,6 +7,7 @@ pub mod conntrack;
 pub(crate) mod events;
 pub(crate) mod files;
 pub mod hooks;
+pub(crate) mod injector;
 pub(crate) mod input;
 pub mod iptables;
 pub mod links;

@@ -20,8 +20,30 @@ impl Netlink {
         Ok(entries.into_iter().collect())
     }
 
+    /// What the host has learnt, on any device.
+    pub(crate) async fn known_neighbours(&self) -> Result<BTreeMap<IpAddr, Mac>> {
+        let messages = self.handle.neighbours().get().execute();
+        let known = messages.try_filter_map(|message| {
+            let (address, mac) = entry(&message);
+            future::ok(address.zip(mac))
+        });
+        known.try_collect().await.context("cannot list neighbours")
+    }
+
     pub async fn set_neighbour(&self, index: u32, address: IpAddr, mac: Mac) -> Result<()> {
         let request = self.handle.neighbours().add(index, address);
+        let set = request.link_layer_address(&mac.0).replace().execute().await;
+        set.with_context(|| format!("cannot set the neighbour {address}"))
+    }
+
+    /// An entry that is used at once, and that the kernel then checks and corrects.
+    pub(crate) async fn suggest_neighbour(
+        &self,
+        index: u32,
+        address: IpAddr,
+        mac: Mac,
+    ) -> Result<()> {
+        let request = (self.handle.neighbours().add(index, address)).state(NeighbourState::Stale);
         let set = request.link_layer_address(&mac.0).replace().execute().await;
         set.with_context(|| format!("cannot set the neighbour {address}"))
     }

@@ -1,7 +1,9 @@
-//! nftables: written by running `nft`, and read over netlink. A script is one transaction: it
-//! applies whole or not at all.
+//! nftables, read and written over netlink.
 
+pub(crate) mod clause;
+pub(crate) mod definition;
 mod read;
+mod write;
 
 use std::io::ErrorKind;
 use std::process::Command;
@@ -12,12 +14,25 @@ use anyhow::{Result, anyhow, ensure};
 pub(crate) use self::read::markers::markers;
 pub use self::read::{ForwardChain, count_rules, counters, forward_chains, generation};
 pub(crate) use self::read::{Layout, SetKey, Table};
+pub(crate) use self::write::{Member, Transaction};
 use super::child;
+
+/// The crate has no types for objects. These are from the kernel's nf_tables.h.
+mod object {
+    pub const TABLE: u16 = 1;
+    pub const NAME: u16 = 2;
+    pub const TYPE: u16 = 3;
+    pub const DATA: u16 = 4;
+    pub const COUNTER: u32 = 1;
+    pub const COUNTER_BYTES: u16 = 1;
+    pub const COUNTER_PACKETS: u16 = 2;
+}
 
 /// nft takes about a tenth of this for the elements of a large cluster.
 const TIME_PER_BYTE: Duration = Duration::from_micros(10);
 
-/// Runs `script`, and returns what it printed, without counter values.
+/// Runs `script` through `nft`, and returns what it printed, without counter values. overlay's own
+/// programs do not use this.
 pub fn run(script: &str) -> Result<String> {
     let mut command = Command::new("nft");
     command.args(["--stateless", "--file", "-"]);

@@ -11,7 +11,7 @@ use rtnetlink::packet_route::route::{
     RouteProtocol, RouteScope, RouteType,
 };
 
-use super::netlink::{Netlink, unless_gone};
+use super::netlink::{Netlink, errno, unless_gone};
 use crate::model::family::Family;
 use crate::model::host::UnderlayRoute;
 use crate::model::steering::TunnelPacket;
@@ -40,6 +40,29 @@ impl Netlink {
         let request = self.handle.route().add(route_message(destination, target)?);
         let added = request.replace().execute().await;
         added.with_context(|| format!("cannot add the route to {destination}"))
+    }
+
+    /// False if there is a route to that range already.
+    pub(crate) async fn add_new_route(&self, destination: Subnet, target: Target) -> Result<bool> {
+        let request = self.handle.route().add(route_message(destination, target)?);
+        match request.execute().await {
+            Err(error) if errno(&error) == Some(libc::EEXIST) => Ok(false),
+            added => (added.map(|()| true))
+                .with_context(|| format!("cannot add the route to {destination}")),
+        }
+    }
+
+    pub(crate) async fn has_default_route(&self, wanted: Family) -> Result<bool> {
+        let mut filter = route_filter();
+        filter.header.address_family = family(wanted.unspecified());
+        let routes: Vec<_> = self
+            .handle
+            .route()
+            .get(filter)
+            .execute()
+            .try_collect()
+            .await?;
+        Ok((routes.iter()).any(|route| route.header.destination_prefix_length == 0))
     }
 
     pub async fn delete_route(&self, destination: Subnet, target: Target) -> Result<()> {

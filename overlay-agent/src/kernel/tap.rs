@@ -1,31 +1,36 @@
 //! Turns one of the programs' taps on, and reads its packets.
 
 use std::fs::{File, TryLockError};
+use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use aya::maps::perf::{PerfEvent, PerfEventArrayBuffer};
-use aya::maps::{Array, MapData, PerfEventArray};
-use overlay_common::tap::{CAPTURE, Tap, TapEvent};
+use aya::maps::{Array, ArrayOfMaps, Map, MapData, RingBuf};
+use aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_RINGBUF;
+use overlay_common::tap::{CAPTURE, Tap, TapEvent, overflow_slot};
 
-use super::maps::open;
+use super::bpf;
+use super::maps::{TAP_RINGS, Tables, open};
 use super::system::coarse_now;
 use crate::model::paths::{PinDir, StateDir};
 
 /// How long the tap stays on if its reader dies.
 const LEASE: Duration = Duration::from_secs(3);
-/// For each CPU: 2 MiB with 4 KiB pages.
-const BUFFER_PAGES: usize = 512;
+/// The reader makes the ring, so that it takes no memory while nobody watches.
+const RING_BYTES: u32 = 4 << 20;
 
 pub struct Reader {
     index: u32,
     snap_length: u32,
     taps: Array<MapData, Tap>,
-    buffers: Vec<PerfEventArrayBuffer<MapData>>,
-    /// A second reader would take the buffers' places in the map.
+    rings: MapData,
+    ring: RingBuf<MapData>,
+    tables: Tables,
+    overflowed_before: u64,
+    /// A second reader would take the ring's place in the map.
     _alone: File,
-    /// Packets that found a buffer full. The kernel reports them with the next one that fits.
+    /// Packets that found the ring full, as of the last [`Self::drain`].
     pub overflowed: u64,
 }
 
@@ -42,15 +47,18 @@ impl Reader {
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             bail!("another `overlayctl {name}` is running on this node; end it first");
         }
-        let mut events: PerfEventArray<MapData> = open(&pins.tables(), &format!("{name}_events"))?;
-        let cpus = aya::util::online_cpus().map_err(|(_, error)| error)?;
-        let buffers = cpus
-            .into_iter()
-            .map(|cpu| events.open(cpu, Some(BUFFER_PAGES)));
+        let mut rings: ArrayOfMaps<MapData, RingBuf<MapData>> = open(&pins.tables(), TAP_RINGS)?;
+        let shape = aya_obj::Map::new_from_params(BPF_MAP_TYPE_RINGBUF as u32, 0, 0, RING_BYTES, 0);
+        let ring = MapData::create(shape, name, None)
+            .and_then(|ring| RingBuf::try_from(Map::RingBuf(ring)))
+            .context("cannot make a ring buffer; that needs CAP_BPF")?;
+        let tables = Tables::open(pins)?;
+        rings.set(index, &ring, 0)?;
         Ok(Self {
-            buffers: buffers
-                .collect::<Result<_, _>>()
-                .context("cannot open a perf buffer")?,
+            rings: MapData::from_pin(pins.tables().join(TAP_RINGS))?,
+            ring,
+            overflowed_before: tables.count_in(overflow_slot(index))?.packets,
+            tables,
             taps: open(&pins.tables(), "taps")?,
             _alone: lock,
             overflowed: 0,
@@ -74,11 +82,17 @@ impl Reader {
     /// The packets that have come since the last call, oldest first.
     pub fn drain(&mut self) -> Vec<(TapEvent, Vec<u8>)> {
         let mut packets = Vec::new();
-        for buffer in &mut self.buffers {
-            buffer.for_each(|record| match record {
-                PerfEvent::Sample { head, tail } => packets.extend(split([head, tail].concat())),
-                PerfEvent::Lost { count } => self.overflowed += count,
-            });
+        // A flood would refill the ring as fast as it is read.
+        let mut room = RING_BYTES as usize;
+        while let Some(record) = self.ring.next() {
+            packets.extend(split(&record));
+            room = room.saturating_sub(record.len());
+            if room == 0 {
+                break;
+            }
+        }
+        if let Ok(count) = self.tables.count_in(overflow_slot(self.index)) {
+            self.overflowed = count.packets - self.overflowed_before;
         }
         packets.sort_by_key(|(event, _)| event.time);
         packets
@@ -88,15 +102,14 @@ impl Reader {
 impl Drop for Reader {
     fn drop(&mut self) {
         self.stop();
+        bpf::delete_element(self.rings.fd().as_fd(), self.index);
     }
 }
 
-fn split(mut record: Vec<u8>) -> Option<(TapEvent, Vec<u8>)> {
-    let header = record.get(..size_of::<TapEvent>())?;
+fn split(record: &[u8]) -> Option<(TapEvent, Vec<u8>)> {
+    let (header, bytes) = record.split_at_checked(size_of::<TapEvent>())?;
     // SAFETY: the slice is as long as the event, for which any bytes are valid.
     let event = unsafe { header.as_ptr().cast::<TapEvent>().read_unaligned() };
-    record.drain(..size_of::<TapEvent>());
-    // The kernel pads records.
-    record.truncate(event.copied as usize);
-    Some((event, record))
+    // Records come in a few fixed sizes.
+    Some((event, bytes.get(..event.copied as usize)?.into()))
 }

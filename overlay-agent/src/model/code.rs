@@ -104,9 +104,13 @@ codes! {
     // What doctor finds on this host.
     CNIFileMissing,
     CompetingCNIConfig,
+    FirewallNamesOldDevice,
     LeakedLeases,
     MapDrift,
+    MasqueradeExceptionIgnored,
     PinMissing,
+    PodCannotReachNode,
+    PodCutOff,
     PodDrift,
     RulesMissing,
     SysctlDrift,

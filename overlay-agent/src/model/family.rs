@@ -6,6 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use overlay_common::address::{Ipv4, Ipv6};
 use overlay_common::wire::overhead;
 
+use super::subnet::Subnet;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Family {
     V4,
@@ -40,6 +42,10 @@ impl Family {
 
     pub fn unspecified(self) -> IpAddr {
         self.pick(Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into())
+    }
+
+    pub(crate) fn multicast(self) -> Subnet {
+        (self.pick("224.0.0.0/4", "ff00::/8").parse()).expect("it is a subnet")
     }
 
     /// What a tunnel over this family adds to a packet.

@@ -22,6 +22,7 @@ pub(crate) mod marks;
 pub mod net_conf;
 pub mod node;
 pub mod opt_out;
+pub(crate) mod options;
 pub(crate) mod other_policy;
 pub mod paths;
 pub mod plan;

@@ -1,17 +1,15 @@
 //! Policies of other APIs than NetworkPolicy. Their enforcers need the kernel path too.
 //!
-//! They travel among [`Cluster::policies`], under keys that no NetworkPolicy can have.
+//! They travel among [`super::cluster::Cluster::policies`], under keys that no NetworkPolicy can have.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::cluster::{Cluster, Failure, Listing};
+use super::cluster::{Failure, Listing};
 
 /// In place of a namespace.
 pub const ALL_NAMESPACES: &str = "*";
-/// Release 0.1.0 knows no policy that covers all namespaces, but distrusts a forbidden list.
-const COVERS_ALL: &str = "a policy of another API may cover any pod";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum PolicyKind {
@@ -135,20 +133,4 @@ fn is_key(key: &str) -> bool {
 
 pub fn cover_all(policies: &Listing<String>) -> bool {
     policies.values().any(|covered| covered == ALL_NAMESPACES)
-}
-
-/// What to save in place of `cluster`, if an earlier release would read that and miss a policy.
-pub fn guarded(cluster: &Cluster) -> Option<Cluster> {
-    let is_distrusted = matches!(cluster.policies.failure, Some(Failure::Forbidden(_)));
-    (cover_all(&cluster.policies) && !is_distrusted).then(|| {
-        let mut saved = cluster.clone();
-        saved.policies.failure = Some(Failure::Forbidden(COVERS_ALL.into()));
-        saved
-    })
-}
-
-/// Undoes [`guarded`].
-pub fn unguarded(mut saved: Cluster) -> Cluster {
-    (saved.policies.failure).take_if(|failure| *failure == Failure::Forbidden(COVERS_ALL.into()));
-    saved
 }

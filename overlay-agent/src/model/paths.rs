@@ -46,6 +46,10 @@ impl StateDir {
         self.0.join("pod-setup.json")
     }
 
+    pub(crate) fn settings(&self) -> PathBuf {
+        self.0.join("settings.json")
+    }
+
     pub fn status(&self) -> PathBuf {
         self.0.join("status.json")
     }
@@ -70,7 +74,7 @@ impl StateDir {
         self.0.join(format!("{name}.lock"))
     }
 
-    /// Everything that overlay keeps here.
+    /// Everything that overlay keeps here, but `settings.json`.
     pub fn contents(&self) -> [PathBuf; 9] {
         [
             self.leases(),

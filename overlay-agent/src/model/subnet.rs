@@ -30,6 +30,10 @@ impl Subnet {
         IpNetwork::new(address, prefix).ok().map(Self::from)
     }
 
+    pub(crate) fn link_local() -> Self {
+        "fe80::/10".parse().expect("it is a subnet")
+    }
+
     pub fn single(address: IpAddr) -> Self {
         IpNetwork::from(address).into()
     }

@@ -30,6 +30,7 @@ use crate::model::cluster::Cluster;
 use crate::model::config::Config;
 use crate::model::desired::Desired;
 use crate::model::heartbeat::Heartbeat;
+use crate::model::options::Options;
 use crate::model::problem::Problem;
 use crate::model::status::Status;
 use crate::resource::converge::{Converge, Report, State, failure};
@@ -58,6 +59,7 @@ pub struct Inputs {
 /// Returns only on failure. Give it a thread of its own: compiling would delay other futures.
 pub(crate) async fn follow(
     config: Config,
+    options: Options,
     pinned: Arc<Pinned>,
     inputs: Inputs,
     status: watch::Sender<Status>,
@@ -67,8 +69,10 @@ pub(crate) async fn follow(
     hooks::detach_unpinned(&pinned.dir);
     let (resources, now) = (resource::all(), Instant::now());
     let kinds = Vec::from_iter(resources.iter().map(|resource| resource.kind()));
+    let mut machine = Machine::new(config, pinned)?;
+    machine.options = options;
     let reconciler = Reconciler {
-        machine: Arc::new(Machine::new(config, pinned)?),
+        machine: Arc::new(machine),
         compiler: Compiler::new(inputs, host_rules::follow().await?),
         schedule: Schedule::new(&kinds, now),
         resources,

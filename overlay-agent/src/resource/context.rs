@@ -19,6 +19,7 @@ use crate::model::code::Code;
 use crate::model::config::Config;
 use crate::model::desired::{Desired, Feature};
 use crate::model::footprint::Footprint;
+use crate::model::options::Options;
 use crate::model::plan::Local;
 use crate::model::problem::Problem;
 use crate::state::Stored;
@@ -31,6 +32,7 @@ const LOCK_DEADLINE_WHEN_BUSY: Duration = Duration::from_millis(200);
 /// This host, for as long as the agent runs.
 pub struct Machine {
     pub config: Config,
+    pub options: Options,
     pub netlink: Netlink,
     pub store: Store,
     pub pinned: Arc<Pinned>,
@@ -69,6 +71,7 @@ impl Machine {
             netlink: Netlink::open()?,
             store: Store::new(&config.paths.state),
             config,
+            options: Options::default(),
             pinned,
             is_observer: false,
             is_snapshot_outdated: AtomicBool::new(false),
@@ -183,6 +186,16 @@ impl Context {
             _lock: None,
         });
         Self::new(machine, Some(PodListing(ready(Ok(pods)).boxed().shared())))
+    }
+
+    /// A copy for another thread.
+    pub fn without_pods(&self) -> Self {
+        Self {
+            machine: self.machine.clone(),
+            desired: self.desired.clone(),
+            stops: self.stops,
+            pods: Mutex::default(),
+        }
     }
 
     /// For a resource that wants no rows without it.

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use anyhow::Result;
 use parking_lot::Mutex;
 
-use super::ruleset::{Element, Ruleset, TABLE};
+use super::ruleset::{Element, Inputs, Ruleset, TABLE};
 use super::{Context, Failures, Kind, Resource, RowDiff, Rows, describe_row};
-use crate::kernel::nft::{self, Layout, SetKey, Table};
+use crate::kernel::nft::{self, Layout, Member, SetKey, Table, Transaction};
 use crate::kernel::runtime::unblock;
 use crate::model::code::Code;
 use crate::model::config::SubnetSource;
 use crate::model::desired::Input;
-use crate::model::plan::Peer;
+use crate::model::plan::{Local, Peer};
 use crate::model::subnet::Subnet;
 
 /// Reading more elements than this at every change of any table would cost too much.
@@ -33,8 +33,8 @@ pub struct Firewall(Arc<Mutex<Memory>>);
 
 #[derive(Default)]
 struct Memory {
-    /// The last definition written, and what the kernel made of it. nft compiles rules, so an edit
-    /// shows only against that.
+    /// The last definition written, and what the kernel made of it. The kernel lists rules in a
+    /// form of its own, so an edit shows only against that.
     written: Option<(Arc<str>, Compiled)>,
     elements: usize,
     generation: Vec<u8>,
@@ -122,27 +122,10 @@ impl Firewall {
         Ok(rows.into_iter().collect())
     }
 
-    /// Runs a script from [`script`] or, without one or if that fails, writes the `whole` table.
-    /// Either is one transaction, so that no packet meets half a table.
-    pub fn write_table(
-        &self,
-        script: Option<String>,
-        whole: impl FnOnce() -> Ruleset,
-    ) -> Result<()> {
-        // This fails if the table has drifted.
-        if script.is_some_and(|script| nft::run(&script).is_ok()) {
-            return Ok(());
-        }
-        let Ruleset {
-            definition,
-            elements,
-        } = whole();
-        let (text, elements): (Arc<str>, _) = (
-            definition.into(),
-            element_commands("add", elements.into_keys()),
-        );
+    /// Calls `write`, which must replace the whole table, and notes what the kernel made of it.
+    pub fn replace(&self, text: Arc<str>, write: impl FnOnce() -> Result<()>) -> Result<()> {
         self.0.lock().written = None;
-        nft::run(&(removal() + &text + &elements))?;
+        write()?;
         // If it was flushed meanwhile, the next poll sees that. This write has succeeded.
         let compiled = Compiled::read()
             .ok()
@@ -150,6 +133,25 @@ impl Firewall {
             .filter(|held| held.could_be(&text));
         self.0.lock().written = compiled.map(|compiled| (text, compiled));
         Ok(())
+    }
+
+    /// One transaction, so that no packet meets half a table.
+    fn write_whole(&self, inputs: Inputs, peers: &[Arc<Peer>]) -> Result<()> {
+        let (definition, elements) = inputs.table(peers);
+        let mut transaction = Transaction::on(TABLE)?;
+        transaction.replace_table(&definition);
+        for (set, members) in by_set(elements.into_keys()) {
+            transaction.add_members(&set, &members);
+        }
+        self.replace(definition.to_string().into(), || transaction.commit())
+    }
+}
+
+fn inputs<'a>(cx: &'a Context, local: &'a Local) -> Inputs<'a> {
+    Inputs {
+        local,
+        marks: cx.pinned.marks_in_use,
+        non_masquerade: &cx.options.non_masquerade,
     }
 }
 
@@ -161,8 +163,7 @@ impl Resource for Firewall {
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
         let local = cx.desired.local.as_ref();
-        let marks = cx.pinned.marks_in_use;
-        let ruleset = local.map(|local| Ruleset::with_marks(local, &cx.desired.peers, marks));
+        let ruleset = local.map(|local| inputs(cx, local).ruleset(&cx.desired.peers));
         self.0.lock().elements = ruleset.as_ref().map_or(0, |ruleset| ruleset.elements.len());
         Ok(ruleset.map(rows))
     }
@@ -177,7 +178,7 @@ impl Resource for Firewall {
         };
         let may_nest = local.direct_routing && local.subnet_source == SubnetSource::Calico;
         let is_apart = !may_nest && peers.iter().all(|peer| local.routed(peer).all(is_usual));
-        is_apart.then(|| rows(Ruleset::with_marks(local, peers, cx.pinned.marks_in_use)))
+        is_apart.then(|| rows(inputs(cx, local).ruleset(peers)))
     }
 
     async fn read(&self, cx: &Context, wanted: &Rows<Self>) -> Result<Rows<Self>> {
@@ -208,11 +209,14 @@ impl Resource for Firewall {
         diff: &RowDiff<Self>,
         _: &Rows<Self>,
     ) -> Result<Failures<Self>> {
-        let (firewall, script) = (self.clone(), script(diff));
-        let (local, desired) = (cx.local()?.clone(), cx.desired.clone());
-        let marks = cx.pinned.marks_in_use;
-        let whole = move || Ruleset::with_marks(&local, &desired.peers, marks);
-        unblock(move || firewall.write_table(script, whole)).await?;
+        if let Some(changes) = changed_elements(diff) {
+            // This fails if the table has drifted.
+            if unblock(move || exchange(changes)).await.is_ok() {
+                return Ok(Vec::new());
+            }
+        }
+        let (firewall, cx) = (self.clone(), cx.without_pods());
+        unblock(move || firewall.write_whole(inputs(&cx, cx.local()?), &cx.desired.peers)).await?;
         Ok(Vec::new())
     }
 
@@ -247,35 +251,39 @@ impl Resource for Firewall {
 }
 
 pub fn remove() -> Result<()> {
-    nft::run(&removal()).map(drop)
+    let mut transaction = Transaction::on(TABLE)?;
+    transaction.delete_table();
+    transaction.commit()
 }
 
-/// Adding first makes the delete succeed.
-fn removal() -> String {
-    format!("add table {TABLE}\ndelete table {TABLE}\n")
-}
-
-/// The commands that change only elements; `None` if the definition differs.
-pub fn script(diff: &RowDiff<Firewall>) -> Option<String> {
-    let commands = |verb, rows: &[(Key, _)]| {
+/// Those to delete, and those to add. `None` if the definition differs.
+pub fn changed_elements(diff: &RowDiff<Firewall>) -> Option<[Vec<Element>; 2]> {
+    let elements = |rows: &[(Key, _)]| {
         let elements = rows.iter().map(|(key, _)| match key {
             Key::Element(element) => Some(*element),
             Key::Definition => None,
         });
-        Some(element_commands(
-            verb,
-            elements.collect::<Option<Vec<_>>>()?,
-        ))
+        elements.collect::<Option<Vec<_>>>()
     };
-    // Deleting first, since a set of ranges takes none that overlaps another.
-    Some(commands("delete", &diff.remove)? + &commands("add", &diff.write)?)
+    Some([elements(&diff.remove)?, elements(&diff.write)?])
 }
 
-fn element_commands(verb: &str, elements: impl IntoIterator<Item = Element>) -> String {
-    let mut by_set = BTreeMap::<_, String>::new();
-    for (set, text) in elements.into_iter().map(Element::written) {
-        by_set.entry(set).or_default().extend([&text, ", "]);
+pub fn exchange([old, new]: [Vec<Element>; 2]) -> Result<()> {
+    let mut transaction = Transaction::on(TABLE)?;
+    // Deleting first, since a set of ranges takes none that overlaps another.
+    for (set, members) in by_set(old) {
+        transaction.delete_members(&set, &members);
     }
-    let command = |(set, texts)| format!("{verb} element {TABLE} {set} {{ {texts}}}\n");
-    by_set.into_iter().map(command).collect()
+    for (set, members) in by_set(new) {
+        transaction.add_members(&set, &members);
+    }
+    transaction.commit()
+}
+
+fn by_set(elements: impl IntoIterator<Item = Element>) -> BTreeMap<String, Vec<Member>> {
+    let mut by_set = BTreeMap::<_, Vec<_>>::new();
+    for element in elements {
+        (by_set.entry(element.set()).or_default()).push(element.member());
+    }
+    by_set
 }

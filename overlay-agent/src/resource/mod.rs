@@ -17,6 +17,7 @@ pub mod forwarding;
 pub mod hooks;
 pub mod host_rules;
 pub mod leases;
+pub mod multicast;
 pub mod old_pins;
 pub mod opt_outs;
 pub mod peer_maps;
@@ -29,6 +30,7 @@ pub mod pod_setup;
 pub mod pods;
 pub mod programs;
 pub mod ruleset;
+pub mod saved_settings;
 pub mod settings_map;
 pub mod stack_flows;
 pub mod state_dir;
@@ -79,6 +81,8 @@ pub fn all() -> Vec<Rc<dyn Converge>> {
         tracked::<hooks::Hooks>(),
         tracked::<old_pins::OldPins>(),
         tracked::<forwarding::Forwarding>(),
+        tracked::<multicast::Multicast>(),
+        tracked::<saved_settings::SettingsFile>(),
         tracked::<pod_setup::PodSetupFile>(),
         tracked::<cni_plugins::CniPlugins>(),
         tracked::<cni_config::CniConfig>(),

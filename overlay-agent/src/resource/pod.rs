@@ -84,9 +84,20 @@ impl Veth<'_> {
         device.with_context(|| format!("{name} vanished as it was created"))
     }
 
-    /// Brings both ends up. The pod gets no route to its subnet, so all that it sends goes to the
-    /// gateway and meets the same hooks.
+    /// Brings both ends up. All that the pod sends goes to the host's end, and meets the same hooks.
     pub async fn connect(&self, host: &Netlink, device: &Device, sandbox: &Sandbox) -> Result<()> {
+        self.connect_to(host, device, sandbox, &[]).await.map(drop)
+    }
+
+    /// The pod networks get routes of their own, which outlast a VPN's change of the default route.
+    /// Returns the routes that were added: a route of another interface stays.
+    pub(crate) async fn connect_to(
+        &self,
+        host: &Netlink,
+        device: &Device,
+        sandbox: &Sandbox,
+        pod_networks: &[Subnet],
+    ) -> Result<Vec<(Subnet, IpAddr)>> {
         sysctls::set_up_pod_device(&device.name, self.lease.ipv6.is_some())?;
         let link = LinkUnspec::new_with_index(device.index);
         let link = link.alias(self.lease.alias()).up();
@@ -97,16 +108,17 @@ impl Veth<'_> {
         let index = far_end.context("the pod's end of the veth vanished")?.index;
         pod.change_link(LinkUnspec::new_with_index(index).up().build())
             .await?;
+        let mut routes = Vec::new();
         for &Assigned { network, gateway } in &self.assigned {
             let (address, family) = (network.ip(), Family::of(gateway));
             route_from_host(host, self.address, address, device, gateway).await?;
-            pod.add_address(index, network).await?;
             match family {
                 Family::V4 => {
-                    pod.add_route(Subnet::single(gateway), Target::Device(index))
-                        .await?
+                    pod.add_address_on_link(index, network).await?;
+                    (pod.add_new_route(Subnet::single(gateway), Target::Device(index))).await?;
                 }
                 Family::V6 => {
+                    pod.add_address(index, network).await?;
                     // Neighbour discovery starts late on a new link, and retries after a second.
                     pod.set_neighbour(index, gateway, self.address.host_mac())
                         .await?;
@@ -114,10 +126,15 @@ impl Veth<'_> {
                     answer_on_bridge(host, address, true).await?;
                 }
             }
-            pod.add_route(Subnet::everything(family), Target::Gateway(index, gateway))
-                .await?;
+            let own = Subnet::around(address, network.prefix()).filter(|own| own.host_bits() > 0);
+            let ranges = Subnet::only(family, pod_networks).into_iter().chain(own);
+            for range in [Subnet::everything(family)].into_iter().chain(ranges) {
+                if (pod.add_new_route(range, Target::Gateway(index, gateway))).await? {
+                    routes.push((range, gateway));
+                }
+            }
         }
-        Ok(())
+        Ok(routes)
     }
 }
 
@@ -159,8 +176,7 @@ pub async fn route_from_host(
 ) -> Result<()> {
     host.add_address(device.index, gateway.into()).await?;
     if address.is_ipv6() {
-        host.set_neighbour(device.index, address, pod.pod_mac())
-            .await?;
+        (host.suggest_neighbour(device.index, address, pod.pod_mac())).await?;
     }
     host.add_route(Subnet::single(address), Target::Device(device.index))
         .await

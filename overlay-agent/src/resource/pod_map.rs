@@ -94,11 +94,18 @@ impl Resource for PodMap {
         let pods = cx.pods().await?;
         // A policy may have come during the wait for the lock, and must not be undone.
         let latest = cx.latest();
-        Ok(Some(rows(
-            local,
-            latest.opt_outs.as_ref().unwrap_or(&local.opt_outs),
-            &pods,
-        )))
+        let opt_outs = latest.opt_outs.as_ref().unwrap_or(&local.opt_outs);
+        let (mut rows, held) = (
+            rows(local, opt_outs, &pods),
+            Tables::open(&cx.pinned.dir)?.pods,
+        );
+        // The program follows a pod that changes its MAC.
+        for (&address, row) in &mut rows {
+            if let Some(held) = held.get(address).filter(|held| held.ifindex == row.ifindex) {
+                row.mac = held.mac;
+            }
+        }
+        Ok(Some(rows))
     }
 
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::{
     Context, Failures, Kind, Resource, RowDiff, Rows, firewall, forward_rules, forwarding,
-    peer_routes, sysctls, tunnel_address, tunnel_devices,
+    peer_routes, saved_settings, sysctls, tunnel_address, tunnel_devices,
 };
 use crate::kernel::system::boot_id;
 use crate::model::config::SubnetSource;
@@ -22,7 +22,12 @@ pub static KIND: Kind = Kind {
         &tunnel_devices::KIND,
         &sysctls::KIND,
     ],
-    after: &[&peer_routes::KIND, &forward_rules::KIND, &forwarding::KIND],
+    after: &[
+        &peer_routes::KIND,
+        &forward_rules::KIND,
+        &forwarding::KIND,
+        &saved_settings::KIND,
+    ],
     ..Kind::named("CNI files")
 };
 

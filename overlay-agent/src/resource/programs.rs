@@ -12,7 +12,7 @@ use super::{Context, Failures, Kind, Resource, RowDiff, Rows};
 use crate::kernel::hooks::{self, Role, has_tcx};
 use crate::kernel::loader::{self, KernelTypes, Loaded};
 use crate::kernel::runtime::unblock;
-use crate::kernel::{files, program_log};
+use crate::kernel::{files, maps, program_log};
 use crate::model::code::Code;
 use crate::model::desired::Feature;
 use crate::model::problem::Problem;
@@ -43,10 +43,10 @@ impl Resource for Programs {
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
         let items = pinned::all_pins(&cx.pinned.dir).map(Item::Pin);
-        // The agent that a doctor looks at may be of a release that has no such program.
-        let sweep =
-            (!cx.is_observer).then(|| Item::Pin(cx.pinned.dir.tables().join(sweep::PROGRAM)));
-        let items = items.chain(sweep).chain([Item::Loaded]);
+        // The agent that a doctor looks at may be of a release that has neither of these.
+        let newer = [sweep::PROGRAM, maps::TAP_RINGS].map(|name| cx.pinned.dir.tables().join(name));
+        let newer = newer.map(Item::Pin).into_iter().filter(|_| !cx.is_observer);
+        let items = items.chain(newer).chain([Item::Loaded]);
         Ok((cx.desired.with_programs()).map(|_| items.map(|item| (item, ())).collect()))
     }
 

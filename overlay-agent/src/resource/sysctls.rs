@@ -33,6 +33,10 @@ pub const BRIDGE_SETTINGS: [(&str, &str); 4] = [
     ("ipv6/neigh/cni0/proxy_delay", "0"),
 ];
 
+/// With `arp_ignore` at 2 the host answers only its own subnet, and a pod's gateway is alone in its.
+/// The higher of a device's value and the host's counts, and at 3 the gateway answers.
+const ARP_IGNORE: &str = "3";
+
 pub static KIND: Kind = Kind {
     // The conntrack settings appear when their module loads, and a device's with the device.
     after: &[&firewall::KIND, &tunnel_devices::KIND],
@@ -129,6 +133,14 @@ pub fn wanted(directory: &Path, local: &Local) -> Rows<Sysctls> {
             .chain(local.uplinks.values().cloned());
         rows.extend(ours.map(|name| (Stage::Device, format!("ipv4/conf/{name}/forwarding"), "1")));
     }
+    let arp_ignore = |device: &str| format!("ipv4/conf/{device}/arp_ignore");
+    let level = |device: &str| value(directory, &arp_ignore(device));
+    let of_all = level("all");
+    let silent = devices(directory, "ipv4").filter(|name| {
+        name.starts_with(POD_DEVICE_PREFIX)
+            && level(name).max(of_all.clone()).as_deref() == Some("2")
+    });
+    rows.extend(silent.map(|name| (Stage::Device, arp_ignore(&name), ARP_IGNORE)));
     // For an IPv6 underlay alone, the programs' route lookups need it only on loopback.
     let switch = format!(
         "ipv6/conf/{}/forwarding",
@@ -213,21 +225,24 @@ pub fn write_rows(
 
 /// A pod must not advertise routes to its host, nor reach it over a family that it does not have.
 pub fn set_up_pod_device(device: &str, has_ipv6: bool) -> Result<()> {
-    let settings: &[_] = match has_ipv6 {
+    let of_ipv6: &[_] = match has_ipv6 {
         // The gateway is the only link-local address that it needs.
         true => &[
-            ("accept_ra", "0"),
-            ("addr_gen_mode", "1"),
-            ("disable_ipv6", "0"),
+            ("ipv6/conf", "accept_ra", "0"),
+            ("ipv6/conf", "addr_gen_mode", "1"),
+            ("ipv6/conf", "disable_ipv6", "0"),
         ],
-        false => &[("disable_ipv6", "1")],
+        false => &[("ipv6/conf", "disable_ipv6", "1")],
     };
-    settings.iter().try_for_each(|(name, value)| {
-        set(
-            Path::new(DEFAULT_SYSCTL_DIR),
-            &format!("ipv6/conf/{device}/{name}"),
-            value,
-        )
+    // A pod that redoes its routes, or a virtual machine in it, may take its subnet to be on the link.
+    let of_ipv4 = [
+        ("ipv4/conf", "proxy_arp", "1"),
+        ("ipv4/neigh", "proxy_delay", "0"),
+        ("ipv4/conf", "arp_ignore", ARP_IGNORE),
+    ];
+    (of_ipv6.iter().chain(&of_ipv4)).try_for_each(|(group, name, value)| {
+        let name = format!("{group}/{device}/{name}");
+        set(Path::new(DEFAULT_SYSCTL_DIR), &name, value)
     })
 }
 

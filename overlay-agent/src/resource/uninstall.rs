@@ -12,7 +12,7 @@ use rtnetlink::{LinkBridge, LinkUnspec};
 
 use self::successor::{OtherNetworks, Successor};
 use super::pods::{self, KnownLeases, RunningPods};
-use super::{firewall, forward_rules, pinned, pod, sysctls};
+use super::{firewall, forward_rules, multicast, pinned, pod, sysctls};
 use crate::ipam::host_local::HostLocal;
 use crate::ipam::store::{LOCK_DEADLINE, Store};
 use crate::kernel::files;
@@ -79,6 +79,7 @@ pub async fn run(paths: &Paths) -> Result<Vec<String>> {
     remove_routes(&netlink, successor).await?;
     forward_rules::remove()?;
     firewall::remove()?;
+    multicast::remove()?;
     let pods_stay = successor != Successor::Nobody && !running.is_empty();
     restore_sysctls(paths, &footprint, pods_stay, &others)?;
     remove_files(paths, &footprint, &others)?;
@@ -208,7 +209,10 @@ fn remove_files(paths: &Paths, footprint: &Footprint, others: &OtherNetworks) ->
         let _ = fs::remove_dir(directory);
     }
     // The footprint is the last of them.
-    for path in paths.state.contents() {
+    for path in [paths.state.settings()]
+        .into_iter()
+        .chain(paths.state.contents())
+    {
         remove(&path)?;
     }
     let _ = fs::remove_dir(&paths.state.0);

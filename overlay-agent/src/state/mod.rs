@@ -16,6 +16,7 @@ use crate::model::footprint::Footprint;
 use crate::model::health::Health;
 use crate::model::lease::{Lease, PodSetup};
 use crate::model::limits;
+use crate::model::options::SavedSettings;
 use crate::model::paths::StateDir;
 use crate::model::status::Status;
 
@@ -40,6 +41,17 @@ impl Stored for Lease {
 
 impl Stored for PodSetup {
     const VERSION: u32 = 1;
+}
+
+impl Stored for SavedSettings {
+    const VERSION: u32 = 1;
+}
+
+impl SavedSettings {
+    /// The defaults if there is no usable file, as under release 0.1.0's agent.
+    pub fn read(state: &StateDir) -> Self {
+        (Self::load(&state.settings()).ok().flatten()).unwrap_or_default()
+    }
 }
 
 impl Stored for Status {

@@ -10,7 +10,6 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use crate::model::cluster::Cluster;
-use crate::model::other_policy::{guarded, unguarded};
 use crate::state::{self, Stored};
 
 /// How long a start waits for the API before it uses the saved copy.
@@ -32,7 +31,7 @@ pub async fn run(path: PathBuf, cluster: watch::Sender<Cluster>) -> Result<()> {
     loop {
         let encoded = Some(changes.borrow_and_update())
             .filter(|cluster| is_worth_saving(cluster))
-            .map(|cluster| (encode(&cluster), cluster.nodes.is_current()));
+            .map(|cluster| (cluster.encode(), cluster.nodes.is_current()));
         if let Some((json, is_current)) = encoded {
             let path = path.clone();
             let saved = spawn_blocking(move || save(&json?, &path, is_current)).await?;
@@ -54,17 +53,13 @@ fn is_worth_saving(cluster: &Cluster) -> bool {
     cluster.is_complete() && (cluster.nodes.is_current() || cluster.policies.items.is_none())
 }
 
-fn encode(cluster: &Cluster) -> Result<Vec<u8>> {
-    guarded(cluster).as_ref().unwrap_or(cluster).encode()
-}
-
 fn restore(path: &Path, cluster: &watch::Sender<Cluster>) {
     match Cluster::load(path) {
         Ok(None) => {}
         Ok(Some(saved)) => {
             let age = state::age(path).unwrap_or_default().as_secs();
             tracing::warn!("no answer from the API server yet; using the data saved {age} s ago");
-            cluster.send_modify(|cluster| cluster.restore(unguarded(saved)));
+            cluster.send_modify(|cluster| cluster.restore(saved));
         }
         Err(error) => tracing::warn!("cannot use the saved state of the cluster: {error:#}"),
     }

@@ -36,7 +36,12 @@ fn a_dual_stack_result_has_ipv4_first_in_each_version_whatever_the_nodes_order()
         assert_eq!(result["ips"], ips, "in {version}");
         assert_eq!(
             result["routes"],
-            json!([{ "dst": "0.0.0.0/0", "gw": "10.71.1.1" }, { "dst": "::/0", "gw": "fe80::1" }])
+            json!([
+                { "dst": "0.0.0.0/0", "gw": "10.71.1.1" },
+                { "dst": "10.71.1.0/24", "gw": "10.71.1.1" },
+                { "dst": "::/0", "gw": "fe80::1" },
+                { "dst": "fd71:0:0:1::/64", "gw": "fe80::1" },
+            ])
         );
         assert_eq!(sandbox.namespace.mtu("eth0"), 1430);
         site.delete(&sandbox);

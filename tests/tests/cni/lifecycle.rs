@@ -39,7 +39,7 @@ fn add_describes_the_pod_in_each_version_of_the_specification() {
         assert_eq!(result["ips"], json!([ip]), "in {version}");
         assert_eq!(
             result["routes"],
-            json!([{ "dst": "0.0.0.0/0", "gw": GATEWAY }])
+            json!([{ "dst": "0.0.0.0/0", "gw": GATEWAY }, { "dst": "10.71.1.0/24", "gw": GATEWAY }])
         );
 
         let [outside, inside] = [0, 1].map(|index| &result["interfaces"][index]);

@@ -1,11 +1,10 @@
 //! The conflist is shared with service meshes' installers, and with operators.
 
+use overlay_tests::checks::live::wait_for_exchange;
 use overlay_tests::checks::live::{problem, repairs, wait_for_problem};
 use overlay_tests::checks::{PATIENCE, assert_mentions};
 use overlay_tests::tools::{conda_prefix, find_cni_plugin};
-use overlay_tests::{
-    Build, Node, Pod, PodSpec, Protocol, Runtime, assert_reaches, wait_for, wait_until,
-};
+use overlay_tests::{Build, Node, Pod, PodSpec, Protocol, Runtime, wait_for, wait_until};
 use serde_json::{Value, json};
 
 use crate::chaining::{BITS_PER_SECOND, assert_limited, chain};
@@ -40,7 +39,7 @@ fn append_tuning(node: &Node) {
 fn assert_next_pod_is_tuned(node: &Node) {
     let pod = node.add_pod("tuned");
     assert_eq!(pod.sh("cat /proc/sys/net/core/somaxconn").trim(), "777");
-    assert_reaches(node, &pod);
+    wait_for_exchange(node, &pod, 64);
     pod.delete().expect("DEL");
 }
 
@@ -160,7 +159,7 @@ fn m8_the_versions_follow_the_added_plugins_and_nobody_is_blamed() {
 
     install_script(node, "mesh", &["0.3.0", "0.3.1"]);
     wait_for_versions(node, &["0.3.1"]);
-    assert_reaches(node, &start_under_cri_o(node, PodSpec::new("meshed")));
+    wait_for_exchange(node, &start_under_cri_o(node, PodSpec::new("meshed")), 64);
     install_script(node, "mesh", &ALL);
     wait_for_versions(node, &usual);
 
@@ -218,7 +217,7 @@ fn m2_cri_o_starts_pods_with_the_hosts_plugins_and_with_the_images() {
             PodSpec::new("published").host_port(Protocol::Tcp, 8080, 80),
         ] {
             let pod = start_under_cri_o(node, spec);
-            assert_reaches(node, &pod);
+            wait_for_exchange(node, &pod, 64);
             pod.delete().expect("DEL");
         }
     }

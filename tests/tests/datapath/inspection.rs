@@ -28,8 +28,8 @@ const FIELDS: &[(&str, &[&str])] = &[
     ("dials", &["pod_port", "remote_port"]),
 ];
 
-/// Perf event arrays, which bpftool cannot dump.
-const EVENT_MAPS: [&str; 2] = ["trace_events", "capture_events"];
+/// It is empty while nobody traces.
+const TAP_RINGS: &str = "tap_rings";
 
 #[test]
 fn bpftool_shows_the_fields_of_every_pinned_map() {
@@ -44,7 +44,7 @@ fn bpftool_shows_the_fields_of_every_pinned_map() {
         for directory in [tables_directory(), flows_directory()] {
             let pins = rig.node.list(&directory).expect("the pins");
             let maps = pins.iter().filter(|name| !name.starts_with("overlay_"));
-            for name in maps.filter(|name| !EVENT_MAPS.contains(&name.as_str())) {
+            for name in maps.filter(|name| *name != TAP_RINGS) {
                 let dump = start_of_dump(rig, &directory.join(name));
                 let stem = name.trim_end_matches("_v4").trim_end_matches("_v6");
                 let fields = FIELDS.iter().filter(|(map, _)| *map == stem);
@@ -72,7 +72,7 @@ fn start_of_dump(rig: &Rig, map: &Path) -> String {
     ))
 }
 
-fn calls_a_ring_buffer(rig: &Rig, program: &str) -> bool {
+fn logs(rig: &Rig, program: &str) -> bool {
     let pin = tables_directory().join(program);
     let listing = rig.node.sh(&format!(
         "bpftool prog dump xlated pinned {}",
@@ -82,7 +82,13 @@ fn calls_a_ring_buffer(rig: &Rig, program: &str) -> bool {
         listing.contains("exit"),
         "no listing of {program}: {listing}"
     );
-    listing.contains("call bpf_ringbuf")
+    let shown = rig
+        .node
+        .json(&format!("bpftool -j prog show pinned {}", pin.display()));
+    let maps = shown["map_ids"].as_array().expect("the program has maps");
+    // The verifier removes dead code, but keeps the maps that it named.
+    let is_log = |id| rig.node.json(&format!("bpftool -j map show id {id}"))["type"] == "ringbuf";
+    (maps.iter()).any(|id| listing.contains(&format!("map[id:{id}]")) && is_log(id))
 }
 
 #[test]
@@ -92,7 +98,7 @@ fn logging_is_compiled_out_at_the_default_level() {
             .into_iter()
             .chain(["overlay_direct", "overlay_xdp"])
         {
-            assert!(!calls_a_ring_buffer(rig, program), "{program} can log");
+            assert!(!logs(rig, program), "{program} can log");
         }
     });
 }
@@ -102,7 +108,7 @@ fn logging_is_compiled_out_at_the_default_level() {
 fn at_debug_level_and_without_xdp_or_direct_routing_the_programs_log_and_forward_the_same() {
     let (rig, mut agent) = Rig::start(&["--datapath", "tc", "--log-level", "debug"]);
     for program in TC_PROGRAMS {
-        assert!(calls_a_ring_buffer(&rig, program), "{program} cannot log");
+        assert!(logs(&rig, program), "{program} cannot log");
     }
     let lane = rig.lane(ALIKE[0]);
     let input = lane

@@ -41,7 +41,7 @@ fn m7a_the_marks_can_be_moved_out_of_anothers_way() {
     let alder = &mut network.members[0];
     alder.agent.restart();
     let table = alder.node.sh("nft list table inet overlay");
-    for bit in ["mark & 0x00000001 ", "mark & 0x80000000 "] {
+    for bit in ["mark & 0x00000001 ", "mark & 0x7fffffff"] {
         assert!(table.contains(bit), "{table}");
     }
     assert_unharmed(&network.members, 40_001);

@@ -9,6 +9,7 @@ mod footprint;
 mod kernel_path;
 mod lifecycle;
 mod manifests;
+mod migration;
 mod releases;
 mod rollout;
 mod traffic;

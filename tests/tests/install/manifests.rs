@@ -49,7 +49,7 @@ fn the_image_adds_little_to_our_binaries_and_has_the_licences() {
     let licences = [
         "overlay/LICENSE-APACHE",
         "overlay/LICENSE-MIT",
-        "nftables/copyright",
+        "iptables/copyright",
         "common-licenses/GPL-2",
     ];
     assert_mentions(&listing, &licences);
@@ -82,7 +82,7 @@ fn the_charts_values_reach_the_daemonset() {
     let rendered = render(
         "--namespace overlay-system --set image.repository=mine/overlay,image.tag=7 \
          --set 'podNetwork={10.1.0.0/16,10.2.0.0/16},extraArgs={--mtu=9000}' \
-         --set subnetSource=allocate,iface=bond0,port=4789,directRouting=true,markMask=0x300 --set-json vni=16000000 \
+         --set subnetSource=allocate,iface=bond0,port=4789,directRouting=true,markMask=0x300,multicast=true,nonMasqueradeCidrs=192.0.2.0/24 --set-json vni=16000000 \
          --set cniBinDir=/data/cni,stateDir=/data/overlay/,http.host=::,http.port=9000",
     );
     for line in [
@@ -93,6 +93,8 @@ fn the_charts_values_reach_the_daemonset() {
         "- name: OVERLAY_DIRECT_ROUTING",
         r#"value: "true""#,
         "- name: OVERLAY_MARK_MASK",
+        "- name: OVERLAY_MULTICAST",
+        "- name: OVERLAY_NON_MASQUERADE_CIDRS",
         r#"value: "0x300""#,
         r#"value: "bond0""#,
         r#"value: "4789""#,

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::{env, fs};
 
 use anyhow::Context;
-use overlay_tests::{Agent, Node, tools};
+use overlay_tests::{Agent, Daemon, Node, tools};
 
 use crate::one_node::{STATE_DIR, poll};
 
@@ -28,7 +28,19 @@ pub fn plugin_lock(name: &str) -> String {
     format!("{STATE_DIR}/leases/{name}.lock")
 }
 
-/// A script in front of a real program, which can make it hang or fail.
+/// Takes the name of overlay's table for one that the kernel lets nobody else change. The table goes
+/// when the result is dropped.
+pub fn occupy_table(node: &Node) -> Daemon {
+    let script = "delete table inet overlay; add table inet overlay { flags owner; }";
+    let mut command = node.command("sh");
+    // Opened for writing too, the pipe never ends.
+    let hold =
+        format!("mkfifo /run/owner; exec 3<>/run/owner; echo '{script}' >&3; exec nft -i <&3");
+    command.args(["-c", &hold]);
+    Daemon::spawn("the table's owner", command)
+}
+
+/// A script in front of a real program, which can make it hang.
 pub struct Wrapper {
     node: Node,
     path: String,
@@ -39,7 +51,6 @@ impl Wrapper {
         let real = tools::find_program(program).expect(program);
         let script = format!(
             r#"#!/bin/sh
-            if [ -e {path}.fail ]; then echo 'Error: out of order' >&2; exit 1; fi
             echo $$ >>{path}.pids
             exec flock --shared --no-fork {path}.gate {} "$@""#,
             real.display()
@@ -66,11 +77,6 @@ impl Wrapper {
     /// Every run hangs until the result is dropped.
     pub fn hang(&self) -> File {
         hold(&self.node, &format!("{}.gate", self.path))
-    }
-
-    pub fn set_failing(&self, is_failing: bool) {
-        let verb = if is_failing { "touch" } else { "rm" };
-        self.node.sh(&format!("{verb} {}.fail", self.path));
     }
 
     /// Returns the process id of the oldest run that hangs.

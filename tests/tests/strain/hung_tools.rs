@@ -9,7 +9,7 @@ use anyhow::ensure;
 use overlay_tests::checks::live::side_by_side;
 use overlay_tests::{Agent, Datapath, Node, NodeSpec};
 
-use crate::faults::{Wrapper, still_hangs};
+use crate::faults::{Wrapper, occupy_table, still_hangs};
 use crate::one_node::{
     ON_FILE, boot, findings, has_map_entry, has_route, list_peers, naming, poll, poll_until,
     wait_for_problem_naming,
@@ -42,11 +42,13 @@ fn code_of(agent: &Agent, path: &str) -> u16 {
 
 #[test]
 fn s3_a_tool_that_hangs_is_killed_and_keeps_no_node_waiting() {
-    side_by_side(["nft", "iptables-nft"], |tool| {
+    side_by_side(["iptables-nft", "iptables-legacy"], |tool| {
         let (_fabric, node) = boot();
         let (mut agent, wrapper) = Wrapper::start_agent(&node, &ON_FILE, tool);
         let hanging = wrapper.hang();
-        node.sh("nft delete table inet overlay; iptables-nft -P FORWARD DROP");
+        node.sh(&format!(
+            "nft delete table inet overlay; {tool} -P FORWARD DROP"
+        ));
         let run = wrapper.wait_for_hung_run();
         thread::scope(|scope| {
             scope.spawn(|| {
@@ -64,18 +66,17 @@ fn s3_a_tool_that_hangs_is_killed_and_keeps_no_node_waiting() {
         drop(hanging);
         assert_rules_catch_up(&node, &mut agent);
         poll_until("overlay's FORWARD rules", || {
-            node.sh("iptables-nft -S FORWARD").contains("overlay")
+            node.sh(&format!("{tool} -S FORWARD")).contains("overlay")
         });
     });
 }
 
 #[test]
-fn a_tool_that_keeps_failing_is_named_and_keeps_no_node_waiting() {
-    const COMPLAINT: &str = "out of order";
+fn a_table_that_cannot_be_written_is_named_and_keeps_no_node_waiting() {
+    const COMPLAINT: &str = "nftables refused";
     let (_fabric, node) = boot();
-    let (mut agent, nft) = Wrapper::start_agent(&node, &ON_FILE, "nft");
-    nft.set_failing(true);
-    node.sh("nft delete table inet overlay");
+    let mut agent = Agent::start(&node, &ON_FILE);
+    let owner = occupy_table(&node);
     poll_until("the agent to be unready", || !agent.is_ready());
     assert_learns_of_cedar(&node);
     assert!(agent.log().contains(COMPLAINT));
@@ -83,9 +84,9 @@ fn a_tool_that_keeps_failing_is_named_and_keeps_no_node_waiting() {
     let finding = naming(&findings(&node), &[COMPLAINT]).unwrap();
     for shown in [problem, finding] {
         assert_eq!(shown["severity"], "error");
-        naming(&[shown], &["nft"]).unwrap();
+        naming(&[shown], &["no other program owns"]).unwrap();
     }
-    nft.set_failing(false);
+    drop(owner);
     assert_rules_catch_up(&node, &mut agent);
 }
 

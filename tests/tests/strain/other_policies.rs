@@ -111,7 +111,8 @@ fn m10_each_kind_of_policy_takes_its_pods_off_the_fast_path_and_is_named() {
 
     wait_until("the policy to be saved", PATIENCE, || {
         let saved = site.node.json("cat /var/lib/overlay/cluster.json");
-        !saved["policies"]["failure"].is_null()
+        let mut covered = saved["policies"]["items"].as_object().into_iter().flatten();
+        covered.any(|(_, namespace)| namespace == "*")
     });
     plane.stop_api_server();
     site.agent.restart();
@@ -119,10 +120,8 @@ fn m10_each_kind_of_policy_takes_its_pods_off_the_fast_path_and_is_named() {
     assert_eq!(problem(&site.node, "MissingPermission"), None);
     site.assert_path(Kernel);
 
-    // After a rollback, from the saved files.
+    // The last release knows no such kind, but starts from the saved files.
     site.agent.restart_as(Build::Released);
-    site.pods = ["late-client", "late-server"].map(|name| site.node.add_pod(name));
-    site.assert_path(Kernel);
 }
 
 #[test]

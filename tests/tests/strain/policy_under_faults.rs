@@ -6,24 +6,26 @@ use overlay_tests::checks::{Cluster, PATIENCE};
 use overlay_tests::{Agent, ControlPlane, Node, NodeSpec, Pod, PodSpec, Stack};
 use serde_json::{Value, json};
 
-use crate::faults::{MOUNT_SECOND_BPFFS, Wrapper, hold_plugin_lock};
+use crate::faults::{MOUNT_SECOND_BPFFS, Wrapper, hold_plugin_lock, occupy_table};
 use crate::one_node::{STATE_DIR, poll, wait_for_problem_naming};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Fault {
     ReadOnlyStateDir,
     PluginLocksHeld,
-    NftHangs,
+    IptablesHangs,
+    TableRefused,
     SecondBpffs,
     SecondBpffsWithAgentDown,
     NodeDeleted,
     PodRepairFails,
 }
 
-const FAULTS: [Fault; 7] = [
+const FAULTS: [Fault; 8] = [
     Fault::ReadOnlyStateDir,
     Fault::PluginLocksHeld,
-    Fault::NftHangs,
+    Fault::IptablesHangs,
+    Fault::TableRefused,
     Fault::SecondBpffs,
     Fault::SecondBpffsWithAgentDown,
     Fault::NodeDeleted,
@@ -50,7 +52,7 @@ impl Fault {
 struct Site<'a> {
     plane: &'a ControlPlane,
     agent: Agent,
-    nft: Wrapper,
+    iptables: Wrapper,
     /// In the namespace that gets the policy.
     guarded: [Pod; 2],
     others: [Pod; 2],
@@ -61,7 +63,7 @@ impl<'a> Site<'a> {
     fn start(cluster: &'a Cluster, spec: &NodeSpec) -> Self {
         let (plane, node) = (&cluster.plane, cluster.fabric.add_node(spec));
         let flags = ["--kubeconfig", plane.install_agent_kubeconfig(&node)];
-        let (agent, nft) = Wrapper::start_agent(&node, &flags, "nft");
+        let (agent, iptables) = Wrapper::start_agent(&node, &flags, "iptables-nft");
         let [others, guarded] = ["unguarded", node.name()].map(|namespace| {
             ["client", "server"].map(|name| {
                 let mut spec = PodSpec::new(name);
@@ -77,7 +79,7 @@ impl<'a> Site<'a> {
         Self {
             plane,
             agent,
-            nft,
+            iptables,
             guarded,
             others,
             node,
@@ -127,10 +129,15 @@ impl<'a> Site<'a> {
                 let _held = ["turn", "busy"].map(|name| hold_plugin_lock(node, name));
                 self.assert_policy_takes_effect();
             }
-            Fault::NftHangs => {
-                let _hanging = self.nft.hang();
-                node.sh("nft delete table inet overlay");
-                self.nft.wait_for_hung_run();
+            Fault::TableRefused => {
+                let _owner = occupy_table(node);
+                wait_for_problem(node, "ApplyFailed");
+                self.assert_policy_takes_effect();
+            }
+            Fault::IptablesHangs => {
+                let _hanging = self.iptables.hang();
+                node.sh("iptables-nft -A FORWARD -i none -j ACCEPT");
+                self.iptables.wait_for_hung_run();
                 self.assert_policy_takes_effect();
             }
             Fault::SecondBpffs => {

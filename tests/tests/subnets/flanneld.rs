@@ -29,11 +29,12 @@ fn f9_a_flanneld_process_on_this_node_is_named_until_it_ends() {
     let [alder, birch] = [NodeSpec::alder(), NodeSpec::birch()].map(|spec| fabric.add_node(&spec));
     let _elsewhere = start_flanneld(&birch);
     let mut agent = start_on_file(&alder, &[alder.spec.to_json()], &[NO_EBPF]);
-    assert!(!alder.overlayctl(&["doctor"]).contains(CODE));
+    let doctor = || alder.overlayctl(&["doctor", "--output=json"]);
+    assert!(!doctor().contains(CODE));
 
     let mut flanneld = start_flanneld(&alder);
     let process = format!("process {}", flanneld.pid());
-    assert_mentions(&alder.overlayctl(&["doctor"]), &[CODE, &process]);
+    assert_mentions(&doctor(), &[CODE, &process]);
     agent.restart();
     wait_for_problem(
         &alder,

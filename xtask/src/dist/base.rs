@@ -1,4 +1,4 @@
-//! The image's files that come from Debian: the C library, nft and iptables. They are those of one
+//! The image's files that come from Debian: the C library and iptables. They are those of one
 //! suite, whatever the building machine runs.
 
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use crate::{process, setup, tools, workspace};
 
 const SUITE: &str = "bookworm";
 /// netbase has /etc/protocols, and base-files the licences that copyright notices refer to.
-const PACKAGES: &str = "base-files,iptables,libgcc-s1,netbase,nftables";
+const PACKAGES: &str = "base-files,iptables,libgcc-s1,netbase";
 /// The rest is manuals, apt's state, and the building machine's host name and resolver.
 const KEPT: [&str; 6] = [
     "etc/protocols",

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum, value_parser};
-use overlay_agent::agent::Marks;
+use overlay_agent::agent::{Marks, Options};
 use overlay_agent::model::config::{Config, Datapath, Masquerade, NicChoice, TunnelChoice, Vni};
 use overlay_agent::model::net_conf::NetConf;
+use overlay_agent::model::subnet::Subnet;
 use regex_lite::Regex;
 
 use crate::flannel::FlannelFlags;
@@ -84,13 +85,21 @@ pub struct Flags {
     #[arg(long, default_value_t = true)]
     ip_masq: bool,
 
+    /// Destinations that are not masqueraded, and so see pods' own addresses; repeatable
+    #[arg(long, value_name = "CIDR", value_delimiter = ',')]
+    non_masquerade_cidrs: Vec<Subnet>,
+
+    /// Copy a pod's multicast and broadcast packets to the other pods of its node
+    #[arg(long)]
+    multicast: bool,
+
     /// Accept pod traffic in an iptables FORWARD chain whose policy is DROP
     #[arg(long, default_value_t = true)]
     iptables_forward_rules: bool,
 
     /// The two bits of the packet mark (fwmark) that overlay may use
     #[arg(long, default_value_t, value_name = "MASK")]
-    pub mark_mask: Marks,
+    mark_mask: Marks,
 
     /// Probe other nodes for reachability and path MTU
     #[arg(long, default_value_t = true)]
@@ -141,6 +150,14 @@ enum DatapathFlag {
 impl Flags {
     pub fn http_address(&self) -> SocketAddr {
         self.flannel.health_address().unwrap_or(self.http_address)
+    }
+
+    pub fn options(&self) -> Options {
+        let mut options = Options::default();
+        options.marks = self.mark_mask;
+        options.non_masquerade = Subnet::union(self.non_masquerade_cidrs.iter().copied());
+        options.multicast = self.multicast;
+        options
     }
 
     pub fn into_config(self) -> Result<Config> {

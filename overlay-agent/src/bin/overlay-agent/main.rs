@@ -16,8 +16,8 @@ fn run() -> Result<()> {
         matches!(flags.log_format, LogFormat::Json),
     )?;
     let (source, http_address) = (flags.cluster.source(), flags.http_address());
-    let (marks, config) = (flags.mark_mask, flags.into_config()?);
-    agent::block_on(agent::run_with_marks(config, source, http_address, marks))?
+    let (options, config) = (flags.options(), flags.into_config()?);
+    agent::block_on(agent::run_with(config, options, source, http_address))?
 }
 
 fn main() -> ExitCode {

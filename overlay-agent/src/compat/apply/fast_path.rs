@@ -1,6 +1,7 @@
 //! The eBPF resources, run once each and in order.
 
 use std::collections::BTreeMap;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -47,7 +48,7 @@ pub struct InUse {
 }
 
 pub struct FastPath {
-    pinned: Arc<Pinned>,
+    pinned: AssertUnwindSafe<Arc<Pinned>>,
     /// As last attached.
     hooks: Vec<Hook>,
 }
@@ -55,13 +56,13 @@ pub struct FastPath {
 impl FastPath {
     pub fn new(pins: PinDir) -> Self {
         Self {
-            pinned: Arc::new(Pinned::new(pins, Some(KernelTypes::read()))),
+            pinned: AssertUnwindSafe(Arc::new(Pinned::new(pins, Some(KernelTypes::read())))),
             hooks: Vec::new(),
         }
     }
 
     pub(crate) fn into_pinned(self) -> Arc<Pinned> {
-        self.pinned
+        self.pinned.0
     }
 
     /// Call with the lease store locked.

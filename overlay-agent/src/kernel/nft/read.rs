@@ -14,6 +14,7 @@ use rtnetlink::packet_core::{
     DefaultNla, NLA_HEADER_SIZE, Nla, NlasIterator, parse_string, parse_u32_be, parse_u64_be,
 };
 
+use super::object;
 use crate::kernel::netfilter::{self, Answers};
 use crate::model::family::Family;
 
@@ -99,19 +100,10 @@ pub fn count_rules(table: &str) -> Result<usize> {
 
 /// The packets and bytes of each named counter in a table.
 pub fn counters(table: &str) -> Result<Vec<(String, Count)>> {
-    // The crate has no types for objects. These are `nft_object_attributes` and
-    // `nft_counter_attributes` of the kernel's nf_tables.h.
-    const OBJ_TABLE: u16 = 1;
-    const OBJ_NAME: u16 = 2;
-    const OBJ_TYPE: u16 = 3;
-    const OBJ_DATA: u16 = 4;
-    const COUNTER: u32 = 1;
-    const COUNTER_BYTES: u16 = 1;
-    const COUNTER_PACKETS: u16 = 2;
     let Table { family, name } = Table::named(table)?;
     let filter = vec![
-        DefaultNla::new(OBJ_TABLE, format!("{name}\0").into()),
-        DefaultNla::new(OBJ_TYPE, COUNTER.to_be_bytes().into()),
+        DefaultNla::new(object::TABLE, format!("{name}\0").into()),
+        DefaultNla::new(object::TYPE, object::COUNTER.to_be_bytes().into()),
     ];
     dump(family, NfTablesMessage::GetObject(filter), |answer| {
         let NfTablesMessage::NewObject(attributes) = answer else {
@@ -123,11 +115,12 @@ pub fn counters(table: &str) -> Result<Vec<(String, Count)>> {
             attribute.emit_value(&mut value);
             Some(value)
         };
-        let data = value(OBJ_DATA)?;
+        let data = value(object::DATA)?;
         let number = |kind| parse_u64_be(attribute(&data, kind)?).ok();
-        let (packets, bytes) = number(COUNTER_PACKETS).zip(number(COUNTER_BYTES))?;
+        let (packets, bytes) =
+            number(object::COUNTER_PACKETS).zip(number(object::COUNTER_BYTES))?;
         Some((
-            parse_string(&value(OBJ_NAME)?).ok()?,
+            parse_string(&value(object::NAME)?).ok()?,
             Count { packets, bytes },
         ))
     })
@@ -169,8 +162,8 @@ pub fn forward_chains() -> Result<Vec<ForwardChain>> {
 }
 
 pub(crate) struct Table {
-    family: NetfilterProtoFamily,
-    name: String,
+    pub(super) family: NetfilterProtoFamily,
+    pub(super) name: String,
 }
 
 /// All of a table but its sets, as the kernel holds it. It is only good for comparing.
@@ -191,11 +184,25 @@ pub(crate) struct SetKey {
 impl Table {
     pub fn named(table: &str) -> Result<Self> {
         let (word, name) = table.split_once(' ').unwrap_or(("inet", table));
-        let Some(&(_, family)) = FAMILIES.iter().find(|(known, _)| *known == word) else {
-            bail!("cannot read table {table}; its family must be ip, ip6 or inet");
+        let mut families = (FAMILIES.into_iter()).chain([("netdev", NetfilterProtoFamily::NetDev)]);
+        let Some((_, family)) = families.find(|(known, _)| *known == word) else {
+            bail!("cannot read table {table}; its family must be ip, ip6, inet or netdev");
         };
         let name = name.to_owned();
         Ok(Self { family, name })
+    }
+
+    /// The names, with their families, of all that see routed packets.
+    pub fn all() -> Result<Vec<String>> {
+        let mut names = Vec::new();
+        for (word, family) in FAMILIES {
+            let attributes = Vec::new();
+            let request = NfTablesMessage::GetTable(TableMessage { attributes });
+            names.extend(list!(family, request, NewTable)?.iter().filter_map(
+                |table| find!(table, TableAttribute::Name(name) => format!("{word} {name}")),
+            ));
+        }
+        Ok(names)
     }
 
     /// `None` if there is no such table.
@@ -294,6 +301,18 @@ impl Rule {
     fn expressions(&self) -> impl Iterator<Item = &Vec<ExpressionAttribute>> {
         let list = find!(self.0, RuleAttribute::Expressions(list) => list);
         list.into_iter().flat_map(|list| members(list))
+    }
+
+    pub fn chain(&self) -> &str {
+        find!(self.0, RuleAttribute::Chain(name) => name.as_str()).unwrap_or_default()
+    }
+
+    /// The chain that it jumps or goes to.
+    pub fn target(&self) -> Option<&str> {
+        let last = self.expressions().last()?;
+        let all = find!(last, ExpressionAttribute::Data(Expressions::Immediate(all)) => all)?;
+        let verdict = find!(all, Immediate::Data(DataAttribute::Verdict(verdict)) => verdict)?;
+        find!(verdict, VerdictAttribute::Chain(name) => name.as_str())
     }
 
     /// Whether it drops or rejects, with no condition.

@@ -2,8 +2,10 @@
 
 use std::net::IpAddr;
 
-use crate::kernel::nft::SetKey;
+use crate::kernel::nft::clause::Field;
+use crate::kernel::nft::{Member, SetKey};
 use crate::model::family::Family;
+use crate::model::steering::octets;
 use crate::model::subnet::{Subnet, number};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,20 +23,30 @@ impl Element {
     /// The set's name, and the element in nft's syntax.
     pub fn written(self) -> (String, String) {
         let key = |subnet: Subnet| format!("{:#x}", number(subnet.first()));
+        let text = match self {
+            Self::Node(address) => address.to_string(),
+            Self::Subnet(subnet) => key(subnet),
+            Self::Owner(subnet, node) => format!("{node} . {}", key(subnet)),
+            Self::Direct(subnet) => subnet.to_string(),
+        };
+        (self.set(), text)
+    }
+
+    pub(crate) fn set(self) -> String {
         match self {
-            Self::Node(address) => (
-                format!("nodes_{}", Family::of(address).suffix()),
-                address.to_string(),
-            ),
-            Self::Subnet(subnet) => (Size::of(subnet).subnets(), key(subnet)),
-            Self::Owner(subnet, node) => (
-                Size::of(subnet).owners(Family::of(node)),
-                format!("{node} . {}", key(subnet)),
-            ),
-            Self::Direct(subnet) => (
-                format!("direct_{}", subnet.family().suffix()),
-                subnet.to_string(),
-            ),
+            Self::Node(address) => super::set("nodes", Family::of(address)),
+            Self::Subnet(subnet) => Size::of(subnet).subnets(),
+            Self::Owner(subnet, node) => Size::of(subnet).owners(Family::of(node)),
+            Self::Direct(subnet) => super::set("direct", subnet.family()),
+        }
+    }
+
+    pub(crate) fn member(self) -> Member {
+        match self {
+            Self::Node(address) => Member::Value(octets(address)),
+            Self::Subnet(subnet) => Member::Value(octets(subnet.first())),
+            Self::Owner(subnet, node) => Member::Value([node, subnet.first()].map(octets).concat()),
+            Self::Direct(subnet) => Member::Range(subnet),
         }
     }
 
@@ -45,7 +57,7 @@ impl Element {
             .any(|stem| set.starts_with(stem))
     }
 
-    /// The reverse of [`Self::written`]. `None` if a key is of no form that it gives.
+    /// The reverse of [`Self::member`]. `None` if a key is of no form that it gives.
     pub(crate) fn read(set: &str, keys: &[SetKey]) -> Option<Vec<Self>> {
         let subnet = |bytes: &[u8], prefix: &str| {
             let first = address(bytes)?;
@@ -110,8 +122,9 @@ impl Size {
         )
     }
 
-    pub fn inner_source(self) -> &'static str {
-        self.0.pick("@th,336,32", "@th,304,128")
+    pub fn inner_source(self) -> Field {
+        let (offset, bits) = self.0.pick((336, 32), (304, 128));
+        Field::Raw { offset, bits }
     }
 
     pub fn mask(self) -> u128 {

@@ -17,10 +17,11 @@ use crate::artifacts::{NAMESPACE, dist, fixture};
 
 pub const TIMEOUT: Duration = Duration::from_secs(120);
 
-const CONTROLLERS: [&str; 7] = [
+const CONTROLLERS: [&str; 8] = [
     "daemonset-controller",
     "endpointslice-controller",
     "garbage-collector-controller",
+    "namespace-controller",
     "node-ipam-controller",
     "node-lifecycle-controller",
     "root-ca-certificate-publisher-controller",

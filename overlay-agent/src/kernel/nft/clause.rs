@@ -1,0 +1,462 @@
+//! The parts of a rule, each in nft's words and as the expressions that the kernel runs. `+` joins
+//! them into a rule. The numbers of attributes are those of the kernel's nf_tables.h.
+
+use std::fmt::Display;
+use std::net::IpAddr;
+use std::ops::{Add, RangeInclusive};
+
+use netlink_packet_netfilter::nftables::{
+    Bitwise, Cmp, DataAttribute, Expressions, Immediate, Lookup, Meta, MetaKey, Operator, Payload,
+    Register, Verdict, VerdictAttribute,
+};
+use rtnetlink::packet_core::DefaultNla;
+
+use crate::model::family::Family;
+use crate::model::subnet::{Subnet, number};
+
+use Operator::{Equal, LessThan, NotEqual};
+use Register::{Reg1, Reg2, Reg3};
+
+#[derive(Clone, Default)]
+pub(crate) struct Clause {
+    pub(super) words: String,
+    steps: Vec<Step>,
+}
+
+#[derive(Clone, PartialEq)]
+enum Step {
+    /// A rule checks each of these two once, before it first reads that header.
+    Family(Family),
+    Protocol(u8),
+    Run(Expressions),
+}
+
+impl Add for Clause {
+    type Output = Self;
+
+    fn add(mut self, next: Self) -> Self {
+        self.words = format!("{} {}", self.words, next.words).trim().into();
+        for step in next.steps {
+            if matches!(step, Step::Run(_)) || !self.steps.contains(&step) {
+                self.steps.push(step);
+            }
+        }
+        self
+    }
+}
+
+impl Clause {
+    fn new(words: impl Into<String>, code: impl IntoIterator<Item = Expressions>) -> Self {
+        Self {
+            words: words.into(),
+            steps: code.into_iter().map(Step::Run).collect(),
+        }
+    }
+
+    fn needing(mut self, step: Option<Step>) -> Self {
+        self.steps.splice(..0, step);
+        self
+    }
+
+    /// A table that sees frames tells the families apart by their EtherType.
+    pub(super) fn expressions(&self, sees_frames: bool) -> Vec<Expressions> {
+        let check = |key, value: &[u8]| vec![meta(key), compare(Equal, value)];
+        let code = |step: &Step| match *step {
+            Step::Family(family) if sees_frames => check(
+                MetaKey::EtherTypeProtocol,
+                &family.pick(0x0800_u16, 0x86dd).to_be_bytes(),
+            ),
+            Step::Family(family) => check(MetaKey::Nfproto, &[family_number(family)]),
+            Step::Protocol(protocol) => check(MetaKey::L4Proto, &[protocol]),
+            Step::Run(ref expression) => vec![expression.clone()],
+        };
+        self.steps.iter().flat_map(code).collect()
+    }
+}
+
+fn family_number(family: Family) -> u8 {
+    family.pick(libc::NFPROTO_IPV4, libc::NFPROTO_IPV6) as u8
+}
+
+fn data(bytes: &[u8]) -> DataAttribute {
+    DataAttribute::Value(bytes.into())
+}
+
+fn meta(key: MetaKey) -> Expressions {
+    Expressions::Meta(vec![Meta::Key(key), Meta::DestinationRegister(Reg1)])
+}
+
+fn compare(operator: Operator, value: &[u8]) -> Expressions {
+    Expressions::Cmp(vec![
+        Cmp::SourceRegister(Reg1),
+        Cmp::Op(operator),
+        Cmp::Data(data(value)),
+    ])
+}
+
+fn and(register: Register, mask: &[u8]) -> Expressions {
+    Expressions::Bitwise(vec![
+        Bitwise::SourceRegister(register),
+        Bitwise::DestinationRegister(register),
+        Bitwise::Length(mask.len() as u32),
+        Bitwise::Mask(data(mask)),
+        Bitwise::Xor(data(&vec![0; mask.len()])),
+    ])
+}
+
+fn load(register: Register, value: DataAttribute) -> Expressions {
+    Expressions::Immediate(vec![
+        Immediate::DestinationRegister(register),
+        Immediate::Data(value),
+    ])
+}
+
+/// An expression that the crate has no type for, with attributes that are all numbers.
+fn other(name: &str, attributes: &[(u16, u32)]) -> Expressions {
+    let attribute = |&(kind, value): &(u16, u32)| DefaultNla::new(kind, value.to_be_bytes().into());
+    Expressions::Other {
+        expression_type: name.into(),
+        attributes: attributes.iter().map(attribute).collect(),
+    }
+}
+
+/// A part of a packet's headers.
+#[derive(Clone, Copy)]
+pub(crate) enum Field {
+    Source(Family),
+    Destination(Family),
+    SourcePort,
+    UdpPort,
+    /// Whole bytes, counted in bits from the start of the transport header.
+    Raw {
+        offset: u32,
+        bits: u32,
+    },
+}
+
+impl Field {
+    pub(super) fn words(self) -> String {
+        match self {
+            Self::Source(family) => format!("{} saddr", family.pick("ip", "ip6")),
+            Self::Destination(family) => format!("{} daddr", family.pick("ip", "ip6")),
+            Self::SourcePort => "th sport".into(),
+            Self::UdpPort => "udp dport".into(),
+            Self::Raw { offset, bits } => format!("@th,{offset},{bits}"),
+        }
+    }
+
+    pub(super) fn length(self) -> u32 {
+        match self {
+            Self::Source(family) | Self::Destination(family) => family.pick(4, 16),
+            Self::SourcePort | Self::UdpPort => 2,
+            Self::Raw { bits, .. } => bits / 8,
+        }
+    }
+
+    fn bytes(self, value: u128) -> Vec<u8> {
+        value.to_be_bytes()[16 - self.length() as usize..].into()
+    }
+
+    fn load(self, register: Register) -> Expressions {
+        use libc::{NFT_PAYLOAD_NETWORK_HEADER as IP, NFT_PAYLOAD_TRANSPORT_HEADER as TRANSPORT};
+        let (header, offset) = match self {
+            Self::Source(family) => (IP, family.pick(12, 8)),
+            Self::Destination(family) => (IP, family.pick(16, 24)),
+            Self::SourcePort => (TRANSPORT, 0),
+            Self::UdpPort => (TRANSPORT, 2),
+            Self::Raw { offset, .. } => (TRANSPORT, offset / 8),
+        };
+        Expressions::Payload(vec![
+            Payload::DestinationRegister(register),
+            Payload::Base(header as u32),
+            Payload::Offset(offset),
+            Payload::Len(self.length()),
+        ])
+    }
+
+    fn then(self, words: impl Display, code: impl IntoIterator<Item = Expressions>) -> Clause {
+        let code = [self.load(Reg1)].into_iter().chain(code);
+        Clause::new(format!("{} {words}", self.words()), code).needing(match self {
+            Self::Source(family) | Self::Destination(family) => Some(Step::Family(family)),
+            Self::UdpPort => Some(Step::Protocol(libc::IPPROTO_UDP as u8)),
+            Self::SourcePort | Self::Raw { .. } => None,
+        })
+    }
+
+    pub fn is(self, value: u32) -> Clause {
+        self.then(value, [compare(Equal, &self.bytes(value.into()))])
+    }
+
+    pub fn is_not(self, value: u32) -> Clause {
+        let check = compare(NotEqual, &self.bytes(value.into()));
+        self.then(format!("!= {value}"), [check])
+    }
+
+    pub fn is_below(self, value: u32) -> Clause {
+        let check = compare(LessThan, &self.bytes(value.into()));
+        self.then(format!("< {value}"), [check])
+    }
+
+    pub fn is_in(self, range: Subnet) -> Clause {
+        self.in_range("", Equal, range)
+    }
+
+    pub fn is_not_in(self, range: Subnet) -> Clause {
+        self.in_range("!= ", NotEqual, range)
+    }
+
+    fn in_range(self, not: &str, operator: Operator, range: Subnet) -> Clause {
+        let (first, last) = (number(range.first()), number(range.last()));
+        let mask = (first != last).then(|| and(Reg1, &self.bytes(!(first ^ last))));
+        let check = compare(operator, &self.bytes(first));
+        self.then(format!("{not}{range}"), mask.into_iter().chain([check]))
+    }
+
+    pub fn is_in_set(self, set: &str) -> Clause {
+        self.then(format!("@{set}"), [look_up(set, 0)])
+    }
+
+    pub fn is_not_in_set(self, set: &str) -> Clause {
+        let inverted = libc::NFT_LOOKUP_F_INV as u32;
+        self.then(format!("!= @{set}"), [look_up(set, inverted)])
+    }
+
+    pub fn masked_is_in_set(self, mask: u128, set: &str) -> Clause {
+        let code = [and(Reg1, &self.bytes(mask)), look_up(set, 0)];
+        self.then(format!("& {mask:#x} @{set}"), code)
+    }
+
+    /// Whether the set has this field followed by `next`, masked.
+    pub fn with_masked_is_in_set(self, next: Self, mask: u128, set: &str) -> Clause {
+        let after = match self.length() {
+            4 => Register::Reg32_01,
+            _ => Reg2,
+        };
+        let code = [
+            next.load(after),
+            and(after, &next.bytes(mask)),
+            look_up(set, 0),
+        ];
+        self.then(format!(". {} & {mask:#x} @{set}", next.words()), code)
+    }
+}
+
+fn look_up(set: &str, flags: u32) -> Expressions {
+    Expressions::Lookup(vec![
+        Lookup::SourceRegister(Reg1),
+        Lookup::Set(set.into()),
+        Lookup::Flags(flags),
+    ])
+}
+
+pub(crate) fn source_is(address: IpAddr) -> Clause {
+    Field::Source(Family::of(address)).is_in(Subnet::single(address))
+}
+
+pub(crate) fn destination_is(address: IpAddr) -> Clause {
+    Field::Destination(Family::of(address)).is_in(Subnet::single(address))
+}
+
+pub(crate) fn family_is(family: Family) -> Clause {
+    let words = format!("meta nfproto ip{}", family.suffix());
+    Clause::new(words, []).needing(Some(Step::Family(family)))
+}
+
+pub(crate) fn is_tcp() -> Clause {
+    Clause::new("meta l4proto tcp", []).needing(Some(Step::Protocol(libc::IPPROTO_TCP as u8)))
+}
+
+pub(crate) fn is_udp() -> Clause {
+    Clause::new("meta l4proto udp", []).needing(Some(Step::Protocol(libc::IPPROTO_UDP as u8)))
+}
+
+/// A name that ends in `*` stands for all that begin so.
+fn device_name(words: &str, load: Expressions, operator: Operator, name: &str) -> Clause {
+    let bytes = match name.strip_suffix('*') {
+        Some(start) => start.into(),
+        None => format!("{name:\0<width$}", width = libc::IFNAMSIZ),
+    };
+    let code = [load, compare(operator, bytes.as_bytes())];
+    Clause::new(format!("{words} {name:?}"), code)
+}
+
+pub(crate) fn comes_from(device: &str) -> Clause {
+    device_name("iifname", meta(MetaKey::Iifname), Equal, device)
+}
+
+pub(crate) fn does_not_come_from(device: &str) -> Clause {
+    device_name("iifname !=", meta(MetaKey::Iifname), NotEqual, device)
+}
+
+pub(crate) fn leaves_by(device: &str) -> Clause {
+    device_name("oifname", meta(MetaKey::Oifname), Equal, device)
+}
+
+mod fib {
+    pub const INDEX: u32 = 1;
+    pub const NAME: u32 = 2;
+    pub const OF_SOURCE: u32 = 1;
+    pub const OF_DESTINATION: u32 = 2;
+    pub const BY_INPUT_DEVICE: u32 = 8;
+    pub const ONLY_WHETHER: u32 = 32;
+
+    pub fn look_up(result: u32, flags: u32) -> super::Expressions {
+        super::other("fib", &[(1, super::Reg1.into()), (2, result), (3, flags)])
+    }
+}
+
+/// No route to the source leads back through the device that the packet came by.
+pub(crate) fn has_no_way_back() -> Clause {
+    let flags = fib::OF_SOURCE | fib::BY_INPUT_DEVICE | fib::ONLY_WHETHER;
+    let code = [fib::look_up(fib::INDEX, flags), compare(Equal, &[0; 4])];
+    Clause::new("fib saddr . iif oif missing", code)
+}
+
+pub(crate) fn source_is_behind(device: &str) -> Clause {
+    let look_up = fib::look_up(fib::NAME, fib::OF_SOURCE);
+    device_name("fib saddr oifname", look_up, Equal, device)
+}
+
+pub(crate) fn destination_is_behind(device: &str) -> Clause {
+    let look_up = fib::look_up(fib::NAME, fib::OF_DESTINATION);
+    device_name("fib daddr oifname", look_up, Equal, device)
+}
+
+fn has_any_bit(words: impl Into<String>, load: Expressions, bits: u32) -> Clause {
+    let (mask, none) = (bits.to_ne_bytes(), [0; 4]);
+    Clause::new(words, [load, and(Reg1, &mask), compare(NotEqual, &none)])
+}
+
+pub(crate) fn has_mark(bits: u32) -> Clause {
+    let words = format!("meta mark & {bits} != 0");
+    has_any_bit(words, meta(MetaKey::Mark), bits)
+}
+
+pub(crate) fn clear_mark(bits: u32) -> Clause {
+    let set = Expressions::Meta(vec![Meta::Key(MetaKey::Mark), Meta::SourceRegister(Reg1)]);
+    let code = [meta(MetaKey::Mark), and(Reg1, &(!bits).to_ne_bytes()), set];
+    Clause::new(format!("meta mark set meta mark & {}", !bits), code)
+}
+
+fn conntrack(key: i32) -> Expressions {
+    other("ct", &[(1, Reg1.into()), (2, key as u32)])
+}
+
+pub(crate) fn is_valid_to_conntrack() -> Clause {
+    const INVALID: u32 = 1;
+    let check = compare(NotEqual, &INVALID.to_ne_bytes());
+    Clause::new(
+        "ct state != invalid",
+        [conntrack(libc::NFT_CT_STATE), check],
+    )
+}
+
+const SOURCE_NAT: u32 = 0x10;
+const DESTINATION_NAT: u32 = 0x20;
+
+pub(crate) fn has_dnat() -> Clause {
+    let status = conntrack(libc::NFT_CT_STATUS);
+    has_any_bit("ct status dnat", status, DESTINATION_NAT)
+}
+
+pub(crate) fn has_nat() -> Clause {
+    let status = conntrack(libc::NFT_CT_STATUS);
+    has_any_bit("ct status snat,dnat", status, SOURCE_NAT | DESTINATION_NAT)
+}
+
+pub(crate) fn notrack() -> Clause {
+    Clause::new("notrack", [other("notrack", &[])])
+}
+
+const PORTS_GIVEN: u32 = 0x02;
+const FULLY_RANDOM: u32 = 0x10;
+
+fn load_ports(ports: &RangeInclusive<u16>) -> [Expressions; 2] {
+    [(Reg2, ports.start()), (Reg3, ports.end())]
+        .map(|(register, port)| load(register, data(&port.to_be_bytes())))
+}
+
+pub(crate) fn masquerade(ports: Option<RangeInclusive<u16>>, is_random: bool) -> Clause {
+    let (random, flags) = match is_random {
+        true => (" fully-random", FULLY_RANDOM),
+        false => ("", 0),
+    };
+    let Some(ports) = ports else {
+        return Clause::new(
+            format!("masquerade{random}"),
+            [other("masq", &[(1, flags)])],
+        );
+    };
+    let attributes = [(1, flags | PORTS_GIVEN), (2, Reg2.into()), (3, Reg3.into())];
+    Clause::new(
+        format!("masquerade to :{}-{}{random}", ports.start(), ports.end()),
+        (load_ports(&ports).into_iter()).chain([other("masq", &attributes)]),
+    )
+}
+
+/// Keeps the source address, and picks another port at random.
+pub(crate) fn move_source_port(family: Family, ports: RangeInclusive<u16>) -> Clause {
+    let (source, ip) = (Field::Source(family), family.pick("ip", "ip6"));
+    let attributes = [
+        (1, libc::NFT_NAT_SNAT as u32),
+        (2, family_number(family).into()),
+        (3, Reg1.into()),
+        (5, Reg2.into()),
+        (6, Reg3.into()),
+        (7, PORTS_GIVEN | FULLY_RANDOM),
+    ];
+    let [first, last] = load_ports(&ports);
+    let words = format!(
+        "snat {ip} to {ip} saddr : {}-{} fully-random",
+        ports.start(),
+        ports.end()
+    );
+    let code = [source.load(Reg1), first, last, other("nat", &attributes)];
+    Clause::new(words, code).needing(Some(Step::Family(family)))
+}
+
+/// Sends a copy of the frame out of a device.
+pub(crate) fn copy_to(index: u32) -> Clause {
+    let device = load(Reg1, data(&index.to_ne_bytes()));
+    let code = [device, other("dup", &[(2, Reg1.into())])];
+    Clause::new(format!("dup to {index}"), code)
+}
+
+pub(crate) fn device_is_not(index: u32) -> Clause {
+    let code = [meta(MetaKey::Iif), compare(NotEqual, &index.to_ne_bytes())];
+    Clause::new(format!("iif != {index}"), code)
+}
+
+pub(crate) fn count(counter: &str) -> Clause {
+    let reference = Expressions::Other {
+        expression_type: "objref".into(),
+        attributes: vec![
+            DefaultNla::new(1, super::object::COUNTER.to_be_bytes().into()),
+            DefaultNla::new(2, format!("{counter}\0").into()),
+        ],
+    };
+    Clause::new(format!("counter name {counter}"), [reference])
+}
+
+fn verdict(words: &str, code: Verdict, chain: Option<&str>) -> Clause {
+    let mut attributes = vec![VerdictAttribute::Code(code)];
+    attributes.extend(chain.map(|chain| VerdictAttribute::Chain(chain.into())));
+    let code = [load(Register::Verdict, DataAttribute::Verdict(attributes))];
+    Clause::new(words, code) + Clause::new(chain.unwrap_or_default(), [])
+}
+
+pub(crate) fn accept() -> Clause {
+    verdict("accept", Verdict::Other(libc::NF_ACCEPT as u32), None)
+}
+
+pub(crate) fn discard() -> Clause {
+    verdict("drop", Verdict::Other(libc::NF_DROP as u32), None)
+}
+
+pub(crate) fn jump(chain: &str) -> Clause {
+    verdict("jump", Verdict::Jump, Some(chain))
+}
+
+pub(crate) fn goto(chain: &str) -> Clause {
+    verdict("goto", Verdict::Goto, Some(chain))
+}

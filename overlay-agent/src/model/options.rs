@@ -1,0 +1,29 @@
+//! The agent's settings that [`super::config::Config`] has no field for. That struct cannot grow,
+//! and this one can.
+
+use serde::{Deserialize, Serialize};
+
+use super::marks::Marks;
+use super::subnet::Subnet;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Options {
+    /// The running programs say which they use.
+    #[serde(skip)]
+    pub marks: Marks,
+    /// Destinations that see pods' own addresses.
+    pub non_masquerade: Vec<Subnet>,
+    /// Whether a pod's multicast and broadcast packets reach the other pods of its node.
+    pub multicast: bool,
+}
+
+/// What the plugin and the doctor need to know of the agent's settings.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SavedSettings {
+    pub pod_networks: Vec<Subnet>,
+    #[serde(flatten)]
+    pub options: Options,
+}

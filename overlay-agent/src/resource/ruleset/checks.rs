@@ -1,0 +1,145 @@
+//! The rules that refuse forged senders on the kernel path.
+
+use std::collections::BTreeSet;
+
+use super::sets::Size;
+use super::{FILTER, Inputs, RAW, is_tunnel_packet, set, to_tunnel_port, underlays};
+use crate::kernel::nft::clause::Field::{self, Destination, Source};
+use crate::kernel::nft::clause::{
+    Clause, accept, comes_from, count, destination_is, discard, does_not_come_from, family_is,
+    goto, has_no_way_back, jump, source_is_behind,
+};
+use crate::kernel::nft::definition::{Chain, Hook};
+use crate::model::config::Masquerade;
+use crate::model::family::Family;
+use crate::model::host::FLANNEL_BRIDGE;
+use crate::model::lease::POD_DEVICE_PREFIX;
+use crate::model::plan::Local;
+use crate::model::subnet::Subnet;
+
+const FORGED: &str = "spoofed_source";
+const UNKNOWN_NODE: &str = "unknown_node";
+const WRONG_NODE: &str = "wrong_node";
+pub const COUNTERS: [&str; 3] = [FORGED, UNKNOWN_NODE, WRONG_NODE];
+
+fn refuse(counter: &str) -> Clause {
+    count(counter) + discard()
+}
+
+fn from_pod() -> Clause {
+    comes_from(&format!("{POD_DEVICE_PREFIX}*"))
+}
+
+/// What pods send to the tunnel's port. A rule sees only the first datagram of their UDP GSO
+/// packets, so it cannot go by the VNI.
+fn from_pods_to_tunnel_port(local: &Local) -> impl Iterator<Item = Clause> {
+    let tunnels = local
+        .tunnel_devices()
+        .into_iter()
+        .map(|name| comes_from(&name));
+    let devices = [from_pod(), comes_from(FLANNEL_BRIDGE)];
+    (devices.into_iter().chain(tunnels)).map(|device| device + to_tunnel_port(local))
+}
+
+/// Nobody sends from a pod's address but that pod, as on the fast path.
+pub fn of_sources(inputs: Inputs) -> Vec<Chain> {
+    let local = inputs.local;
+    let mut rules = vec![comes_from("lo") + accept()];
+    rules.extend((local.tunnel_devices().into_iter()).map(|name| comes_from(&name) + accept()));
+    for range in [
+        Subnet::single(Family::V6.unspecified()),
+        Subnet::link_local(),
+    ] {
+        rules.push(Source(Family::V6).is_in(range) + accept());
+    }
+    rules.extend([
+        from_pod() + has_no_way_back() + refuse(FORGED),
+        from_pod() + accept(),
+        does_not_come_from(FLANNEL_BRIDGE) + jump("pass_tunnel_packets"),
+    ]);
+    rules.extend((local.pod_families()).flat_map(|family| from_elsewhere(inputs, family)));
+
+    let tunnel_packets = (local.tunnels.iter())
+        .map(|tunnel| destination_is(tunnel.nic.address) + is_tunnel_packet(local) + accept());
+    // Masquerade would give a pod's home-made tunnel packet a node's address.
+    let home_made = underlays(local).flat_map(|underlay| {
+        let nodes = set("nodes", underlay);
+        let to_node = Destination(underlay).is_in_set(&nodes);
+        let from_outside =
+            is_tunnel_packet(local) + to_node.clone() + Source(underlay).is_not_in_set(&nodes);
+        let from_pods = from_pods_to_tunnel_port(local).map(move |sent| sent + to_node.clone());
+        (from_pods.chain([from_outside])).map(|packets| packets + refuse(FORGED))
+    });
+    vec![
+        Chain::new("check_source", rules).at(Hook::Prerouting, RAW),
+        Chain::new("pass_tunnel_packets", tunnel_packets.collect()),
+        Chain::new("guard_tunnel_port", home_made.collect()).at(Hook::Forward, FILTER - 10),
+    ]
+}
+
+/// For packets that come neither from one of our pods nor through the tunnel.
+fn from_elsewhere(inputs: Inputs, family: Family) -> Vec<Clause> {
+    let (local, own) = (inputs.local, set("own_subnets", family));
+    let mut rules = vec![
+        comes_from(FLANNEL_BRIDGE) + family_is(family) + has_no_way_back() + refuse(FORGED),
+        Source(family).is_in_set(&own) + has_no_way_back() + refuse(FORGED),
+    ];
+    // Without masquerade, other nodes' pods reach this node's address unencapsulated.
+    let to_pods = Destination(family).is_in_set(&own);
+    let needing_the_tunnel = match (local.masquerade, inputs.spared(family)) {
+        (Masquerade::Off, _) => vec![to_pods],
+        (_, Some(spared)) => vec![to_pods, Destination(family).is_not_in_set(&spared)],
+        (_, None) => vec![family_is(family)],
+    };
+    for packets in needing_the_tunnel {
+        let bypassing = |tunnel: String| packets.clone() + source_is_behind(&tunnel);
+        rules.extend(
+            (local.tunnel_devices().into_iter()).map(|tunnel| bypassing(tunnel) + refuse(FORGED)),
+        );
+    }
+    if local.direct_routing {
+        let direct = Source(family).is_in_set(&set("direct", family));
+        rules.push(direct + has_no_way_back() + refuse(WRONG_NODE));
+    }
+    rules
+}
+
+/// A tunnel packet comes from a node, and from the one that owns its inner source.
+pub fn of_senders(local: &Local, sizes: &BTreeSet<Size>) -> Vec<Chain> {
+    const INNER_ETHERTYPE: Field = Field::Raw {
+        offset: 224,
+        bits: 16,
+    };
+    let ethertype = |family: Family| family.pick(0x0800, 0x86dd);
+    let mut chains = Vec::new();
+    let mut entry =
+        Vec::from_iter(from_pods_to_tunnel_port(local).map(|sent| sent + refuse(UNKNOWN_NODE)));
+    for tunnel in &local.tunnels {
+        let (underlay, address) = (tunnel.underlay(), Subnet::single(tunnel.nic.address));
+        let is_foreign = (local.pod_families())
+            .map(|family| INNER_ETHERTYPE.is_not(ethertype(family)))
+            .fold(Clause::default(), |all, one| all + one);
+        let mut rules = vec![
+            Source(underlay).is_not_in_set(&set("nodes", underlay)) + refuse(UNKNOWN_NODE),
+            Destination(underlay).is_not_in(address) + refuse(UNKNOWN_NODE),
+            is_foreign + discard(),
+        ];
+        // Longest first, as the trie would match.
+        for size in sizes.iter().rev() {
+            let (source, mask) = (size.inner_source(), size.mask());
+            let inner = INNER_ETHERTYPE.is(ethertype(size.0));
+            let is_owner =
+                Source(underlay).with_masked_is_in_set(source, mask, &size.owners(underlay));
+            rules.extend([
+                inner.clone() + is_owner + accept(),
+                inner + source.masked_is_in_set(mask, &size.subnets()) + refuse(WRONG_NODE),
+            ]);
+        }
+        let name = set("check_sender", underlay);
+        entry.push(family_is(underlay) + is_tunnel_packet(local) + goto(&name));
+        chains.push(Chain::new(name, rules));
+    }
+    // The input hook sees a fragmented packet whole.
+    chains.push(Chain::new("find_tunnel_packets", entry).at(Hook::Input, FILTER - 10));
+    chains
+}
