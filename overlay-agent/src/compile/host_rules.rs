@@ -46,10 +46,8 @@ pub fn marked<'a>(desired: &Desired, rules: &'a HostRules) -> Vec<Marked<'a>> {
     };
     let mut found = Vec::new();
     for peer in &desired.peers {
-        for family in local
-            .pod_families()
-            .filter(|&family| peer.link_for(family).is_none())
-        {
+        // Directly routed peers too: a host that steers a peer's address may steer its pods' as well.
+        for family in local.pod_families() {
             let end = peer.end_for(family);
             let packet = local
                 .tunnel_over(end.underlay())

@@ -201,7 +201,7 @@ async fn try_pods(
     let store = Store::new(&paths.state);
     let mut pods = connected_pods(netlink, &store).await?;
     loop {
-        let found = pod_paths::test(local, &pods, &netlink.known_neighbours().await?, targets)?;
+        let found = pod_paths::test(local, &pods, targets)?;
         // A pod that went meanwhile proves nothing.
         let (still, before) = (connected_pods(netlink, &store).await?, pods.len());
         pods.retain(|first, pod| {

@@ -17,7 +17,6 @@ use crate::model::config::Masquerade;
 use crate::model::family::Family;
 use crate::model::health::{Health, Reach};
 use crate::model::lease::POD_DEVICE_PREFIX;
-use crate::model::mac::Mac;
 use crate::model::plan::{Local, Peer};
 use crate::model::status::Status;
 use crate::model::subnet::{Subnet, counted, listed};
@@ -60,13 +59,8 @@ impl Targets {
 }
 
 /// An error means that the packets could not be sent.
-pub fn test(
-    local: &Local,
-    pods: &RunningPods,
-    macs: &BTreeMap<IpAddr, Mac>,
-    targets: &Targets,
-) -> Result<Vec<Finding>> {
-    let (mut waiting, mut injectors) = (attempts(local, pods, macs, targets), BTreeMap::new());
+pub fn test(local: &Local, pods: &RunningPods, targets: &Targets) -> Result<Vec<Finding>> {
+    let (mut waiting, mut injectors) = (attempts(local, pods, targets), BTreeMap::new());
     if waiting.is_empty() {
         return Ok(Vec::new());
     }
@@ -92,12 +86,7 @@ pub fn test(
     Ok(findings(waiting))
 }
 
-fn attempts(
-    local: &Local,
-    pods: &RunningPods,
-    macs: &BTreeMap<IpAddr, Mac>,
-    targets: &Targets,
-) -> Vec<Attempt> {
+fn attempts(local: &Local, pods: &RunningPods, targets: &Targets) -> Vec<Attempt> {
     let mut attempts = Vec::new();
     for (&first, running) in pods {
         let lease = &running.lease;
@@ -124,9 +113,7 @@ fn attempts(
                     false => format!("{}/{} ({address})", lease.pod_namespace, lease.pod_name),
                 },
                 index: running.device.index,
-                // The host would learn a wrong one from our ARP request.
-                mac: (macs.get(&address).copied()).unwrap_or(first.pod_mac()),
-                host_mac: first.host_mac(),
+                first,
                 address,
             };
             attempts.extend(paths.into_iter().filter_map(|(path, target)| {
@@ -158,7 +145,13 @@ fn finding(path: Path, failed: &[Attempt]) -> Finding {
             counted((failed.len() - PODS_SHOWN) as u128, "other")
         );
     }
-    let (target, devices) = (failed[0].target, format!("{POD_DEVICE_PREFIX}+"));
+    let target = failed[0].target;
+    // An accept at the top of a chain would also get past a policy enforcer.
+    let find = |chain: &str| {
+        format!(
+            "find the {chain} rule or policy that drops them, in `nft list ruleset` or `iptables-legacy -S`, and accept the devices {POD_DEVICE_PREFIX}+ just before it"
+        )
+    };
     let (problem, tried) = match path {
         Path::Gateway => (
             Code::PodCutOff.error(
@@ -170,31 +163,28 @@ fn finding(path: Path, failed: &[Attempt]) -> Finding {
         Path::FromNode => (
             Code::PodCutOff.error(
                 format!("the node cannot reach {pods}, so the kubelet's probes fail"),
-                format!(
-                    "accept what leaves by pods' devices, as with `iptables -I OUTPUT -o {devices} -j ACCEPT`; \
-                     if nothing drops it, `ip neigh show {target}` tells whether the pod answers ARP"
-                ),
+                format!("{}; if there is none, `ip neigh show {target}` tells whether the pod answers ARP", find("OUTPUT")),
             ),
             format!("UDP packets from the node to {target}"),
         ),
         Path::ToOtherPods => (
             Code::PodCutOff.error(
                 format!("other nodes' pod subnets do not answer {pods}, though they answer the node"),
-                format!("look for a rule on either node that drops pods' addresses, or the devices {devices}, in `nft list ruleset` and `ip rule`"),
+                format!("{}; also look at `ip rule`, and at the other node's INPUT rules", find("FORWARD")),
             ),
             format!("UDP packets from the pod to {target}"),
         ),
         Path::ToOutside => (
-            Code::PodCutOff.error(
-                format!("{pods} cannot reach addresses outside the pod network that the node can"),
-                format!("accept forwarded packets from and to pods' devices, as with `iptables -I FORWARD -i {devices} -j ACCEPT` and the same with -o"),
+            Code::PodCannotReachNode.warning(
+                format!("{pods} cannot reach another node's address, and may reach nothing outside the pod network"),
+                format!("unless that is intended, {}", find("FORWARD")),
             ),
             format!("TCP connections from the pod to {target}"),
         ),
         Path::ToNode => (
             Code::PodCannotReachNode.warning(
                 format!("{pods} cannot reach this node, nor Services whose endpoints are on its address"),
-                format!("unless that is intended, accept what comes from pods' devices, as with `iptables -I INPUT -i {devices} -j ACCEPT`"),
+                format!("unless that is intended, {}", find("INPUT")),
             ),
             format!("TCP connections from the pod to {target}, on the kubelet's port and a closed one,"),
         ),

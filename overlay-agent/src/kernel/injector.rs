@@ -51,7 +51,17 @@ impl Watcher {
         let wanted = [(ETHERTYPE, libc::ETH_P_ARP as u32)]
             .into_iter()
             .chain(ports);
-        let mut filter = Vec::from_iter(wanted.flat_map(|(offset, value)| {
+        let mut filter = vec![
+            SockFilter::new(
+                LOAD_HALF,
+                0,
+                0,
+                (libc::SKF_AD_OFF + libc::SKF_AD_PKTTYPE) as u32,
+            ),
+            SockFilter::new(IF_EQUAL, 1, 0, libc::PACKET_OUTGOING.into()),
+            SockFilter::new(RETURN, 0, 0, 0),
+        ];
+        filter.extend(wanted.flat_map(|(offset, value)| {
             [
                 SockFilter::new(LOAD_HALF, 0, 0, offset),
                 SockFilter::new(IF_EQUAL, 0, 1, value),
@@ -69,11 +79,7 @@ impl Watcher {
     /// A device's index and the start of a frame. `None` once nothing has come for the patience.
     pub fn next(&self) -> Option<(u32, Vec<u8>)> {
         let mut frame = [0; 256];
-        loop {
-            let (length, from) = recvfrom::<LinkAddr>(self.0.as_raw_fd(), &mut frame).ok()?;
-            if let Some(from) = from.filter(|from| from.pkttype() == libc::PACKET_OUTGOING) {
-                return Some((from.ifindex() as u32, frame[..length].into()));
-            }
-        }
+        let (length, from) = recvfrom::<LinkAddr>(self.0.as_raw_fd(), &mut frame).ok()?;
+        Some((from?.ifindex() as u32, frame[..length].into()))
     }
 }

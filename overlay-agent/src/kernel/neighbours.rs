@@ -20,12 +20,16 @@ impl Netlink {
         Ok(entries.into_iter().collect())
     }
 
-    /// What the host has learnt, on any device.
-    pub(crate) async fn known_neighbours(&self) -> Result<BTreeMap<IpAddr, Mac>> {
+    /// What the host has learnt, by device and address.
+    pub(crate) async fn known_neighbours(&self) -> Result<BTreeMap<(u32, IpAddr), Mac>> {
         let messages = self.handle.neighbours().get().execute();
         let known = messages.try_filter_map(|message| {
             let (address, mac) = entry(&message);
-            future::ok(address.zip(mac))
+            future::ok(
+                address
+                    .map(|address| (message.header.ifindex, address))
+                    .zip(mac),
+            )
         });
         known.try_collect().await.context("cannot list neighbours")
     }

@@ -14,6 +14,7 @@ use crate::kernel::nft::clause::{Clause, copy_to, device_is_not, is_udp, jump, s
 use crate::kernel::nft::definition::{Chain, Definition, Hook};
 use crate::kernel::nft::{self, Layout, Table, Transaction};
 use crate::kernel::runtime::unblock;
+use crate::model::config::SubnetSource;
 use crate::model::desired::Input;
 use crate::model::family::Family;
 use crate::model::lease::Lease;
@@ -39,8 +40,8 @@ pub struct Multicast {
 pub struct Member {
     device: String,
     index: u32,
-    /// Each with the subnet that it is from.
-    addresses: Vec<(IpAddr, Subnet)>,
+    /// Each with its subnet's broadcast address, if there is one.
+    addresses: Vec<(IpAddr, Option<IpAddr>)>,
 }
 
 /// It takes no lock, so that a hung plugin cannot keep a policy out.
@@ -50,9 +51,11 @@ async fn members(cx: &Context) -> Result<Vec<Member>> {
     };
     let mut devices = pods::devices(&cx.netlink).await?;
     devices.retain(|_, device| device.alias.is_some());
-    let with_subnet = |address| {
-        let subnet = local.subnets.iter().find(|own| own.contains(address));
-        Some((address, *subnet?))
+    let with_broadcast = |address| {
+        let subnet = local.subnets.iter().find(|own| own.contains(address))?;
+        // Calico gives a block's last address to a pod.
+        let has_broadcast = local.subnet_source != SubnetSource::Calico;
+        Some((address, has_broadcast.then(|| subnet.last())))
     };
     let mut members = Vec::new();
     for (first, pod) in pods::running(devices, &cx.store, &mut KnownLeases::new()) {
@@ -61,7 +64,7 @@ async fn members(cx: &Context) -> Result<Vec<Member>> {
             bandwidth_limited: false,
             ..pod.lease
         };
-        let addresses = Vec::from_iter(lease.addresses(first).filter_map(with_subnet));
+        let addresses = Vec::from_iter(lease.addresses(first).filter_map(with_broadcast));
         if opt_outs.reason(&lease).is_none() && !addresses.is_empty() {
             members.push(Member {
                 device: pod.device.name,
@@ -75,12 +78,13 @@ async fn members(cx: &Context) -> Result<Vec<Member>> {
 
 /// What a pod with this address may send to all. For IPv6 it is UDP alone, which keeps out router
 /// and neighbour advertisements.
-fn shared_packets(address: IpAddr, subnet: Subnet) -> Vec<Clause> {
+fn shared_packets(address: IpAddr, broadcast: Option<IpAddr>) -> Vec<Clause> {
     let family = Family::of(address);
     let to = |range| Destination(family).is_in(range);
     match family {
         Family::V4 => {
-            let broadcasts = [Ipv4Addr::BROADCAST.into(), subnet.last()].map(Subnet::single);
+            let broadcasts =
+                (broadcast.into_iter().chain([Ipv4Addr::BROADCAST.into()])).map(Subnet::single);
             let groups = [family.multicast()].into_iter().chain(broadcasts);
             groups.map(|group| source_is(address) + to(group)).collect()
         }
@@ -98,7 +102,7 @@ fn definition(members: &[Member]) -> Definition {
     let mut chains = vec![Chain::new("flood", copies.collect())];
     chains.extend(members.iter().map(|member| {
         let packets = (member.addresses.iter())
-            .flat_map(|&(address, subnet)| shared_packets(address, subnet));
+            .flat_map(|&(address, broadcast)| shared_packets(address, broadcast));
         let rules = packets.map(|packets| packets + jump("flood")).collect();
         Chain::new(&member.device, rules).at(Hook::Ingress(member.device.clone()), 0)
     }));

@@ -99,10 +99,18 @@ impl Resource for PodMap {
             rows(local, opt_outs, &pods),
             Tables::open(&cx.pinned.dir)?.pods,
         );
-        // The program follows a pod that changes its MAC.
+        // A pod may change its MAC. The program follows that once it has a row, and the host before.
+        let mut without_row = Vec::new();
         for (&address, row) in &mut rows {
-            if let Some(held) = held.get(address).filter(|held| held.ifindex == row.ifindex) {
-                row.mac = held.mac;
+            match held.get(address).filter(|held| held.ifindex == row.ifindex) {
+                Some(held) => row.mac = held.mac,
+                None => without_row.push((address, row)),
+            }
+        }
+        if !without_row.is_empty() {
+            let known = cx.netlink.known_neighbours().await?;
+            for (address, row) in without_row {
+                row.mac = (known.get(&(row.ifindex, address))).map_or(row.mac, |&mac| mac.into());
             }
         }
         Ok(Some(rows))

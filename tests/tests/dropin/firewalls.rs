@@ -64,7 +64,7 @@ fn f3_the_rules_of_nftables_ufw_and_firewalld_get_fixes_in_their_own_words() {
             r#"nft 'table inet host { chain input { type filter hook input priority 0
                  iifname { "lo", "cni0" } accept; }; }'"#,
             "nft delete table inet host",
-            "nft insert rule inet host input iifname",
+            r#""ovl*" too wherever `nft list chain inet host input` shows cni0"#,
         ),
         (
             "iptables -N ufw-user-input; iptables -A ufw-user-input -i cni0 -j ACCEPT",
@@ -95,6 +95,8 @@ fn the_doctor_notices_a_pod_that_is_cut_off_by_a_rule_that_it_cannot_read() {
         let [alder, birch] = &site.nodes;
         let (_well, pod) = (alder.add_pod("well"), alder.add_pod("unlucky"));
         let (v4, v6) = (pod.address, pod.using(Family::V6).address);
+        // The other node's own firewall is no fault of the pods'.
+        birch.sh("iptables -A INPUT -p tcp --dport 9 -j REJECT");
         assert_finds(alder, &[]);
         for (node, hook, packets, codes, words) in [
             (
@@ -115,7 +117,7 @@ fn the_doctor_notices_a_pod_that_is_cut_off_by_a_rule_that_it_cannot_read() {
                 alder,
                 "forward",
                 format!("ip saddr {v4} oifname {NIC}"),
-                &["PodCutOff"],
+                &["PodCannotReachNode"],
                 "outside the pod network",
             ),
             (

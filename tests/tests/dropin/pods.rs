@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use overlay_tests::checks::guards::{Listener, assert_dropped, send};
 use overlay_tests::checks::live::{tunnelled, wait_for_exchange};
 use overlay_tests::{
-    Datapath, EchoServer, Family, Host, Namespace, Pod, PodSpec, Protocol, Sandbox, assert_mesh,
-    assert_reaches, ping, seen_as, transfer,
+    Capture, Datapath, EchoServer, Family, Host, Namespace, Pod, PodSpec, Protocol, Sandbox,
+    assert_mesh, assert_reaches, ping, seen_as, transfer,
 };
 
 use crate::site::{EACH, OVERLAY, Site, Under, gateway};
@@ -105,6 +105,23 @@ fn a_virtual_machine_with_its_own_mac_may_take_over_the_pods_address() {
             assert_reaches(&far, &machine);
         }
     });
+}
+
+#[test]
+fn a_changed_mac_is_known_when_the_fast_path_starts() {
+    const MAC: &str = "02:00:00:00:00:42";
+    let mut site = Site::start(OVERLAY[1], &[]);
+    let [pod, _, far] = pods(&site);
+    pod.sh(&format!("ip link set eth0 address {MAC}"));
+    wait_for_exchange(&pod, &far, 64);
+    site.agents[0].switch_to(Datapath::Tc);
+    let capture = Capture::start(&pod, "eth0", "icmp");
+    ping(&far, pod.address).unwrap();
+    assert_eq!(
+        capture.finish().fields("icmp.type == 8", &["eth.dst"]),
+        [[MAC]]
+    );
+    assert!(tunnelled(&site.nodes[0])[1] > 0);
 }
 
 #[test]

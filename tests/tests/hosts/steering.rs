@@ -137,3 +137,16 @@ fn m7c_tunnel_packets_follow_the_marks_that_steer_them_and_other_marks_cost_noth
     }
     assert_fast(members, Way::Tunnel);
 }
+
+#[test]
+fn m7c_a_directly_routed_peer_that_the_host_steers_gets_the_kernel_path_too() {
+    let network = Network::start_with([Stack::IPV4; 2], DATAPATHS, &["--direct-routing"]);
+    let node = &network.members[0].node;
+    node.connect(SPAN, &network.members[1].node, SPAN);
+    node.sh(KUBESPAN);
+    node.sh(&format!(
+        "ip route add default dev {SPAN} table 180; ip rule add fwmark 0x40/0x60 lookup 180"
+    ));
+    wait_for_datapath(node, Kernel, "KubeSpan");
+    wait_for_problem(node, "TunnelRerouted");
+}

@@ -11,7 +11,7 @@ use etherparse::{
 use crate::doctor::transports::CLOSED_PORT;
 use crate::kernel::injector::Injector;
 use crate::model::family::Family;
-use crate::model::mac::Mac;
+use crate::model::lease::PodAddress;
 use crate::model::steering::octets;
 
 /// A firewall that lets pods reach anything on their node lets them reach this.
@@ -32,8 +32,7 @@ pub struct End {
     pub name: String,
     /// Of the host's end of its veth.
     pub index: u32,
-    pub mac: Mac,
-    pub host_mac: Mac,
+    pub first: PodAddress,
     pub address: IpAddr,
 }
 
@@ -47,7 +46,7 @@ pub struct Attempt {
 impl Attempt {
     /// `port` is the pod's.
     pub fn send(&self, injector: &Injector, port: u16) -> Result<()> {
-        let (pod_mac, host_mac) = (self.pod.mac.0, self.pod.host_mac.0);
+        let (pod_mac, host_mac) = (self.pod.first.pod_mac().0, self.pod.first.host_mac().0);
         let ip = || match (self.pod.address, self.target) {
             (IpAddr::V4(from), IpAddr::V4(to)) => Ok(
                 PacketBuilder::ethernet2(pod_mac, host_mac).ipv4(from.octets(), to.octets(), 64)
@@ -60,12 +59,13 @@ impl Attempt {
         let mut frames = Vec::new();
         match self.path {
             Path::Gateway => {
+                // With no sender, it teaches the host no MAC, which the pod may have changed.
                 let request = ArpPacket::new(
                     ArpHardwareId::ETHERNET,
                     EtherType::IPV4,
                     ArpOperation::REQUEST,
                     &pod_mac,
-                    &octets(self.pod.address),
+                    &[0; 4],
                     &[0; 6],
                     &octets(self.target),
                 )?;
@@ -121,10 +121,11 @@ impl Attempt {
             (Path::ToOutside | Path::ToNode, Some(TransportSlice::Tcp(tcp))) => {
                 is_from_target && tcp.destination_port() == port
             }
-            (Path::ToOtherPods, Some(TransportSlice::Icmpv4(icmp))) => {
+            // A firewall on the other node may answer TCP so, as it did for the host.
+            (Path::ToOtherPods | Path::ToOutside, Some(TransportSlice::Icmpv4(icmp))) => {
                 is_from_target && matches!(icmp.icmp_type(), Icmpv4Type::DestinationUnreachable(_))
             }
-            (Path::ToOtherPods, Some(TransportSlice::Icmpv6(icmp))) => {
+            (Path::ToOtherPods | Path::ToOutside, Some(TransportSlice::Icmpv6(icmp))) => {
                 is_from_target && matches!(icmp.icmp_type(), Icmpv6Type::DestinationUnreachable(_))
             }
             _ => false,

@@ -307,6 +307,10 @@ impl Rule {
         find!(self.0, RuleAttribute::Chain(name) => name.as_str()).unwrap_or_default()
     }
 
+    pub fn ends_like(&self, other: &Self) -> bool {
+        self.expressions().last() == other.expressions().last()
+    }
+
     /// The chain that it jumps or goes to.
     pub fn target(&self) -> Option<&str> {
         let last = self.expressions().last()?;
