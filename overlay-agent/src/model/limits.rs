@@ -21,8 +21,8 @@ impl fmt::Display for Size {
 
 /// 5,000 real Nodes are about 100 MiB of indented JSON.
 pub const NODES_FILE: Size = Size(512 * MIB);
-/// Kubernetes supports 5,000.
-pub const NODES_FILE_ENTRIES: usize = 50_000;
+/// Kubernetes supports 5,000, and the maps hold fewer than this.
+pub const NODES_FILE_ENTRIES: usize = 100_000;
 /// Scalars, lists and maps in one entry of a nodes file. A real Node has a few hundred, since
 /// `images` and `managedFields` do not count.
 pub const VALUES_PER_NODE: usize = 100_000;
@@ -58,3 +58,5 @@ pub const CNI_VARIABLE: Size = Size(16 * KIB);
 
 /// A problem's message, or an error. A longer one loses its middle.
 pub const MESSAGE: Size = Size(4 * KIB);
+
+const _: () = assert!(NODES_FILE_ENTRIES > overlay_common::abi::MAX_NODES);

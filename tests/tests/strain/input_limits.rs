@@ -89,8 +89,8 @@ fn a_node_list_past_a_limit_is_refused_and_one_huge_entry_costs_only_itself() {
     let machine = Namespace::new("workstation");
     let zeros = format!("[{}0]", "0,".repeat(5_000_000));
     for (text, limit) in [
-        (zeros.clone(), "50000 entries"),
-        ("{\"kind\": \"Node\"}".repeat(500_000), "50000 entries"),
+        (zeros.clone(), "100000 entries"),
+        ("{\"kind\": \"Node\"}".repeat(500_000), "100000 entries"),
         (format!("items: {}", "[".repeat(1 << 20)), "32 levels"),
         (format!("items:\n{}0", "- ".repeat(1 << 20)), "32 levels"),
         (
