@@ -198,12 +198,14 @@ impl NodeStatus {
 
 /// All zero on the kernel path, where there are no maps.
 pub(super) fn counters(pins: &PinDir) -> Result<BTreeMap<&'static str, Counter>> {
-    // The programs are pinned after their maps, so a load that is under way counts as no maps.
+    // The programs are pinned after their maps and removed before them, so a load or a removal that
+    // is under way counts as no maps.
     let program = pins.tables().join(Role::Pod.program());
     let is_loaded = program
         .try_exists()
         .context("cannot read the counters; run as root")?;
-    let tables = is_loaded.then(|| Tables::open(pins)).transpose()?;
+    let opened = is_loaded.then(|| Tables::open(pins));
+    let tables = opened.filter(|_| program.exists()).transpose()?;
     let read = |&outcome: &Outcome| {
         let count = tables.as_ref().map(|tables| tables.count(outcome));
         let count = count.transpose()?.unwrap_or_default();

@@ -198,6 +198,10 @@ fn detach_all(pins: &PinDir) -> Result<usize> {
 pub fn remove(pins: &PinDir) -> Result<usize> {
     stop_each(pins)?;
     let hooks = detach_all(pins)?;
-    (versioned_directories(pins).iter()).try_for_each(|path| files::remove(path))?;
+    for directory in versioned_directories(pins) {
+        // Readers take a program for the sign that its maps are there.
+        (Role::TC.iter()).try_for_each(|role| files::remove(&directory.join(role.program())))?;
+        files::remove(&directory)?;
+    }
     Ok(hooks)
 }
