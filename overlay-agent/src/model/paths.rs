@@ -50,6 +50,10 @@ impl StateDir {
         self.0.join("settings.json")
     }
 
+    pub(crate) fn rejected_conflist(&self) -> PathBuf {
+        self.0.join("rejected.conflist")
+    }
+
     pub fn status(&self) -> PathBuf {
         self.0.join("status.json")
     }
@@ -74,7 +78,7 @@ impl StateDir {
         self.0.join(format!("{name}.lock"))
     }
 
-    /// Everything that overlay keeps here, but `settings.json`.
+    /// Everything that overlay keeps here, but `settings.json` and `rejected.conflist`.
     pub fn contents(&self) -> [PathBuf; 9] {
         [
             self.leases(),

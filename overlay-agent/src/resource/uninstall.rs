@@ -209,7 +209,7 @@ fn remove_files(paths: &Paths, footprint: &Footprint, others: &OtherNetworks) ->
         let _ = fs::remove_dir(directory);
     }
     // The footprint is the last of them.
-    for path in [paths.state.settings()]
+    for path in [paths.state.settings(), paths.state.rejected_conflist()]
         .into_iter()
         .chain(paths.state.contents())
     {

@@ -140,6 +140,9 @@ fn m8_what_others_added_outlasts_an_upgrade_and_each_repair() {
     node.write(CONFLIST, "{");
     site.agent.restart();
     assert_eq!(chain(node), order[1..4]);
+    const COPY: &str = "/var/lib/overlay/rejected.conflist";
+    assert_eq!(node.read(COPY).expect("a copy"), "{");
+    assert_mentions(&site.agent.log(), &[COPY, "line 1 column 1"]);
 }
 
 #[test]

@@ -19,6 +19,7 @@ use crate::model::lease::{Delegate, NETWORK_NAME};
 use crate::model::limits;
 use crate::model::paths::{PLUGIN_NAME, Paths};
 use crate::model::problem::Problem;
+use crate::model::text;
 
 /// A file that is being written in place, or moved from another disk, looks damaged for a moment.
 const SETTLE: Duration = Duration::from_millis(250);
@@ -74,6 +75,7 @@ impl SharedFile {
         }
         if survey.may_be_half_written {
             sleep(SETTLE);
+            keep_rejected(paths);
         }
         let (path, text) = (paths.cni_conf(), survey.wanted.text());
         let is_untouched = || Stamp::of(&path) == survey.stamp;
@@ -161,6 +163,28 @@ impl Seen {
 fn load(path: &Path) -> Option<(Conflist, u32)> {
     let list = Conflist::parse(&input::read(path, limits::CONFIG).ok()?)?;
     Some((list, fs::metadata(path).ok()?.permissions().mode() & 0o777))
+}
+
+/// A typing mistake must not cost the operator the edit.
+fn keep_rejected(paths: &Paths) {
+    let (path, copy) = (paths.cni_conf(), paths.state.rejected_conflist());
+    let text = input::read(&path, limits::CONFIG).unwrap_or_default();
+    if text.is_empty() || Conflist::parse(&text).is_some() {
+        return;
+    }
+    let why = match serde_json::from_slice::<Conflist>(&text) {
+        Ok(_) => format!("it does not list {PLUGIN_NAME}"),
+        Err(error) => error.to_string(),
+    };
+    let fix = match files::replace(&copy, &text, 0o600, Durability::ThisBoot) {
+        Ok(_) => format!("correct the copy in {}, and move it back", copy.display()),
+        Err(_) => "make the change again".into(),
+    };
+    let message = format!(
+        "replacing {}, which is unusable: {why}. Fix: {fix}",
+        path.display()
+    );
+    tracing::warn!("{}", text::message(&message));
 }
 
 /// The entry stays: without it, pods would start outside their mesh.
