@@ -48,6 +48,9 @@ impl Namespace {
             .unwrap_or_else(|error| panic!("cannot make the namespace {name}: {error:#}"));
         let namespace = Self(Arc::new(handles));
         namespace.sh("ip link set lo up");
+        // Tests bind these. An earlier connection that was given one would still hold it.
+        let chosen_by_tests = "40000-40015,41000-41015,42000-42015";
+        namespace.set_net_sysctl("ipv4/ip_local_reserved_ports", chosen_by_tests);
         namespace
     }
 

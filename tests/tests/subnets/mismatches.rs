@@ -66,7 +66,7 @@ fn n3_the_manifests_schedule_nothing_on_windows() {
             .unwrap();
         let selector = "--output=jsonpath={.spec.template.spec.nodeSelector}";
         let arguments = [
-            "create",
+            "apply",
             "--dry-run=server",
             "--validate=false",
             "-f-",

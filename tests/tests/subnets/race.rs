@@ -116,6 +116,8 @@ fn fifty_agents_that_are_killed_as_they_race_never_overlap() {
         agent.wait_for_log("NoPodNetwork", PATIENCE * 2);
     }
 
+    // A watch from "now" fails while the server's cache of claims is behind its other writes.
+    let start = history.version.clone();
     let watch_claims = || {
         let mut command = machine.command("kubectl");
         command.args([
@@ -123,7 +125,7 @@ fn fifty_agents_that_are_killed_as_they_race_never_overlap() {
             kubeconfig,
             "get",
             "--raw",
-            &format!("{CLAIMS}?watch=true"),
+            &format!("{CLAIMS}?watch=true&resourceVersion={start}"),
         ]);
         Daemon::spawn("the watch of claims", command)
     };
