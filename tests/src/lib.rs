@@ -41,6 +41,6 @@ pub use pod::{Pod, PodSpec, Sandbox};
 pub use syscalls::intercept;
 pub use traffic::{
     Capture, CapturedPackets, Connection, EchoServer, NumberedStream, Protocol, StreamReport,
-    assert_mesh, assert_reaches, ping, seen_as, transfer,
+    assert_mesh, assert_reaches, assert_talk, ping, seen_as, transfer,
 };
 pub use wait::{wait_for, wait_until};

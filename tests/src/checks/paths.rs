@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use super::{Cluster, Counts, Layout, Streams, Way, exchange};
 use crate::{
-    Datapath, EchoServer, Family, Host, Member, Node, Offloads, Pod, Protocol, assert_mesh, ping,
+    Datapath, EchoServer, Family, Host, Member, Node, Offloads, Pod, Protocol, assert_talk, ping,
     seen_as, transfer,
 };
 
@@ -107,7 +107,7 @@ impl Trio {
             member.agent.kill();
         }
         for [alder, birch, ..] in &pods {
-            assert_mesh(&[alder, birch]);
+            assert_talk(alder, birch);
         }
         for member in &mut self.members {
             member.agent.restart();

@@ -9,5 +9,5 @@ mod stream;
 pub use capture::{Capture, CapturedPackets};
 pub use connection::{Connection, Protocol, seen_as, transfer};
 pub use echo::EchoServer;
-pub use mesh::{assert_mesh, assert_reaches, ping};
+pub use mesh::{assert_mesh, assert_reaches, assert_talk, ping};
 pub use stream::{NumberedStream, StreamReport};

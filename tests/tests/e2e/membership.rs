@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use overlay_tests::Datapath::{Kernel, Tc, Xdp};
 use overlay_tests::checks::{Cluster, PATIENCE, Streams, wait_for_peer, wait_for_ping};
-use overlay_tests::{Datapath, Member, NIC, NodeSpec, Vtep, assert_mesh, ping, wait_until};
+use overlay_tests::{Datapath, Member, NIC, NodeSpec, Vtep, assert_talk, ping, wait_until};
 use serde_json::{Value, json};
 
 const NEW_ADDRESS: &str = "192.0.2.22";
@@ -17,7 +17,7 @@ fn converge(step: &str, changed: &Member, others: [&Member; 2]) {
     }
     println!("{step}: reachable after {:?}", start.elapsed());
     for other in others {
-        assert_mesh(&[&other.pod, &changed.pod]);
+        assert_talk(&other.pod, &changed.pod);
     }
 }
 
