@@ -79,6 +79,13 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
+  # To translate Services.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
   # Other kinds of policy, and which of them the cluster has.
   - apiGroups: [policy.networking.k8s.io]
     resources: [clusternetworkpolicies, adminnetworkpolicies, baselineadminnetworkpolicies]
@@ -261,6 +268,8 @@ spec:
                   fieldPath: spec.nodeName
             - name: OVERLAY_DATAPATH
               value: auto
+            - name: OVERLAY_SERVICES
+              value: "auto"
             - name: OVERLAY_HTTP_ADDRESS
               value: "127.0.0.1:9473"
             - name: OVERLAY_CNI_CONF_DIR

@@ -30,6 +30,10 @@ directRouting: false
 # auto, tc, xdp or kernel.
 datapath: auto
 
+# auto translates pods' traffic to Services in eBPF, and off leaves it all to kube-proxy. kube-proxy
+# must run in either case.
+services: auto
+
 # Destinations that are not masqueraded, and so see pods' own addresses.
 nonMasqueradeCidrs: []
 

@@ -11,6 +11,7 @@ use tokio::sync::watch;
 pub use crate::compat::agent::{NodeSource, block_on, is_running};
 use crate::kernel::files;
 use crate::kernel::loader::KernelTypes;
+use crate::kernel::runtime::unblock;
 use crate::metrics::Metrics;
 use crate::model::cluster::Cluster;
 use crate::model::config::{Config, Datapath};
@@ -18,6 +19,8 @@ use crate::model::health::Health;
 use crate::model::heartbeat::Heartbeat;
 pub use crate::model::marks::Marks;
 pub use crate::model::options::Options;
+pub use crate::model::services::ServiceMode;
+use crate::model::services::{Reason, Sources};
 use crate::model::status::Status;
 use crate::probe;
 use crate::reconcile::{self, Inputs};
@@ -25,6 +28,7 @@ use crate::resource::pinned::Pinned;
 use crate::source::nodes_file;
 use crate::state::Stored;
 use crate::state::lock;
+use crate::tasks::services::Services;
 use crate::tasks::session::Session;
 use crate::tasks::supervisor::Supervisor;
 use crate::tasks::{http, saved_cluster, sweep};
@@ -69,7 +73,22 @@ pub async fn run_with(
         path_mtus_sender.clone(),
     );
 
+    let disabled = match (options.services, &source) {
+        (ServiceMode::Off, _) => Some(Reason::Off),
+        (_, NodeSource::File(_)) => Some(Reason::NoApi),
+        _ => (config.datapath == Some(Datapath::Kernel)).then_some(Reason::NoFastPath),
+    };
+    let sources = watch::Sender::new(Sources::default());
+
     let mut tasks = Supervisor::default();
+    let services = Services::start(
+        &mut tasks,
+        &config.paths,
+        &pinned,
+        disabled.map_or_else(|| Ok(sources.subscribe()), Err),
+        cluster_sender.clone(),
+        status.clone(),
+    )?;
     match source {
         NodeSource::File(path) => {
             cluster_sender.send_replace(Cluster::offline());
@@ -82,7 +101,8 @@ pub async fn run_with(
             let session = Session::new(access).await?;
             let save = saved_cluster::run(config.paths.state.cluster(), cluster_sender.clone());
             tasks.spawn_fallible("saved cluster state", save);
-            let session = session.run(config.clone(), cluster_sender, status.clone());
+            let sources = disabled.is_none().then(|| sources.clone());
+            let session = session.run(config.clone(), cluster_sender, status.clone(), sources);
             tasks.spawn_fallible("API client", session);
         }
     }
@@ -121,11 +141,13 @@ pub async fn run_with(
         );
         block_on(reconcile).flatten()
     })?;
-    tokio::select! {
-        failure = tasks.first_failure() => return Err(failure),
-        _ = terminate.recv() => {}
-        _ = interrupt.recv() => {}
-    }
+    let failure = tokio::select! {
+        failure = tasks.first_failure() => Some(failure),
+        _ = terminate.recv() => None,
+        _ = interrupt.recv() => None,
+    };
+    unblock(move || services.leave()).await;
+    failure.map_or(Ok(()), Err)?;
     tracing::info!("stopping; pod traffic goes on without the agent");
     Ok(())
 }

@@ -1,6 +1,8 @@
 //! Prometheus metrics. No label names a peer or a pod, so their number does not grow with the
 //! cluster. The names are a stable interface.
 
+mod services;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Add;
@@ -159,7 +161,9 @@ impl Collector for AtScrape {
         let (mut out, status) = (Families(encoder), self.status.borrow());
         node_metrics(&mut out, &status, pods)?;
         peer_metrics(&mut out, &status, &self.health.borrow())?;
-        packet_metrics(&mut out, &status, &nft_drops)
+        let tables = Tables::open(&status.pin_dir).ok();
+        packet_metrics(&mut out, tables.as_ref(), &nft_drops)?;
+        services::encode(&mut out, tables.as_ref())
     }
 }
 
@@ -251,7 +255,7 @@ fn node_metrics(out: &mut Families, status: &Status, pods: usize) -> fmt::Result
         size,
     )?;
 
-    let mut maps = Vec::new();
+    let mut maps = services::map_sizes();
     for family in Family::ALL {
         let local = status.local.as_ref();
         let own = local
@@ -332,13 +336,11 @@ fn peer_metrics(out: &mut Families, status: &Status, health: &Health) -> fmt::Re
 
 fn packet_metrics(
     out: &mut Families,
-    status: &Status,
+    tables: Option<&Tables>,
     nft_drops: &[(String, Count)],
 ) -> fmt::Result {
-    let tables = Tables::open(&status.pin_dir).ok();
     let count = |outcome| {
         tables
-            .as_ref()
             .and_then(|tables| tables.count(outcome).ok())
             .unwrap_or_default()
     };

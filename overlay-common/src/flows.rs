@@ -3,6 +3,7 @@
 
 use crate::abi::{DIAL_SLOTS_V6, PORT_SLOTS, SPILL_SLOTS};
 use crate::address::{Address, Ipv4, Ipv6};
+use crate::services::Tuple;
 
 /// One end of a flow. ICMP echo has port zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,18 +48,7 @@ pub struct FlowKey<A = Ipv4> {
 impl<A: Address> FlowKey<A> {
     #[inline(always)]
     pub fn new(protocol: u8, a: Socket<A>, b: Socket<A>) -> Self {
-        let is_in_order = match a.address.matches(&b.address) {
-            true => a.port <= b.port,
-            false => a.address.precedes(&b.address),
-        };
-        let (one, other) = if is_in_order { (a, b) } else { (b, a) };
-        Self {
-            one: one.address,
-            other: other.address,
-            one_port: one.port,
-            other_port: other.port,
-            protocol: protocol as u32,
-        }
+        Tuple::new(protocol, a, b).undirected()
     }
 }
 

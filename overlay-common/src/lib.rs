@@ -11,6 +11,8 @@ pub mod flows;
 pub mod ip;
 pub mod outcome;
 #[doc(hidden)]
+pub mod services;
+#[doc(hidden)]
 pub mod sweep;
 pub mod tables;
 pub mod tap;

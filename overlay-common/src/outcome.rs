@@ -56,7 +56,7 @@ outcomes! {
     DecapXdp, "decap_xdp", Fast, "from another node to a pod, by XDP";
     Local, "local", Fast, "between two pods on this node";
 
-    NotToPod, "not_to_pod", Kernel, "to a Service, a node or the outside";
+    NotToPod, "not_to_pod", Kernel, "to a node, the outside, or a Service that kube-proxy translates";
     NotFromPod, "not_from_pod", Kernel, "has a source outside the pod network, and came from a known node or by a route through a pod";
     Translated, "translated", Kernel, "part of a flow that netfilter must see, as for a Service";
     FlowsUnknown, "flows_unknown", Kernel, "the pod may have translated flows that are not recorded; the agent's next sweep ends this";

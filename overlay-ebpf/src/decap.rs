@@ -14,8 +14,9 @@ use crate::deliver::{self, Accepted};
 use crate::maps::{self, Family};
 use crate::packet::{Bytes, Skb, XdpBuffer};
 use crate::route::{self, NotRemote};
+use crate::services::replies;
 use crate::shared::Shared;
-use crate::{Verdict, kernel};
+use crate::{SHOT, Verdict, kernel};
 
 /// Where each header of a tunnel packet begins.
 trait Offsets: Family {
@@ -118,7 +119,10 @@ pub fn deliver_from_xdp<A: Family>(skb: &mut Skb, settings: &Shared<Settings>) -
     *ethernet = Ethernet::carrying::<A>(pod.get().host_mac, pod.get().mac);
     // The NIC judged the outer checksum, not the inner one.
     skb.reset_checksum_level();
-    Some(kernel::deliver(pod.get().ifindex))
+    Some(match replies::undo_if_ours::<A>(skb) {
+        true => kernel::deliver(pod.get().ifindex),
+        false => SHOT,
+    })
 }
 
 /// Whether an IP frame is VXLAN for this node's address, port and VNI.
@@ -169,13 +173,14 @@ fn inspect<Outer: Family, A: Family>(
     settings: &Shared<Settings>,
 ) -> Result<Accepted, Outcome> {
     let outer: &Outer::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::Malformed)?;
-    let inner = check_sender::<Outer, A>(bytes, outer)
+    let now = kernel::now();
+    let inner = check_sender::<Outer, A>(bytes, outer, now)
         .map_err(|outcome| unless_unknown_node::<Outer>(bytes, outcome))?;
     let pod = inner.destination().pod().ok_or(Outcome::NotToPod)?;
     check_framing::<Outer>(bytes, length, inner.length(), settings)?;
-    deliver::admit::<A>(bytes, Outer::INNER_IP, inner, pod)?;
+    let reply = deliver::admit::<A>(bytes, Outer::INNER_IP, inner, pod, now)?;
     let tos = ecn::decapsulate(outer.tos(), inner.tos()).ok_or(Outcome::Congested)?;
-    Ok(Accepted { pod, tos })
+    Ok(Accepted { pod, tos, reply })
 }
 
 /// The inner source must lie in a subnet of the node that the packet came from.
@@ -183,9 +188,10 @@ fn inspect<Outer: Family, A: Family>(
 fn check_sender<'packet, Outer: Family, A: Family>(
     bytes: Bytes<'packet>,
     outer: &Outer::Header,
+    now: u64,
 ) -> Result<&'packet A::Header, Outcome> {
     let inner: &A::Header = bytes.at(Outer::INNER_IP).ok_or(Outcome::Malformed)?;
-    match route::to(&inner.source(), kernel::now()) {
+    match route::to(&inner.source(), now) {
         Ok(route) if route.peer().get().is_at(&outer.source()) => Ok(inner),
         Ok(_) | Err(NotRemote::InOwnSubnet) => Err(Outcome::WrongNode),
         Err(NotRemote::InNoSubnet) => Err(Outcome::NotFromPod),

@@ -3,11 +3,13 @@
 use overlay_common::checksum::{fold, halves};
 use overlay_common::ip::IpHeader;
 use overlay_common::outcome::Outcome;
+use overlay_common::services::Reply;
 use overlay_common::tables::Pod;
 use overlay_common::wire::Ethernet;
 
 use crate::maps::Family;
 use crate::packet::{Bytes, BytesMut, Skb};
+use crate::services::replies;
 use crate::shared::Shared;
 use crate::transport::Flow;
 use crate::{Verdict, kernel, stack_flows};
@@ -17,6 +19,8 @@ pub struct Accepted {
     pub pod: &'static Shared<Pod>,
     /// The packet's TOS byte, with any congestion mark of the underlay.
     pub tos: u8,
+    /// If it is from a Service's backend.
+    pub reply: Option<&'static Shared<Reply>>,
 }
 
 /// Whether the packet, whose IP header is at `offset`, may skip the host stack on its way to `pod`.
@@ -26,16 +30,18 @@ pub fn admit<A: Family>(
     offset: usize,
     ip: &A::Header,
     pod: &Shared<Pod>,
-) -> Result<(), Outcome> {
+    now: u64,
+) -> Result<Option<&'static Shared<Reply>>, Outcome> {
     let flow = Flow::<A>::of_plain_packet(bytes, offset, ip)?;
-    if stack_flows::contains(&flow) {
+    let reply = replies::follow(&flow, now);
+    if reply.is_none() && stack_flows::contains(&flow) {
         return Err(Outcome::Translated);
     }
-    stack_flows::check_pod(flow.destination.address, pod)?;
+    stack_flows::check_pod(flow.tuple.destination, pod)?;
     if ip.ttl() <= 1 {
         return Err(Outcome::TtlExpired);
     }
-    Ok(())
+    Ok(reply)
 }
 
 impl Accepted {
@@ -67,6 +73,9 @@ impl Accepted {
         if A::IS_V6 {
             let after = sum_of_start(bytes.as_bytes());
             skb.add_to_nic_checksum(u32::from(!before) + u32::from(after));
+        }
+        if (self.reply).is_some_and(|reply| !replies::undo::<A>(skb, reply)) {
+            return Err(Outcome::RewriteFailed);
         }
         let code = kernel::deliver(self.pod.get().ifindex);
         Ok(Verdict { outcome, code })

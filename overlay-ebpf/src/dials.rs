@@ -2,7 +2,7 @@
 //! addresses and ports of one. These maps know which source ports are in direct use, so that
 //! netfilter can be told to pick another.
 
-use overlay_common::flows::Dial;
+use overlay_common::flows::{Dial, Socket};
 use overlay_common::tables::Pod;
 use overlay_common::wire::PROTOCOL_UDP;
 
@@ -18,10 +18,10 @@ const UDP_PORT_LIFETIME: u64 = 180_000_000_000;
 #[inline(always)]
 fn dial_of<A: Family>(flow: &Flow<A>, pod: &Shared<Pod>) -> Dial<A> {
     Dial {
-        pod: flow.source.address,
-        remote: flow.destination.address,
-        pod_port: flow.source.port,
-        remote_port: flow.destination.port,
+        pod: flow.tuple.source,
+        remote: flow.tuple.destination,
+        pod_port: flow.tuple.source_port,
+        remote_port: flow.tuple.destination_port,
         netns_id: pod.get().netns_id,
     }
 }
@@ -35,8 +35,8 @@ fn has_same_source<A: Family>(one: &Dial<A>, other: &Dial<A>) -> bool {
 /// cannot be remembered, which conntrack must then see whole.
 #[inline(always)]
 pub fn record_direct<A: Family>(skb: &Skb, flow: &Flow<A>, pod: &Shared<Pod>, now: u64) -> bool {
-    if flow.protocol == PROTOCOL_UDP
-        && let Some(used_at) = maps::udp_port_used_at(flow.source)
+    if flow.protocol() == PROTOCOL_UDP
+        && let Some(used_at) = maps::udp_port_used_at(flow.source())
         && used_at.load() != now
     {
         used_at.set(now);
@@ -51,7 +51,7 @@ fn record_dial<A: Family>(skb: &Skb, flow: &Flow<A>, pod: &Shared<Pod>) -> bool 
     if kernel::connection(skb, &dial) == Connection::Absent {
         return false;
     }
-    let Some(dials) = A::dials(flow.source) else {
+    let Some(dials) = A::dials(flow.source()) else {
         return false;
     };
     for place in dials.ways() {
@@ -75,21 +75,25 @@ pub fn source_port_is_in_direct_use<A: Family>(
     pod: &Shared<Pod>,
     now: u64,
 ) -> bool {
-    if flow.protocol == PROTOCOL_UDP {
-        return maps::udp_port_used_at(flow.source)
-            .map(Shared::load)
-            .is_some_and(|used_at| used_at != 0 && now < used_at + UDP_PORT_LIFETIME);
+    if flow.protocol() == PROTOCOL_UDP {
+        return udp_port_is_in_direct_use(flow.source(), now);
     }
     if !flow.opens_connection {
         return false;
     }
     let dial = dial_of(flow, pod);
-    A::dials(flow.source).is_some_and(|dials| {
+    A::dials(flow.source()).is_some_and(|dials| {
         dials.ways().iter().any(|place| {
             let way = &place.get();
             has_same_source(way, &dial) && kernel::connection(skb, way) != Connection::Absent
         })
     })
+}
+
+#[inline(always)]
+pub fn udp_port_is_in_direct_use(port: Socket<impl Family>, now: u64) -> bool {
+    (maps::udp_port_used_at(port).map(Shared::load))
+        .is_some_and(|used_at| used_at != 0 && now < used_at + UDP_PORT_LIFETIME)
 }
 
 /// Whether a translated SYN has come out with the addresses and ports of an open connection.

@@ -16,7 +16,8 @@ use crate::{Verdict, kernel, route};
 pub fn receive<A: Family>(skb: &mut Skb) -> Option<Result<Verdict, Outcome>> {
     let ip: &A::Header = skb.bytes().at(Ethernet::LEN)?;
     let pod = ip.destination().pod()?;
-    let peer = route::to(&ip.source(), kernel::now()).ok()?.peer();
+    let now = kernel::now();
+    let peer = route::to(&ip.source(), now).ok()?.peer();
     if peer.get().kind != Peer::DIRECT {
         return None;
     }
@@ -24,11 +25,15 @@ pub fn receive<A: Family>(skb: &mut Skb) -> Option<Result<Verdict, Outcome>> {
     if peer.get().link != skb.ifindex() {
         return Some(Err(Outcome::WrongNode));
     }
-    Some(to_pod::<A>(skb, pod))
+    Some(to_pod::<A>(skb, pod, now))
 }
 
 #[inline(always)]
-fn to_pod<A: Family>(skb: &mut Skb, pod: &'static Shared<Pod>) -> Result<Verdict, Outcome> {
+fn to_pod<A: Family>(
+    skb: &mut Skb,
+    pod: &'static Shared<Pod>,
+    now: u64,
+) -> Result<Verdict, Outcome> {
     skb.pull(Ethernet::LEN + A::Header::LEN + Tcp::LEN);
     let bytes = skb.bytes();
     let ip: &A::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::Malformed)?;
@@ -36,6 +41,9 @@ fn to_pod<A: Family>(skb: &mut Skb, pod: &'static Shared<Pod>) -> Result<Verdict
     if ip.length() + Ethernet::LEN as u32 > skb.length() {
         return Err(Outcome::Malformed);
     }
-    deliver::admit::<A>(bytes, Ethernet::LEN, ip, pod)?;
-    Accepted { pod, tos: ip.tos() }.deliver::<A>(skb, Outcome::DirectIn)
+    let (tos, reply) = (
+        ip.tos(),
+        deliver::admit::<A>(bytes, Ethernet::LEN, ip, pod, now)?,
+    );
+    Accepted { pod, tos, reply }.deliver::<A>(skb, Outcome::DirectIn)
 }

@@ -73,7 +73,7 @@ fn segments<A: Family>(
     overhead: usize,
 ) -> Result<u32, Outcome> {
     let length = skb.length() - Ethernet::LEN as u32;
-    let headers_length = A::Header::LEN as u32 + flow.header_length;
+    let headers_length = A::Header::LEN as u32 + u32::from(flow.header_length);
     let (segment_length, segments) = match skb.gso_size() {
         0 => (length, 1),
         size => (
@@ -134,7 +134,7 @@ fn wrap<Outer: Family, A: Family>(
         Outer::Header::outer(ends, tos, length, route.next_id().get());
     offset += Outer::Header::LEN;
     *bytes.at(offset).ok_or(failed)? = Udp {
-        source: outer_source_port(flow.source, flow.destination).to_be(),
+        source: outer_source_port(flow.source(), flow.destination()).to_be(),
         destination: settings.get().port.to_be(),
         length: length.wrapping_sub(Outer::Header::LEN as u16).to_be(),
         // The only value that GSO leaves right for these packets. Over IPv6 the receiver must

@@ -1,25 +1,16 @@
-//! Decides the path of each packet that a pod sends.
+//! Checks the source of each packet that a pod sends, and readies those that take the kernel path.
 
 use overlay_common::address::{Ipv4, Ipv6, Mac};
 use overlay_common::ip::IpHeader;
 use overlay_common::outcome::Outcome;
-use overlay_common::tables::{Pod, Route};
 use overlay_common::wire::{ETHERTYPE_ARP, ETHERTYPE_IPV4, ETHERTYPE_IPV6, Ethernet, Tcp};
 
+use crate::forward::{self, Rest};
 use crate::maps::Family;
-use crate::packet::{Bytes, Skb};
-use crate::shared::Shared;
+use crate::packet::Skb;
+use crate::services::{self, irregular, requests};
 use crate::transport::Flow;
-use crate::{Verdict, dials, encap, kernel, marks, route, stack_flows};
-
-/// A packet whose source address is its sender's own.
-struct Sent<'a, A: Family> {
-    skb: &'a Skb,
-    bytes: Bytes<'a>,
-    ip: &'a A::Header,
-    pod: &'a Shared<Pod>,
-    now: u64,
-}
+use crate::{Verdict, dials, kernel, marks, route, stack_flows};
 
 #[inline(always)]
 pub fn handle(skb: &mut Skb) -> Result<Verdict, Outcome> {
@@ -54,8 +45,11 @@ fn learn_mac(skb: &Skb, address: &impl Family) {
 
 /// An administrator lets a pod send from other addresses by routing them to it. The kernel path has
 /// the same rule.
-#[inline(always)]
-fn from_other_address<A: Family>(skb: &Skb, source: &A) -> Outcome {
+#[inline(never)]
+fn from_other_address<A: Family>(skb: &Skb) -> Outcome {
+    let Some(source) = &header::<A>(skb).map(IpHeader::source) else {
+        return Outcome::NotIp;
+    };
     if is_link_local_or_unspecified(source) {
         Outcome::OtherProtocol
     } else if source.pod().is_none() && kernel::is_behind_sender(skb, source) {
@@ -72,104 +66,75 @@ fn is_link_local_or_unspecified<A: Family>(source: &A) -> bool {
         && (u32::from_be(source.words()[0]) >> 22 == 0xfe80 >> 6 || source.matches(&A::default()))
 }
 
+/// A chain of calls may use 512 bytes of stack, so the steps run one after the other.
 #[inline(always)]
 fn handle_ip<A: Family>(skb: &mut Skb) -> Result<Verdict, Outcome> {
     skb.pull(Ethernet::LEN + A::Header::LEN + Tcp::LEN);
-    let bytes = skb.bytes();
-    let ip: &A::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::NotIp)?;
-    let source = ip.source();
-    let Some(pod) = source
-        .pod()
-        .filter(|pod| pod.get().ifindex == skb.ifindex())
-    else {
-        return Err(from_other_address(skb, &source));
-    };
-    let now = kernel::now();
-    let sent = Sent::<A> {
-        skb,
-        bytes,
-        ip,
-        pod,
-        now,
-    };
-    let result = match find_destination(&sent) {
-        Ok(Destination::Pod(pod)) => admit(&sent).and_then(|flow| to_same_node(skb, &flow, pod)),
-        Ok(Destination::Node(route)) => {
-            admit(&sent).and_then(|flow| encap::send(skb, &flow, route))
+    let mut passed = forward::pass::<A>(skb, false);
+    let is_worth_another = match passed.rest {
+        Rest::NotToPod | Rest::UnfitAndNotToPod => {
+            services::open::<A>(skb, passed.rest == Rest::NotToPod)
         }
-        Err(outcome) => Err(outcome),
+        Rest::Twin => !move_if_twin::<A>(skb),
+        _ => false,
     };
-    result.inspect_err(|&outcome| stack_flows::mark_hand_off(skb, outcome))
-}
-
-/// Where the fast path takes a packet.
-enum Destination<A: 'static> {
-    Pod(&'static Shared<Pod>),
-    Node(&'static Shared<Route<A>>),
-}
-
-#[inline(always)]
-fn find_destination<A: Family>(sent: &Sent<A>) -> Result<Destination<A>, Outcome> {
-    let destination = sent.ip.destination();
-    if let Some(route) = route::cached(&destination, sent.now) {
-        return Ok(Destination::Node(route));
+    if is_worth_another {
+        passed = forward::pass::<A>(skb, true);
     }
-    if let Some(neighbour) = destination.pod() {
-        return Ok(Destination::Pod(neighbour));
+    let mut outcome = passed.outcome;
+    match passed.rest {
+        Rest::Carried => {
+            let code = passed.code;
+            return Ok(Verdict { outcome, code });
+        }
+        Rest::OtherSource => return Err(from_other_address::<A>(skb)),
+        Rest::Nothing | Rest::Twin => {}
+        Rest::NotToPod | Rest::UnfitAndNotToPod | Rest::ForConntrack => protect_ports::<A>(skb),
+        Rest::Translated => requests::hand_off::<A>(skb),
+        Rest::Irregular => {
+            let is_for_pod = is_for_pod::<A>(skb);
+            if irregular::from_pod::<A>(skb, is_for_pod) {
+                outcome = Outcome::Translated;
+            } else if !is_for_pod {
+                outcome = Outcome::NotToPod;
+            }
+        }
     }
-    let route = route::start(&destination, sent.now).map_err(|_| to_host_stack(sent))?;
-    Ok(Destination::Node(route))
-}
-
-/// The checks that every pod-to-pod packet must pass to skip the host stack.
-#[inline(always)]
-fn admit<A: Family>(sent: &Sent<A>) -> Result<Flow<A>, Outcome> {
-    let flow = Flow::of_plain_packet(sent.bytes, Ethernet::LEN, sent.ip)?;
-    if stack_flows::contains(&flow) {
-        return Err(Outcome::Translated);
-    }
-    if !dials::record_direct(sent.skb, &flow, sent.pod, sent.now) {
-        return Err(Outcome::UntrackedDial);
-    }
-    stack_flows::check_pod(flow.source.address, sent.pod)?;
-    if sent.ip.length() + Ethernet::LEN as u32 != sent.skb.length() {
-        return Err(Outcome::Malformed);
-    }
-    if sent.ip.ttl() <= 1 {
-        return Err(Outcome::TtlExpired);
-    }
-    Ok(flow)
+    stack_flows::mark_hand_off(skb, outcome);
+    Err(outcome)
 }
 
 #[inline(always)]
-fn to_same_node<A: Family>(
-    skb: &mut Skb,
-    flow: &Flow<A>,
-    neighbour: &Shared<Pod>,
-) -> Result<Verdict, Outcome> {
-    stack_flows::check_pod(flow.destination.address, neighbour)?;
-    let (mut bytes, neighbour) = (skb.bytes_mut(), neighbour.get());
-    let ip: &mut A::Header = bytes.at(Ethernet::LEN).ok_or(Outcome::Malformed)?;
-    ip.decrement_ttl();
-    *bytes.at(0).ok_or(Outcome::Malformed)? =
-        Ethernet::carrying::<A>(neighbour.host_mac, neighbour.mac);
-    Ok(Verdict {
-        outcome: Outcome::Local,
-        code: kernel::deliver(neighbour.ifindex),
+fn header<A: Family>(skb: &Skb) -> Option<&A::Header> {
+    skb.bytes().at(Ethernet::LEN)
+}
+
+#[inline(never)]
+fn is_for_pod<A: Family>(skb: &Skb) -> bool {
+    // Where a pod solicits its gateway.
+    const SOLICITED_NODES: u32 = 0xff02_0000;
+    header::<A>(skb).is_some_and(|ip| {
+        let destination = ip.destination();
+        if A::IS_V6 && destination.words()[0] == SOLICITED_NODES.to_be() {
+            learn_mac(skb, &ip.source());
+        }
+        destination.pod().is_some() || route::to(&destination, kernel::now()).is_ok()
     })
 }
 
-#[inline(always)]
-fn to_host_stack<A: Family>(sent: &Sent<A>) -> Outcome {
-    // Where a pod solicits its gateway.
-    const SOLICITED_NODES: u32 = 0xff02_0000;
-    if A::IS_V6 && sent.ip.destination().words()[0] == SOLICITED_NODES.to_be() {
-        learn_mac(sent.skb, &sent.ip.source());
-    }
-    if let Ok(flow) = Flow::<A>::of_plain_packet(sent.bytes, Ethernet::LEN, sent.ip)
-        && dials::source_port_is_in_direct_use(sent.skb, &flow, sent.pod, sent.now)
+#[inline(never)]
+fn move_if_twin<A: Family>(skb: &Skb) -> bool {
+    Flow::<A>::of_frame(skb.bytes()).is_some_and(|flow| requests::move_if_twin(skb, &flow))
+}
+
+/// Conntrack knows neither direct flows nor our new ones, and must keep kube-proxy's off their ports.
+#[inline(never)]
+fn protect_ports<A: Family>(skb: &Skb) {
+    if let Some(pod) = forward::sender::<A>(skb)
+        && let Some(flow) = Flow::<A>::of_frame(skb.bytes())
+        && (services::port_is_used(flow.source())
+            || dials::source_port_is_in_direct_use(skb, &flow, pod, kernel::now()))
     {
-        sent.skb.set_mark(sent.skb.mark() | marks::remap_port());
+        skb.set_mark(skb.mark() | marks::remap_port());
     }
-    Outcome::NotToPod
 }

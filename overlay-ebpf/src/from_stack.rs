@@ -1,13 +1,15 @@
-//! Watches what leaves the host stack for a pod or another node, to record translated flows.
+//! Watches what leaves the host stack for a pod or another node, to record the flows that netfilter
+//! translates, and to undo our own translations.
 
 use overlay_common::address::{Ipv4, Ipv6};
-use overlay_common::ip::{IpHeader, Ipv4Header, Ipv6Header};
+use overlay_common::ip::IpHeader;
 use overlay_common::outcome::Outcome;
 use overlay_common::wire::{ETHERTYPE_IPV4, ETHERTYPE_IPV6, Ethernet, Tcp};
 
 use crate::maps::{self, Family};
 use crate::packet::Skb;
-use crate::transport::Flow;
+use crate::services::{self, irregular, requests};
+use crate::transport::{Flow, Layout};
 use crate::{dials, kernel, marks, route, stack_flows};
 
 /// The `tc_index` of a packet that the fast path itself sends out of the NIC.
@@ -19,11 +21,21 @@ pub fn at_own_device(skb: &mut Skb) -> Result<(), Outcome> {
     let mark = skb.mark();
     // The tunnel packet would inherit the marks.
     skb.set_mark(mark & !(marks::untranslated() | marks::remap_port()));
+    let is_untranslated = mark & marks::untranslated() != 0;
     match skb.ethertype() {
-        _ if mark & marks::untranslated() != 0 => Ok(()),
-        ETHERTYPE_IPV4 => record::<Ipv4>(skb),
-        ETHERTYPE_IPV6 => record::<Ipv6>(skb),
+        ETHERTYPE_IPV4 => undo_or_record::<Ipv4>(skb, is_untranslated),
+        ETHERTYPE_IPV6 => undo_or_record::<Ipv6>(skb, is_untranslated),
         _ => Ok(()),
+    }
+}
+
+#[inline(always)]
+fn undo_or_record<A: Family>(skb: &mut Skb, is_untranslated: bool) -> Result<(), Outcome> {
+    let may_be_ours = Flow::<A>::of_frame(skb.bytes())
+        .is_none_or(|flow| services::port_is_used(flow.destination()));
+    match may_be_ours && irregular::from_stack::<A>(skb, is_untranslated) || is_untranslated {
+        true => Ok(()),
+        false => record::<A>(skb),
     }
 }
 
@@ -55,7 +67,7 @@ fn is_between_pods<A: Family>(skb: &mut Skb) -> bool {
         && route::to(&ip.destination(), kernel::now()).is_ok()
 }
 
-#[inline(always)]
+#[inline(never)]
 fn record<A: Family>(skb: &mut Skb) -> Result<(), Outcome> {
     let Some((offset, protocol)) = find_transport::<A>(skb) else {
         return Ok(());
@@ -70,13 +82,15 @@ fn record<A: Family>(skb: &mut Skb) -> Result<(), Outcome> {
     };
     let now = kernel::now();
     // Only flows that the fast path could otherwise take need a record.
-    match flow.source.address.pod() {
+    match flow.tuple.source.pod() {
         Some(pod) => {
-            if dials::would_reset_a_connection(skb, &flow, pod) && !stack_flows::contains(&flow) {
+            let clashes = dials::would_reset_a_connection(skb, &flow, pod)
+                || flow.opens_connection && requests::is_twin(&flow);
+            if clashes && !stack_flows::contains(&flow) {
                 return Err(Outcome::PortClash);
             }
         }
-        None if route::to(&flow.source.address, now).is_ok() => {}
+        None if route::to(&flow.tuple.source, now).is_ok() => {}
         None => return Ok(()),
     }
     stack_flows::record(&flow, now)
@@ -86,39 +100,13 @@ fn record<A: Family>(skb: &mut Skb) -> Result<(), Outcome> {
 /// first fragments: the reply may have neither.
 #[inline(always)]
 fn find_transport<A: Family>(skb: &mut Skb) -> Option<(usize, u8)> {
-    skb.pull(Ethernet::LEN + A::Header::LEN);
-    let bytes = skb.bytes();
-    match A::IS_V6 {
-        true => after_extension_headers(skb, bytes.at::<A::Header>(Ethernet::LEN)?.protocol()),
-        false => after_options(bytes.at(Ethernet::LEN)?),
+    let plain = Ethernet::LEN + A::Header::LEN;
+    skb.pull(plain);
+    let ip: &A::Header = skb.bytes().at(Ethernet::LEN)?;
+    if ip.has_transport_next() {
+        return Some((plain, ip.protocol()));
     }
-}
-
-#[inline(always)]
-fn after_options(ip: &Ipv4Header) -> Option<(usize, u8)> {
-    (!ip.is_later_fragment()).then_some((Ethernet::LEN + ip.header_length(), ip.protocol))
-}
-
-#[inline(always)]
-fn after_extension_headers(skb: &Skb, mut next: u8) -> Option<(usize, u8)> {
-    /// One of each kind, and destination options twice (RFC 8200, section 4.1).
-    const MOST: usize = 5;
-    let mut offset = Ethernet::LEN + Ipv6Header::LEN;
-    for _ in 0..MOST {
-        let is_fragment = next == Ipv6Header::FRAGMENT;
-        if !is_fragment && !Ipv6Header::is_option_header(next) {
-            break;
-        }
-        let [following, eights, high, low] = skb.copy_at(offset)?;
-        if is_fragment && u16::from_be_bytes([high, low]) >> 3 != 0 {
-            return None;
-        }
-        offset += if is_fragment {
-            8
-        } else {
-            (usize::from(eights) + 1) * 8
-        };
-        next = following;
-    }
-    Some((offset, next))
+    let mut layout = Layout::default();
+    (layout.read::<A>(skb, Ethernet::LEN) && !layout.is_later_fragment)
+        .then_some((layout.transport as usize, layout.protocol))
 }

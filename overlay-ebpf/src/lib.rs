@@ -9,6 +9,7 @@ mod deliver;
 mod dials;
 mod direct;
 mod encap;
+mod forward;
 mod from_pod;
 mod from_stack;
 mod kernel;
@@ -17,6 +18,7 @@ mod marks;
 mod packet;
 mod report;
 mod route;
+mod services;
 mod shared;
 mod stack_flows;
 mod sweep;
@@ -75,6 +77,7 @@ impl From<Outcome> for Verdict {
 
 /// TC ingress of a pod's veth.
 #[classifier]
+#[inline(always)]
 pub fn overlay_pod(context: TcContext) -> i32 {
     let mut skb = Skb::new(context);
     let length = skb.length();
@@ -84,6 +87,7 @@ pub fn overlay_pod(context: TcContext) -> i32 {
 
 /// TC ingress of the NIC.
 #[classifier]
+#[inline(always)]
 pub fn overlay_wire(context: TcContext) -> i32 {
     let mut skb = Skb::new(context);
     let Some(settings) = maps::node_settings().filter(|_| skb.is_for_this_device()) else {
@@ -178,6 +182,12 @@ fn leave_stack(skb: &Skb, result: Result<(), Outcome>) -> i32 {
 #[classifier]
 pub fn overlay_sweep(context: TcContext) -> i32 {
     sweep::serve(&Skb::new(context)).map_or(SHOT, |()| DONE as i32)
+}
+
+/// The same for the flows of Services.
+#[classifier]
+pub fn overlay_nat(context: TcContext) -> i32 {
+    services::upkeep::serve(&Skb::new(context)) as i32
 }
 
 #[cfg(target_arch = "bpf")]

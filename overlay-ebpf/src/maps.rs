@@ -7,7 +7,7 @@
 
 use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST};
 use aya_ebpf::btf_maps::lpm_trie::Key;
-use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LpmTrie, PerCpuArray, RingBuf};
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf};
 use aya_ebpf::macros::btf_map;
 use overlay_common::abi::{
     COUNTER_SLOTS, DIAL_SLOTS_V6, MAX_NODES, MAX_PODS, MAX_STACK_FLOWS, MAX_SUBNETS, PORT_SLOTS,
@@ -15,6 +15,10 @@ use overlay_common::abi::{
 };
 use overlay_common::address::{Address, Ipv4, Ipv6};
 use overlay_common::flows::{Dials, FlowKey, Socket, spill_slot};
+use overlay_common::services::{
+    Backend, BackendKey, Datagram, Frontend, FrontendKey, MAX_BACKENDS, MAX_FLOWS, MAX_FRAGMENTED,
+    MAX_FRONTENDS, Reply, Translation, Tuple, gate,
+};
 use overlay_common::tables::{Count, Peer, Pod, Route, Settings};
 use overlay_common::tap::{Tap, TapEvent};
 
@@ -71,6 +75,46 @@ static spills: Array<u64, SPILL_SLOTS> = Array::new();
 #[btf_map]
 static swept_at: Array<u64, 1> = Array::new();
 
+#[btf_map]
+static service_gate: Array<u64, { gate::SLOTS }> = Array::new();
+#[btf_map]
+static frontends: HashMap<FrontendKey, Frontend, MAX_FRONTENDS, ON_DEMAND> = HashMap::new();
+#[btf_map]
+static backends: HashMap<BackendKey, Backend, MAX_BACKENDS, ON_DEMAND> = HashMap::new();
+#[btf_map]
+static nat_flows_v4: HashMap<Tuple<Ipv4>, Translation, MAX_FLOWS, ON_DEMAND> = HashMap::new();
+#[btf_map]
+static nat_flows_v6: HashMap<Tuple<Ipv6>, Translation, MAX_FLOWS, ON_DEMAND> = HashMap::new();
+#[btf_map]
+static nat_replies_v4: HashMap<Tuple<Ipv4>, Reply, MAX_FLOWS, ON_DEMAND> = HashMap::new();
+#[btf_map]
+static nat_replies_v6: HashMap<Tuple<Ipv6>, Reply, MAX_FLOWS, ON_DEMAND> = HashMap::new();
+/// How many translated flows have a port of a pod.
+#[btf_map]
+static nat_ports: Array<u64, PORT_SLOTS> = Array::new();
+/// The address that a datagram's first fragment was given.
+#[btf_map]
+static nat_fragments: LruHashMap<Datagram, Ipv6, MAX_FRAGMENTED> = LruHashMap::new();
+
+/// The result of adding an entry that must be new.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Insertion {
+    Done,
+    KeyExists,
+    Refused,
+}
+
+impl Insertion {
+    #[inline(always)]
+    fn of(result: Result<(), i32>) -> Self {
+        match result {
+            Ok(()) => Self::Done,
+            Err(error) if error == -EEXIST => Self::KeyExists,
+            Err(_) => Self::Refused,
+        }
+    }
+}
+
 #[inline(always)]
 fn value<T: Copy>(pointer: Option<*mut T>) -> Option<&'static Shared<T>> {
     // SAFETY: the kernel keeps a looked-up value's memory valid, and aligned, until the program
@@ -84,7 +128,7 @@ pub fn node_settings() -> Option<&'static Shared<Settings>> {
 }
 
 /// The maps that exist once for each address family.
-pub trait Family: Address<Header: Plain> {
+pub trait Family: Address<Header: Plain> + Plain {
     fn peer(&self) -> Option<&'static Shared<Peer>>;
     fn is_node(&self) -> bool;
     fn pod(&self) -> Option<&'static Shared<Pod>>;
@@ -94,10 +138,17 @@ pub trait Family: Address<Header: Plain> {
     fn insert_stack_flow(key: &FlowKey<Self>, now: u64) -> bool;
     fn remove_stack_flow(key: &FlowKey<Self>) -> bool;
     fn dials(from: Socket<Self>) -> Option<&'static Shared<Dials<Self>>>;
+    fn nat_flow(key: &Tuple<Self>) -> Option<&'static Shared<Translation>>;
+    fn insert_nat_flow(key: &Tuple<Self>, flow: &Translation) -> Insertion;
+    fn remove_nat_flow(key: &Tuple<Self>) -> bool;
+    fn nat_reply(key: &Tuple<Self>) -> Option<&'static Shared<Reply>>;
+    fn insert_nat_reply(key: &Tuple<Self>, reply: &Reply) -> Insertion;
+    fn remove_nat_reply(key: &Tuple<Self>) -> bool;
 }
 
 macro_rules! family {
-    ($address:ty: $peers:ident, $nodes:ident, $pods:ident, $routes:ident, $flows:ident, $dials:ident) => {
+    ($address:ty: $peers:ident, $nodes:ident, $pods:ident, $routes:ident, $flows:ident, $dials:ident,
+     $nat_flows:ident, $nat_replies:ident) => {
         impl Family for $address {
             #[inline(always)]
             fn peer(&self) -> Option<&'static Shared<Peer>> {
@@ -131,8 +182,7 @@ macro_rules! family {
 
             #[inline(always)]
             fn insert_stack_flow(key: &FlowKey<Self>, now: u64) -> bool {
-                let inserted = $flows.insert(key, now, BPF_NOEXIST.into());
-                inserted.is_ok() || inserted == Err(-EEXIST)
+                Insertion::of($flows.insert(key, now, BPF_NOEXIST.into())) != Insertion::Refused
             }
 
             #[inline(always)]
@@ -144,11 +194,41 @@ macro_rules! family {
             fn dials(from: Socket<Self>) -> Option<&'static Shared<Dials<Self>>> {
                 value($dials.get_ptr_mut(from.dial_slot()))
             }
+
+            #[inline(always)]
+            fn nat_flow(key: &Tuple<Self>) -> Option<&'static Shared<Translation>> {
+                value($nat_flows.get_ptr_mut(key))
+            }
+
+            #[inline(always)]
+            fn insert_nat_flow(key: &Tuple<Self>, flow: &Translation) -> Insertion {
+                Insertion::of($nat_flows.insert(key, flow, BPF_NOEXIST.into()))
+            }
+
+            #[inline(always)]
+            fn remove_nat_flow(key: &Tuple<Self>) -> bool {
+                $nat_flows.remove(key).is_ok()
+            }
+
+            #[inline(always)]
+            fn nat_reply(key: &Tuple<Self>) -> Option<&'static Shared<Reply>> {
+                value($nat_replies.get_ptr_mut(key))
+            }
+
+            #[inline(always)]
+            fn insert_nat_reply(key: &Tuple<Self>, reply: &Reply) -> Insertion {
+                Insertion::of($nat_replies.insert(key, reply, BPF_NOEXIST.into()))
+            }
+
+            #[inline(always)]
+            fn remove_nat_reply(key: &Tuple<Self>) -> bool {
+                $nat_replies.remove(key).is_ok()
+            }
         }
     };
 }
-family!(Ipv4: peers_v4, nodes_v4, pods_v4, routes_v4, stack_flows_v4, dials_v4);
-family!(Ipv6: peers_v6, nodes_v6, pods_v6, routes_v6, stack_flows_v6, dials_v6);
+family!(Ipv4: peers_v4, nodes_v4, pods_v4, routes_v4, stack_flows_v4, dials_v4, nat_flows_v4, nat_replies_v4);
+family!(Ipv6: peers_v6, nodes_v6, pods_v6, routes_v6, stack_flows_v6, dials_v6, nat_flows_v6, nat_replies_v6);
 
 #[inline(always)]
 pub fn counter(slot: u32) -> Option<&'static Shared<Count>> {
@@ -183,4 +263,48 @@ pub fn tap(index: u32) -> Option<&'static Shared<Tap>> {
 #[inline(always)]
 pub fn tap_ring(index: u32) -> Option<&'static Ring> {
     tap_rings.get(index)
+}
+
+/// `slot` is one of [`gate`]'s.
+#[inline(always)]
+pub fn gate(slot: u32) -> u64 {
+    value(service_gate.get_ptr_mut(slot)).map_or(0, Stamp::load)
+}
+
+/// No Service flow is taken from now until the agent has read conntrack again.
+#[inline(always)]
+pub fn note_missed_flow(now: u64) {
+    if let Some(missed_at) = value(service_gate.get_ptr_mut(gate::MISSED_AT)) {
+        missed_at.set(now);
+    }
+}
+
+#[inline(always)]
+pub fn frontend(key: &FrontendKey) -> Option<&'static Shared<Frontend>> {
+    value(frontends.get_ptr_mut(key))
+}
+
+#[inline(always)]
+pub fn backend(key: &BackendKey) -> Option<&'static Shared<Backend>> {
+    value(backends.get_ptr_mut(key))
+}
+
+#[inline(always)]
+pub fn nat_port_users(pod: Socket<impl Address>) -> Option<&'static Stamp> {
+    value(nat_ports.get_ptr_mut(pod.port_slot()))
+}
+
+#[inline(always)]
+pub fn datagram_address(datagram: &Datagram) -> Option<&'static Shared<Ipv6>> {
+    value(nat_fragments.get_ptr_mut(datagram))
+}
+
+#[inline(always)]
+pub fn remember_datagram(datagram: &Datagram, address: &Ipv6) {
+    let _ = nat_fragments.insert(datagram, address, 0);
+}
+
+#[inline(always)]
+pub fn forget_datagram(datagram: &Datagram) {
+    let _ = nat_fragments.remove(datagram);
 }

@@ -2,7 +2,7 @@
 
 use core::ffi::c_void;
 use core::marker::PhantomData;
-use core::mem::MaybeUninit;
+use core::mem::{MaybeUninit, offset_of};
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::bindings::bpf_adj_room_mode::BPF_ADJ_ROOM_MAC;
@@ -10,16 +10,18 @@ use aya_ebpf::bindings::{
     __sk_buff, BPF_CSUM_LEVEL_DEC, BPF_CSUM_LEVEL_RESET, BPF_F_ADJ_ROOM_DECAP_L3_IPV4,
     BPF_F_ADJ_ROOM_DECAP_L3_IPV6, BPF_F_ADJ_ROOM_ENCAP_L2_ETH, BPF_F_ADJ_ROOM_ENCAP_L3_IPV4,
     BPF_F_ADJ_ROOM_ENCAP_L3_IPV6, BPF_F_ADJ_ROOM_ENCAP_L4_UDP, BPF_F_ADJ_ROOM_FIXED_GSO,
-    BPF_F_ADJ_ROOM_NO_CSUM_RESET, xdp_md,
+    BPF_F_ADJ_ROOM_NO_CSUM_RESET, BPF_F_MARK_MANGLED_0, BPF_F_PSEUDO_HDR, xdp_md,
 };
 use aya_ebpf::helpers::{
-    bpf_csum_level, bpf_csum_update, bpf_skb_adjust_room, bpf_skb_load_bytes, bpf_skb_pull_data,
-    bpf_xdp_adjust_head, bpf_xdp_get_buff_len, bpf_xdp_load_bytes,
+    bpf_csum_level, bpf_csum_update, bpf_l3_csum_replace, bpf_l4_csum_replace, bpf_skb_adjust_room,
+    bpf_skb_load_bytes, bpf_skb_pull_data, bpf_skb_store_bytes, bpf_xdp_adjust_head,
+    bpf_xdp_get_buff_len, bpf_xdp_load_bytes,
 };
 use aya_ebpf::programs::{TcContext, XdpContext};
-use overlay_common::address::{Address, Ipv4, Mac};
+use overlay_common::address::{Address, Ipv4, Ipv6, Mac};
 use overlay_common::flows::FlowKey;
 use overlay_common::ip::{Ipv4Header, Ipv6Header};
+use overlay_common::services::{self, Order};
 use overlay_common::sweep::Request;
 use overlay_common::wire::{Ethernet, Icmp, Tcp, Udp, Vxlan, overhead};
 
@@ -48,10 +50,43 @@ macro_rules! plain {
     )+};
 }
 plain!(Ethernet, Ipv4Header, Ipv6Header, Tcp, Udp, Icmp, Vxlan);
-plain!(Request, [u8; 4], [u32; 2], Ipv4, Mac);
+plain!(Request, services::Request);
+plain!(u32, [u8; 4], [u32; 2], Ipv4, Ipv6, Mac);
 
 // SAFETY: overlay-common asserts its size in both families.
 unsafe impl<A: Family> Plain for FlowKey<A> {}
+// SAFETY: as above.
+unsafe impl<A: Family> Plain for Order<A> {}
+
+/// A transport header's checksum.
+#[derive(Clone, Copy)]
+pub struct Checksum {
+    offset: usize,
+    flags: u32,
+}
+
+impl Checksum {
+    #[inline(always)]
+    pub fn of_tcp(header: usize) -> Self {
+        let offset = header + offset_of!(Tcp, checksum);
+        Self { offset, flags: 0 }
+    }
+
+    /// Zero means that there is none, and so it stays.
+    #[inline(always)]
+    pub fn of_udp(header: usize) -> Self {
+        Self {
+            offset: header + offset_of!(Udp, checksum),
+            flags: BPF_F_MARK_MANGLED_0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn of_icmp(header: usize) -> Self {
+        let offset = header + offset_of!(Icmp, checksum);
+        Self { offset, flags: 0 }
+    }
+}
 
 /// The part of a packet that can be read in place. It borrows the packet, which therefore cannot be
 /// written, pulled or resized meanwhile.
@@ -216,6 +251,35 @@ impl Skb {
             (bpf_skb_load_bytes(self.0.cast(), offset as u32, buffer, size) == 0)
                 .then(|| copy.assume_init())
         }
+    }
+
+    /// Writes anywhere in the packet, and mends no checksum.
+    #[inline(always)]
+    pub fn store<T: Plain>(&mut self, offset: usize, value: &T) -> bool {
+        let (from, size) = (core::ptr::from_ref(value).cast(), size_of::<T>() as u32);
+        // SAFETY: the context is valid, and the size is the value's.
+        unsafe { bpf_skb_store_bytes(self.0, offset as u32, from, size, 0) == 0 }
+    }
+
+    /// `sum` is what a change has added to the IPv4 header's sum.
+    #[inline(always)]
+    pub fn mend_header_checksum(&mut self, offset: usize, sum: u32) -> bool {
+        // SAFETY: the context is valid.
+        unsafe { bpf_l3_csum_replace(self.0, offset as u32, 0, sum.into(), 0) == 0 }
+    }
+
+    /// The same for a change to the bytes that a transport checksum covers.
+    #[inline(always)]
+    pub fn mend_for_content(&mut self, Checksum { offset, flags }: Checksum, sum: u32) -> bool {
+        // SAFETY: the context is valid.
+        unsafe { bpf_l4_csum_replace(self.0, offset as u32, 0, sum.into(), flags.into()) == 0 }
+    }
+
+    /// The same for a change to its pseudo-header.
+    #[inline(always)]
+    pub fn mend_for_address(&mut self, mut checksum: Checksum, sum: u32) -> bool {
+        checksum.flags |= BPF_F_PSEUDO_HDR;
+        self.mend_for_content(checksum, sum)
     }
 
     #[inline(always)]

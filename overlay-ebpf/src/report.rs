@@ -5,10 +5,11 @@ use core::mem::MaybeUninit;
 
 use aya_log_ebpf::debug;
 use overlay_common::outcome::{Action, Outcome};
+use overlay_common::services::Event;
 use overlay_common::tables::Count;
 use overlay_common::tap::{self, TapEvent};
 
-use crate::packet::Packet;
+use crate::packet::{Packet, Skb};
 use crate::{kernel, maps};
 
 pub struct Report<L: Fn() -> u32> {
@@ -28,34 +29,63 @@ impl<L: Fn() -> u32> Report<L> {
         } = self;
         count(outcome as u32, length);
         if outcome.action() == Action::Fast {
-            self.copy(context, tap::CAPTURE, outcome == Outcome::Encap);
+            let is_tunnelled = outcome == Outcome::Encap;
+            copy(
+                context,
+                tap::CAPTURE,
+                outcome as u32,
+                self.length_now,
+                is_tunnelled,
+            );
         } else {
-            self.copy(context, tap::TRACE, self.came_tunnelled);
+            copy(
+                context,
+                tap::TRACE,
+                outcome as u32,
+                self.length_now,
+                self.came_tunnelled,
+            );
             // The level is a load-time constant, so with debug off the verifier removes this code.
             debug!(context, "outcome {} for {} bytes", outcome as u32, length);
         }
     }
+}
 
-    #[inline(always)]
-    fn copy<P: Packet>(&self, context: &P, index: u32, is_tunnelled: bool) {
-        let is_on = |until| until != 0 && until > kernel::now();
-        let Some(tap) = maps::tap(index).filter(|tap| is_on(tap.get().until)) else {
-            return;
-        };
-        let length = (self.length_now)();
-        let event = TapEvent {
-            time: kernel::exact_now(),
-            outcome: self.outcome as u32,
-            length,
-            copied: length.min(tap.get().snap_length as u32),
-            is_tunnelled: is_tunnelled.into(),
-        };
-        put_in_ring::<P>(context.as_ptr(), index, &event);
+/// Counts what became of a new flow to a Service.
+#[inline(never)]
+pub fn service_event(skb: &Skb, event: Event) {
+    count(event.slot(), skb.length());
+    if event.is_hand_off() {
+        copy(skb, tap::TRACE, event.slot(), || skb.length(), false);
     }
 }
 
+/// `slot` is the counter that says why.
 #[inline(always)]
-fn count(slot: u32, length: u32) {
+fn copy<P: Packet>(
+    context: &P,
+    index: u32,
+    slot: u32,
+    length: impl Fn() -> u32,
+    is_tunnelled: bool,
+) {
+    let is_on = |until| until != 0 && until > kernel::now();
+    let Some(tap) = maps::tap(index).filter(|tap| is_on(tap.get().until)) else {
+        return;
+    };
+    let length = length();
+    let event = TapEvent {
+        time: kernel::exact_now(),
+        outcome: slot,
+        length,
+        copied: length.min(tap.get().snap_length as u32),
+        is_tunnelled: is_tunnelled.into(),
+    };
+    put_in_ring::<P>(context.as_ptr(), index, &event);
+}
+
+#[inline(always)]
+pub fn count(slot: u32, length: u32) {
     if let Some(count) = maps::counter(slot) {
         let Count { packets, bytes } = count.get();
         count.set(Count {

@@ -5,6 +5,7 @@ use core::cell::UnsafeCell;
 
 use overlay_common::address::Mac;
 use overlay_common::flows::{Dial, Dials};
+use overlay_common::services::{Reply, Translation};
 use overlay_common::tables::{Peer, Pod, Route};
 
 /// A value in a map. Each is made of integers, so a copy that races with a write is a mix of old
@@ -35,28 +36,34 @@ impl<T: Copy> Shared<T> {
     }
 }
 
-macro_rules! route_fields {
-    ($($name:ident: $type:ty),+) => {
-        impl<A: Copy> Shared<Route<A>> {$(
-            #[inline(always)]
-            pub fn $name(&self) -> &Shared<$type> {
-                // SAFETY: a field lives as long as the whole.
-                unsafe { Shared::at(&raw mut (*self.0.get()).$name) }
-            }
-        )+}
-    };
+/// Methods that lead to single fields of a value.
+macro_rules! fields {
+    ($($name:ident: $type:ty),+) => {$(
+        #[inline(always)]
+        pub fn $name(&self) -> &Shared<$type> {
+            // SAFETY: a field lives as long as the whole.
+            unsafe { Shared::at(&raw mut (*self.0.get()).$name) }
+        }
+    )+};
 }
-route_fields!(
-    tick: u64, remote_pod: A, ifindex: u32, nic_mac: Mac, next_hop_mac: Mac, path_mtu: u16,
-    next_id: u16, peer: Peer
-);
+
+impl<A: Copy> Shared<Route<A>> {
+    fields!(
+        tick: u64, remote_pod: A, ifindex: u32, nic_mac: Mac, next_hop_mac: Mac, path_mtu: u16,
+        next_id: u16, peer: Peer
+    );
+}
 
 impl Shared<Pod> {
-    #[inline(always)]
-    pub fn mac(&self) -> &Shared<Mac> {
-        // SAFETY: a field lives as long as the whole.
-        unsafe { Shared::at(&raw mut (*self.0.get()).mac) }
-    }
+    fields!(mac: Mac);
+}
+
+impl Shared<Translation> {
+    fields!(state: u64, seen: u64);
+}
+
+impl Shared<Reply> {
+    fields!(seen: u64, has_twin: u32);
 }
 
 impl<A> Shared<Dials<A>> {
@@ -71,7 +78,7 @@ impl<A> Shared<Dials<A>> {
 #[unsafe(no_mangle)]
 static HAS_CMPXCHG: u8 = 1;
 
-/// A time that CPUs race to write.
+/// A time or a count that CPUs race to write.
 pub type Stamp = Shared<u64>;
 
 impl Stamp {
@@ -114,6 +121,28 @@ impl Stamp {
         if seen < time {
             self.set(time);
         }
+    }
+
+    /// `core` has no atomic addition for this target.
+    #[cfg(target_arch = "bpf")]
+    #[inline(always)]
+    pub fn add(&self, amount: i64) {
+        // SAFETY: the value is alive and aligned, and the instruction touches nothing else.
+        unsafe {
+            core::arch::asm!(
+                "lock *(u64 *)({count} + 0) += {amount}",
+                count = in(reg) self.0.get(),
+                amount = in(reg) amount,
+                options(nostack),
+            );
+        }
+    }
+
+    #[cfg(not(target_arch = "bpf"))]
+    pub fn add(&self, amount: i64) {
+        use core::sync::atomic::{AtomicI64, Ordering::SeqCst};
+        // SAFETY: the value is alive and aligned.
+        unsafe { AtomicI64::from_ptr(self.0.get().cast()) }.fetch_add(amount, SeqCst);
     }
 
     /// `core` has no compare-and-swap for this target.

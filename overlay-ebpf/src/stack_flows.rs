@@ -42,8 +42,8 @@ pub fn record<A: Family>(flow: &Flow<A>, now: u64) -> Result<(), Outcome> {
         Entry::Absent => Err(Outcome::FlowMapFull),
         Entry::BeingRemoved => Ok(()),
     };
-    spill(flow.source.address, now);
-    spill(flow.destination.address, now);
+    spill(flow.tuple.source, now);
+    spill(flow.tuple.destination, now);
     result
 }
 

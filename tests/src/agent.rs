@@ -231,10 +231,17 @@ impl Agent {
         self.wait_ready();
     }
 
-    /// As [`Self::restart`], with another value for the `--datapath` that it was started with.
+    /// Gives a flag this value from the next restart on.
+    pub fn set_flag(&mut self, name: &str, value: &str) {
+        match self.flags.iter().position(|flag| flag == name) {
+            Some(at) => self.flags[at + 1] = value.to_owned(),
+            None => self.flags.extend([name, value].map(String::from)),
+        }
+    }
+
+    /// As [`Self::restart`], with another `--datapath`.
     pub fn switch_to(&mut self, datapath: Datapath) {
-        let flag = self.flags.iter().position(|flag| flag == "--datapath");
-        self.flags[flag.expect("the agent has a --datapath") + 1] = datapath.to_string();
+        self.set_flag("--datapath", &datapath.to_string());
         self.restart();
         assert_eq!(self.node.status().datapath, Some(datapath));
     }

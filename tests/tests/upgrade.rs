@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use aya::maps::MapInfo;
 use overlay_tests::Build::{Current, Released};
 use overlay_tests::checks::services::{
-    ECHO_PORT, FlowMaps, PendingReply, QUIET_PORT, Site, assert_close_cleanly, assert_work,
-    port_clashes,
+    ECHO_PORT, FlowMaps, NatMaps, PendingReply, QUIET_PORT, Site, assert_close_cleanly,
+    assert_work, port_clashes,
 };
 use overlay_tests::checks::{Layout, PATIENCE, Streams, Way, exchange, while_echoing};
 use overlay_tests::{
@@ -52,6 +52,10 @@ fn nodes_go_from_the_release_to_this_build_and_back_under_service_connections() 
         let (mut pending, mut pairs) = (Vec::new(), Vec::new());
         for (family, [echoing, quiet]) in Family::BOTH.into_iter().zip(&services) {
             site.use_family(family);
+            // From here on the flows are eBPF's, which the release knows nothing of.
+            if (1..=2).contains(&step) {
+                nodes[0].wait_for_ebpf(echoing.iter().chain(quiet));
+            }
             idle.extend(dial_all(&site, echoing));
             busy.extend(dial_all(&site, echoing));
             pending.extend(PendingReply::ask_each(&site, quiet));
@@ -59,6 +63,9 @@ fn nodes_go_from_the_release_to_this_build_and_back_under_service_connections() 
                 site.backends()
                     .map(|pod| (site.client.using(family), pod.using(family))),
             );
+        }
+        if (1..=2).contains(&step) {
+            assert!(nodes[0].translates(&busy[busy.len() - 8]));
         }
         let streams = Streams::between(&Vec::from_iter(pairs.iter().map(|(from, to)| (from, to))));
         while_echoing(&busy, || {
@@ -77,6 +84,20 @@ fn nodes_go_from_the_release_to_this_build_and_back_under_service_connections() 
     assert_work(&idle);
     assert_close_cleanly(idle);
     assert_close_cleanly(busy);
+}
+
+#[test]
+fn lasting_service_connections_survive_a_rollback_from_an_agent_that_was_killed() {
+    let mut site = Site::start_on_api(Current, Layout::IPV4, DATAPATHS, ProxyMode::Nftables);
+    let services = site.expose_backends(ECHO_PORT);
+    site.near.wait_for_ebpf(&services);
+    let connections = site.dial_services(&services);
+    NatMaps::open(&site.near).wait_for_copies(&connections);
+    while_echoing(&connections, || site.agents[0].restart_as(Released));
+    while_echoing(&connections, || site.agents[0].restart_as(Current));
+    site.near.wait_for_ebpf(&services);
+    assert!(!connections.iter().any(|flow| site.near.translates(flow)));
+    assert_close_cleanly(connections);
 }
 
 /// TCP and UDP, through the Services and straight to their backends.
@@ -103,6 +124,7 @@ fn replace_agent(node: &Node, agent: &mut Agent, build: Build, api: Api) {
     let mut kept = map_ids(node);
     kept.retain(|pin, _| before.0.contains_key(pin));
     assert_eq!((kept, leases(node)), before);
+    assert_eq!(node.exists(NatMaps::directory()), build == Current);
     // Had its own programs not loaded, the release's would still set 0x40.
     let clash = if build == Current {
         "0x00000048"
@@ -207,7 +229,7 @@ fn assert_builds_see_the_same(node: &Node) {
 /// Of every pinned map, by path. An id stays only if the map was opened and not made anew.
 fn map_ids(node: &Node) -> BTreeMap<String, u32> {
     // Programs are pinned beside them.
-    let pins = node.sh("find /sys/fs/bpf/overlay/*-v* -type f ! -name 'overlay_*'");
+    let pins = node.sh("find /sys/fs/bpf/overlay/*-v1 -type f ! -name 'overlay_*'");
     let id = |pin: &str| node.run(|| MapInfo::from_pin(pin)).expect(pin).id();
     let ids = BTreeMap::from_iter(pins.lines().map(|pin| (pin.to_owned(), id(pin))));
     assert!(

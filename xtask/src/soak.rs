@@ -28,12 +28,13 @@ pub fn run(&Options { seed, seconds }: &Options) -> Result<()> {
         Need::EbpfToolchain,
         Need::Lints,
         Need::Lab,
+        Need::Kubernetes,
         Need::Bpftool,
         Need::Inspection,
     ])?;
     build::product_and(&[], Profile::Debug)?;
     let mut test = test::cargo_test(&prefix);
-    test.args(["--test", "hosts"]);
+    test.args(["--test", "hosts", "--test", "translation"]);
     process::run(test.args(["--", "--nocapture", "soak::"]))
         .with_context(|| format!("the soak failed; repeat it with --seed {seed}"))
 }

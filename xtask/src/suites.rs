@@ -18,10 +18,11 @@ const UPGRADE: &str = "--test=upgrade";
 /// Those that mostly wait for deadlines, and so get a lane beside the busy ones.
 const IDLE: [&str; 1] = ["--test=strain"];
 /// The longest go first, so that the lanes end together. Building for a suite counts as its time.
-const LONGEST: [&str; 11] = [
+const LONGEST: [&str; 12] = [
     "--test=kernels",
     INSTALL,
     "--test=families",
+    "--test=translation",
     "--test=hosts",
     "--test=subnets",
     UPGRADE,

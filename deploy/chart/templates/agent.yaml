@@ -29,6 +29,9 @@
                   fieldPath: spec.nodeName
             - name: OVERLAY_DATAPATH
               value: {{ .Values.datapath }}
+            - name: OVERLAY_SERVICES
+              {{- /* YAML reads an unquoted off as false, and values kept from an earlier release lack it. */}}
+              value: {{ ternary "off" (.Values.services | default "auto") (eq (toString .Values.services) "false") | quote }}
             - name: OVERLAY_HTTP_ADDRESS
               value: {{ printf (ternary "[%s]:%v" "%s:%v" (contains ":" .Values.http.host)) .Values.http.host .Values.http.port | quote }}
             {{- range list "apiServer" "podNetwork" "subnetSource" "iface" "vni" "port" "directRouting" "nonMasqueradeCidrs" "multicast" "markMask" }}

@@ -20,6 +20,13 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
+  # To translate Services.
+  - apiGroups: [""]
+    resources: [services]
+    verbs: [list, watch]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [list, watch]
   # Other kinds of policy, and which of them the cluster has.
   - apiGroups: [policy.networking.k8s.io]
     resources: [clusternetworkpolicies, adminnetworkpolicies, baselineadminnetworkpolicies]

@@ -11,6 +11,7 @@ use overlay_agent::ctl::peers::Peers;
 use overlay_agent::ctl::pods::Pods;
 use overlay_agent::ctl::render::{Format, emit, print, show};
 use overlay_agent::ctl::route::Route;
+use overlay_agent::ctl::services::Services;
 use overlay_agent::ctl::status::NodeStatus;
 use overlay_agent::ctl::subnets::Subnets;
 use overlay_agent::ctl::{Selection, capture, plan, survey, trace};
@@ -42,6 +43,13 @@ enum Command {
     Peers(Watch),
     /// List this node's pods, and whether each uses the eBPF fast path or the kernel path
     Pods(Watch),
+    /// List each Service's frontends and backends, and whether eBPF or kube-proxy translates them
+    Services {
+        /// Only this Service, as NAME, NAMESPACE/NAME or an address
+        service: Option<String>,
+        #[command(flatten)]
+        watch: Watch,
+    },
     /// Count dropped packets, by reason
     Drops(Watch),
     /// Check this node's network, and print a fix for each problem; exits 1 on an error
@@ -50,7 +58,7 @@ enum Command {
     Route {
         /// An IP address, or a pod on this node as NAME or NAMESPACE/NAME
         source: String,
-        /// An IP address, or a pod on this node
+        /// An IP address, a pod on this node, or svc/NAMESPACE/NAME; a Service may end in :PORT
         destination: String,
     },
     /// Print each packet that eBPF drops or passes to the kernel path, until Ctrl-C
@@ -159,6 +167,14 @@ async fn run(flags: Flags) -> Result<ExitCode> {
         Command::Status(Watch { watch }) => show(|| NodeStatus::read(state), format, watch)?,
         Command::Peers(Watch { watch }) => show(|| Peers::read(state), format, watch)?,
         Command::Pods(Watch { watch }) => show(|| Pods::read(state), format, watch)?,
+        Command::Services { service, watch } => {
+            let read = || {
+                service
+                    .iter()
+                    .try_fold(Services::read(state)?, |all, name| all.only(name))
+            };
+            show(read, format, watch.watch)?;
+        }
         Command::Drops(Watch { watch }) => show(|| Drops::read(state), format, watch)?,
         Command::Doctor => {
             let report = doctor::examine(&paths).await?;

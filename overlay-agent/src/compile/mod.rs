@@ -17,6 +17,8 @@ mod ownership;
 mod pairing;
 pub mod preview;
 pub mod revision;
+pub(crate) mod service_table;
+pub(crate) mod services;
 #[cfg(test)]
 mod tests;
 pub mod underlay;

@@ -2,6 +2,7 @@
 //! the agent is down.
 
 pub mod capture;
+mod counters;
 pub mod doctor;
 pub mod drops;
 mod names;
@@ -10,6 +11,7 @@ pub mod plan;
 pub mod pods;
 pub mod render;
 pub mod route;
+pub mod services;
 pub mod status;
 pub mod subnets;
 pub mod survey;

@@ -1,25 +1,37 @@
 //! Turns addresses into the names that people know, and back.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use super::pods::Pods;
 use crate::model::paths::StateDir;
 use crate::model::plan::Peer;
+use crate::model::services::ServiceList;
 use crate::model::status::Status;
 use crate::model::subnet::Subnet;
+use crate::state::Stored;
 
 pub struct Names {
     pub status: Status,
     pub pods: Pods,
+    /// The first Service that has each address, as `NAMESPACE/NAME`.
+    services: BTreeMap<IpAddr, String>,
 }
 
 impl Names {
     pub fn read(state: &StateDir) -> Result<Self> {
         let status = super::saved_status(state)?;
         let pods = Pods::of(&status, state)?;
-        Ok(Self { status, pods })
+        let list = ServiceList::load(&state.services()).ok().flatten();
+        let frontends = list.unwrap_or_default().frontends.into_iter().rev();
+        let services = (frontends.map(|row| (row.frontend.address.ip(), row.service))).collect();
+        Ok(Self {
+            status,
+            pods,
+            services,
+        })
     }
 
     /// The peer with the longest prefix that holds `address`.
@@ -47,9 +59,10 @@ impl Names {
                 || peer.tunnel_addresses.contains(&address)
         }) {
             Some(peer) => Some(format!("node {}", peer.name)),
-            None => self
+            None => (self
                 .owner(address)
-                .map(|(peer, _)| format!("pod on {}", peer.name)),
+                .map(|(peer, _)| format!("pod on {}", peer.name)))
+            .or_else(|| Some(format!("Service {}", self.services.get(&address)?))),
         }
     }
 
@@ -65,10 +78,19 @@ impl Names {
         })
     }
 
-    /// An address, or each address of a pod, IPv4 first.
+    /// An address, or each address of a pod or of `svc/NAMESPACE/NAME`, IPv4 first.
     pub fn resolve(&self, text: &str) -> Result<Vec<IpAddr>> {
         if let Ok(address) = text.parse() {
             return Ok(vec![address]);
+        }
+        if let Some(wanted) = text.strip_prefix("svc/").filter(|rest| rest.contains('/')) {
+            let named = self.services.iter().filter(|(_, name)| *name == wanted);
+            let addresses = Vec::from_iter(named.map(|(&address, _)| address));
+            ensure!(
+                !addresses.is_empty(),
+                "this node knows no Service {wanted:?}; `overlayctl services` lists them"
+            );
+            return Ok(addresses);
         }
         let is_named = |label: String| {
             label == text || label.split_once('/').is_some_and(|(_, name)| name == text)

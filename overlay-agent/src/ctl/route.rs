@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::names::Names;
 use super::pods::{Path, Pod};
 use super::render::{View, printable};
+use super::services::{self, Services};
 use crate::model::code::Code;
 use crate::model::config::{Datapath, Masquerade};
 use crate::model::family::Family;
@@ -46,6 +47,7 @@ struct Explainer<'a> {
 impl Route {
     pub fn explain(state: &StateDir, source: &str, destination: &str) -> Result<Self> {
         let names = Names::read(state)?;
+        let (destination, port) = split_port(destination);
         let (source, destination) = (names.resolve(source)?, names.resolve(destination)?);
         let same_family_pair = |&from: &IpAddr| {
             Some((
@@ -65,6 +67,10 @@ impl Route {
         let Some(local) = &names.status.local else {
             bail!("this node has no pod network yet; run `overlayctl doctor` for the cause");
         };
+        // The maps need root, and nothing else here does.
+        let mut frontends = Services::read(state).map_or(Vec::new(), |all| all.frontends);
+        frontends
+            .retain(|row| row.address == destination && port.is_none_or(|port| port == row.port));
         let mut explainer = Explainer {
             names: &names,
             local,
@@ -86,10 +92,25 @@ impl Route {
             );
         }
         explainer.leave(&ends.0, &ends.1);
-        if explainer.route.path != Path::None {
-            explainer.arrive(&ends.0, &ends.1);
+        match &ends {
+            _ if explainer.route.path == Path::None => {}
+            (End::Pod(_), End::Service(_) | End::Outside) if !frontends.is_empty() => {
+                explainer.translate(&frontends);
+            }
+            (from, to) => explainer.arrive(from, to),
         }
         Ok(explainer.route)
+    }
+}
+
+/// An IPv6 address has a port only if it is in brackets.
+fn split_port(text: &str) -> (&str, Option<u16>) {
+    let split = text
+        .rsplit_once(':')
+        .filter(|_| text.parse::<IpAddr>().is_err());
+    match split.and_then(|(host, port)| Some((host, port.parse().ok()?))) {
+        Some((host, port)) => (host.trim_matches(['[', ']']), Some(port)),
+        None => (text, None),
     }
 }
 
@@ -209,6 +230,22 @@ impl<'a> Explainer<'a> {
         }
     }
 
+    fn translate(&mut self, frontends: &[services::Row]) {
+        let is_pod_fast = self.route.path == Path::Fast;
+        for row in frontends {
+            let (path, by) = match row.reason {
+                None if is_pod_fast => (Path::Fast, "eBPF".to_owned()),
+                None => (Path::Kernel, "kube-proxy".to_owned()),
+                Some(why) => (Path::Kernel, format!("kube-proxy ({why})")),
+            };
+            let (frontend, service, backends) = (row.frontend(), &row.service, row.some_backends());
+            let text = format!(
+                "{frontend} is Service {service}, translated by {by}; backends: {backends}"
+            );
+            self.step(path, text);
+        }
+    }
+
     fn arrive(&mut self, from: &End, to: &End) {
         let (destination, local) = (self.route.destination, self.local);
         let is_fast =
@@ -293,9 +330,7 @@ impl<'a> Explainer<'a> {
 impl View for Route {
     fn text(&self) -> String {
         let verdict = match self.path {
-            Path::Fast => {
-                "fast path (but fragments, ICMP errors and Service traffic take the kernel path)"
-            }
+            Path::Fast => "fast path (but fragments and ICMP errors take the kernel path)",
             Path::Kernel => "kernel path",
             Path::None => "it would not arrive",
         };

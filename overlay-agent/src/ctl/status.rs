@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context, Result};
-use overlay_common::outcome::Outcome;
 use serde::Serialize;
 
+use super::counters::{self, Meaning};
 use super::render::{View, problem_text, table};
 use crate::ipam::store::Store;
 use crate::kernel::hooks::{Hook, Role};
@@ -206,25 +206,25 @@ pub(super) fn counters(pins: &PinDir) -> Result<BTreeMap<&'static str, Counter>>
         .context("cannot read the counters; run as root")?;
     let opened = is_loaded.then(|| Tables::open(pins));
     let tables = opened.filter(|_| program.exists()).transpose()?;
-    let read = |&outcome: &Outcome| {
-        let count = tables.as_ref().map(|tables| tables.count(outcome));
+    let read = |outcome: Meaning| {
+        let count = tables.as_ref().map(|tables| tables.count_in(outcome.slot));
         let count = count.transpose()?.unwrap_or_default();
         let counter = Counter {
-            action: outcome.action().name(),
+            action: outcome.action.name(),
             packets: count.packets,
             bytes: count.bytes,
         };
-        Ok((outcome.name(), counter))
+        Ok((outcome.name, counter))
     };
-    Outcome::ALL.iter().map(read).collect()
+    counters::all().map(read).collect()
 }
 
 impl View for NodeStatus {
     fn text(&self) -> String {
         let mut sections = vec![table(&[], self.facts())];
         sections.extend(self.problems.iter().map(problem_text));
-        let rows: Vec<_> = (Outcome::ALL.iter())
-            .map(|outcome| (outcome, &self.counters[outcome.name()]))
+        let rows: Vec<_> = counters::all()
+            .map(|outcome| (outcome, &self.counters[outcome.name]))
             .filter(|(_, counter)| counter.packets > 0)
             .map(
                 |(
@@ -238,10 +238,10 @@ impl View for NodeStatus {
                     let [packets, bytes] = [packets, bytes].map(u64::to_string);
                     [
                         action.to_string(),
-                        outcome.name().into(),
+                        outcome.name.into(),
                         packets,
                         bytes,
-                        outcome.help().into(),
+                        outcome.help.into(),
                     ]
                 },
             )

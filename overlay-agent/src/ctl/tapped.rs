@@ -6,13 +6,13 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Result, ensure};
 use etherparse::{LaxNetSlice, LaxSlicedPacket, TransportSlice};
 use nix::time::{ClockId, clock_gettime};
-use overlay_common::outcome::{Action, Outcome};
-use overlay_common::tap::{CAPTURE, TapEvent};
+use overlay_common::tap::TapEvent;
 use overlay_common::wire::ETHERTYPE_IPV6;
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::sleep;
 
+use super::counters::{self, Meaning};
 use super::names::Names;
 use crate::kernel::maps::Tables;
 use crate::kernel::tap::Reader;
@@ -33,7 +33,7 @@ pub struct Selection {
 
 pub struct Packet<'a> {
     pub time: SystemTime,
-    pub outcome: Outcome,
+    pub outcome: Meaning,
     /// The start of the frame that a pod sent or would get.
     pub frame: &'a [u8],
     /// Of that whole frame.
@@ -85,13 +85,11 @@ pub async fn read(
         .concat();
     let mut reader = Reader::open(&pins, state, tap, snap_length + Family::V6.overhead())?;
     let tables = Tables::open(&pins)?;
-    let tapped = Outcome::ALL
-        .iter()
-        .filter(|outcome| (outcome.action() == Action::Fast) == (tap == CAPTURE));
+    let tapped = counters::all().filter(|counter| counter.tap == Some(tap));
     let counted = || {
         tapped
             .clone()
-            .map(|&o| Ok(tables.count(o)?.packets))
+            .map(|counter| Ok(tables.count_in(counter.slot)?.packets))
             .sum::<Result<u64>>()
     };
     let boot = SystemTime::now() - Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?);
@@ -155,7 +153,7 @@ impl<'a> Packet<'a> {
         let frame = bytes.get(outer..).unwrap_or_default();
         Some(Self {
             time: boot + Duration::from_nanos(event.time),
-            outcome: *Outcome::ALL.get(event.outcome as usize)?,
+            outcome: counters::all().find(|counter| counter.slot == event.outcome)?,
             length: event.length.saturating_sub(outer as u32),
             flow: Flow::of(frame),
             sender: Flow::of(bytes)

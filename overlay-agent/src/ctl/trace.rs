@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Result, ensure};
 use k8s_openapi::jiff::Timestamp;
-use overlay_common::outcome::{Action, Outcome};
+use overlay_common::outcome::Action;
 use overlay_common::tap::TRACE;
 use overlay_common::wire::ETHERTYPE_ARP;
 use serde::Serialize;
@@ -41,10 +41,8 @@ pub async fn run(
     only_drops: bool,
     format: Format,
 ) -> Result<()> {
-    let traced = Outcome::ALL
-        .iter()
-        .filter(|outcome| outcome.action() != Action::Fast);
-    let known: Vec<&str> = traced.map(|outcome| outcome.name()).collect();
+    let traced = super::counters::all().filter(|counter| counter.tap == Some(TRACE));
+    let known: Vec<&str> = traced.map(|counter| counter.name).collect();
     for reason in reasons {
         ensure!(
             known.contains(&reason.as_str()),
@@ -54,8 +52,8 @@ pub async fn run(
     }
     tapped::read(state, TRACE, SNAP_LENGTH, selection, |packet, names| {
         let outcome = packet.outcome;
-        if only_drops && outcome.action() != Action::Drop
-            || !reasons.is_empty() && !reasons.iter().any(|reason| reason == outcome.name())
+        if only_drops && outcome.action != Action::Drop
+            || !reasons.is_empty() && !reasons.iter().any(|reason| reason == outcome.name)
         {
             return Ok(Taken::No);
         }
@@ -78,8 +76,8 @@ impl Line {
         let flow = packet.flow.as_ref();
         Ok(Self {
             time: format!("{:.6}", Timestamp::try_from(packet.time)?),
-            action: packet.outcome.action().name(),
-            reason: packet.outcome.name(),
+            action: packet.outcome.action.name(),
+            reason: packet.outcome.name,
             source_name: flow.and_then(|flow| names.describe(flow.source)),
             destination_name: flow.and_then(|flow| names.describe(flow.destination)),
             flow: flow.cloned(),
@@ -118,7 +116,7 @@ impl Line {
             ..
         } = self;
         format!(
-            "{time}  {action:6}  {reason:17}  {flow}, {length} bytes{}",
+            "{time}  {action:6}  {reason:19}  {flow}, {length} bytes{}",
             sender.unwrap_or_default()
         )
     }

@@ -1,7 +1,10 @@
 //! The commands of the `bpf` system call that aya does not expose.
 
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use aya::Pod;
+use aya::maps::{HashMap, IterableMap, MapData};
 
 #[derive(Clone, Copy)]
 pub struct Command(libc::c_long);
@@ -40,6 +43,45 @@ pub fn delete_element(map: BorrowedFd, index: u32) {
     let mut attributes = [map.as_raw_fd() as u64, &raw const index as u64];
     // SAFETY: the command only reads the key.
     unsafe { call_with(MAP_DELETE_ELEM, &mut attributes) };
+}
+
+/// Calls `visit` with the rows of a hash map, some at a time. Unlike a walk by keys, it does not
+/// start again when a row is deleted meanwhile.
+pub fn for_each_batch<K: Pod, V: Pod>(
+    map: &HashMap<MapData, K, V>,
+    mut visit: impl FnMut(Vec<(K, V)>) -> anyhow::Result<()>,
+) -> anyhow::Result<()> {
+    const MAP_LOOKUP_BATCH: libc::c_long = 24;
+    const ROWS: usize = 1024;
+    let fd = map.map().fd().as_fd().as_raw_fd() as u32;
+    let (mut keys, mut values) = (Vec::<K>::with_capacity(ROWS), Vec::<V>::with_capacity(ROWS));
+    let mut bucket = 0_u64;
+    loop {
+        let mut attributes = [
+            &raw const bucket as u64,
+            &raw mut bucket as u64,
+            keys.as_mut_ptr() as u64,
+            values.as_mut_ptr() as u64,
+            word(ROWS as u32, fd),
+        ];
+        let size = size_of_val(&attributes);
+        // SAFETY: aya has checked the sizes of key and value, and each buffer has room for that many.
+        let result =
+            unsafe { libc::syscall(libc::SYS_bpf, MAP_LOOKUP_BATCH, &mut attributes, size) };
+        let error = io::Error::last_os_error();
+        if result < 0 && error.raw_os_error() != Some(libc::ENOENT) {
+            return Err(error.into());
+        }
+        // SAFETY: the kernel has written as many as it says, and any bytes are a valid `Pod`.
+        unsafe {
+            keys.set_len(attributes[4] as u32 as usize);
+            values.set_len(keys.len());
+        }
+        visit(keys.drain(..).zip(values.drain(..)).collect())?;
+        if result < 0 {
+            return Ok(());
+        }
+    }
 }
 
 /// Loads a TC program that uses no map.

@@ -1,5 +1,9 @@
 //! Reads the kernel's connection table.
 
+mod write;
+
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use netlink_packet_netfilter::conntrack::{
     ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Status, Tuple,
@@ -7,7 +11,9 @@ use netlink_packet_netfilter::conntrack::{
 use netlink_packet_netfilter::{NetfilterMessageInner, NetfilterProtoFamily};
 use overlay_common::address::Address;
 use overlay_common::flows::Socket;
+use overlay_common::services;
 
+pub(crate) use self::write::{Change, apply};
 use super::netfilter::{self, Answers};
 
 /// One direction of a connection.
@@ -35,37 +41,67 @@ impl<A: Address> Connection<A> {
     }
 }
 
-/// Calls `visit` for each connection of one family, without holding the table in memory.
-pub fn for_each<A: Address>(mut visit: impl FnMut(Connection<A>)) -> Result<()> {
-    let family = match A::IS_V6 {
+/// A connection, and how it is doing.
+pub(crate) struct Entry<A> {
+    pub connection: Connection<A>,
+    /// For TCP, its handshake is complete.
+    pub is_assured: bool,
+    pub time_left: Duration,
+}
+
+impl<A: Address> Direction<A> {
+    pub(crate) fn tuple(self) -> services::Tuple<A> {
+        services::Tuple::new(self.protocol, self.source, self.destination)
+    }
+}
+
+fn family<A: Address>() -> NetfilterProtoFamily {
+    match A::IS_V6 {
         true => NetfilterProtoFamily::IPv6,
         false => NetfilterProtoFamily::IPv4,
-    };
+    }
+}
+
+/// The value of `net.netfilter.nf_conntrack_NAME`.
+pub(crate) fn setting(name: &str) -> Option<u64> {
+    let text = std::fs::read_to_string(format!("/proc/sys/net/netfilter/nf_conntrack_{name}"));
+    text.ok()?.trim().parse().ok()
+}
+
+/// Calls `visit` for each connection of one family, without holding the table in memory.
+pub fn for_each<A: Address>(mut visit: impl FnMut(Connection<A>)) -> Result<()> {
+    for_each_entry(|entry| visit(entry.connection))
+}
+
+pub(crate) fn for_each_entry<A: Address>(mut visit: impl FnMut(Entry<A>)) -> Result<()> {
     let request = ConntrackMessage::Get(Vec::new());
-    netfilter::request(family, request, Answers::Dump, |answer| {
+    netfilter::request(family::<A>(), request, Answers::Dump, |answer| {
         if let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = answer {
-            connection(&attributes).into_iter().for_each(&mut visit);
+            entry(&attributes).into_iter().for_each(&mut visit);
         }
     })
     .context("cannot read conntrack; load the nf_conntrack_netlink module")
 }
 
-fn connection<A: Address>(attributes: &[ConntrackAttribute]) -> Option<Connection<A>> {
-    let (mut original, mut reply, mut was_answered) = (None, None, false);
+fn entry<A: Address>(attributes: &[ConntrackAttribute]) -> Option<Entry<A>> {
+    let (mut original, mut reply, mut status, mut seconds) = (None, None, Status::empty(), 0);
     for attribute in attributes {
         match attribute {
             ConntrackAttribute::CtaTupleOrig(tuple) => original = direction(tuple),
             ConntrackAttribute::CtaTupleReply(tuple) => reply = direction(tuple),
-            ConntrackAttribute::CtaStatus(status) => {
-                was_answered = status.contains(Status::SeenReply);
-            }
+            ConntrackAttribute::CtaStatus(bits) => status = *bits,
+            ConntrackAttribute::CtaTimeout(left) => seconds = *left,
             _ => {}
         }
     }
-    Some(Connection {
-        original: original?,
-        reply: reply?,
-        was_answered,
+    Some(Entry {
+        connection: Connection {
+            original: original?,
+            reply: reply?,
+            was_answered: status.contains(Status::SeenReply),
+        },
+        is_assured: status.contains(Status::Assured),
+        time_left: Duration::from_secs(seconds.into()),
     })
 }
 

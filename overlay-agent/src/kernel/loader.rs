@@ -11,10 +11,10 @@ use aya::{Ebpf, EbpfLoader, include_bytes_aligned};
 use nix::mount::{MsFlags, mount};
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
-use overlay_common::sweep;
+use overlay_common::{services, sweep};
 
 use super::hooks::Role;
-use super::maps;
+use super::{maps, service_maps};
 use crate::kernel::files;
 use crate::model::marks::Marks;
 use crate::model::paths::PinDir;
@@ -84,22 +84,29 @@ impl Loaded {
         if !has_cmpxchg() {
             loader.override_global("HAS_CMPXCHG", &0_u8, true);
         }
-        for directory in [pins.tables(), pins.flows()] {
+        if !service_maps::are_complete(pins) {
+            files::remove(&pins.services())?;
+        }
+        for directory in [pins.tables(), pins.flows(), pins.services()] {
             fs::create_dir_all(&directory)
                 .with_context(|| format!("cannot create {}", directory.display()))?;
         }
         let rings = (maps::TAP_RINGS.into(), pins.tables().join(maps::TAP_RINGS));
-        let paths: Vec<_> = maps::pinned(pins).chain([rings]).collect();
+        let paths: Vec<_> = (maps::pinned(pins).chain([rings]))
+            .chain(service_maps::pinned(pins))
+            .collect();
         for (name, path) in &paths {
             loader.map_pin_path(name, path);
         }
         let object = loader.load(OBJECT).context("cannot create the maps")?;
         let mut loaded = Self { object };
         let names = Role::TC.map(Role::program);
-        for name in names.into_iter().chain([sweep::PROGRAM]) {
+        for name in names.into_iter().chain([sweep::PROGRAM, services::PROGRAM]) {
             let program: &mut SchedClassifier = loaded.program(name)?.try_into()?;
             program.load().map_err(|error| refused(name, error))?;
         }
+        // First of all, since it marks the maps for Services as whole.
+        loaded.pin_in(&pins.services(), services::PROGRAM)?;
         Ok(loaded)
     }
 
@@ -121,14 +128,13 @@ impl Loaded {
     pub fn pin(&mut self, role: Role, pins: &PinDir) -> Result<()> {
         // It removes what this role's program records, and the two must be of one build.
         if role == Role::Stack {
-            self.pin_named(sweep::PROGRAM, pins)?;
+            self.pin_in(&pins.tables(), sweep::PROGRAM)?;
         }
-        self.pin_named(role.program(), pins)
+        self.pin_in(&pins.tables(), role.program())
     }
 
-    fn pin_named(&mut self, name: &str, pins: &PinDir) -> Result<()> {
-        let path = pins.tables().join(name);
-        let draft = pins.tables().join("draft");
+    fn pin_in(&mut self, directory: &Path, name: &str) -> Result<()> {
+        let (path, draft) = (directory.join(name), directory.join("draft"));
         files::remove(&draft)?;
         self.program(name)?.pin(&draft)?;
         fs::rename(&draft, &path).with_context(|| format!("cannot pin {}", path.display()))

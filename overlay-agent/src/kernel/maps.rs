@@ -9,9 +9,10 @@ use anyhow::{Context, Result};
 use aya::Pod;
 use aya::maps::lpm_trie::Key;
 use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, MapError, PerCpuArray};
-use overlay_common::address::{Ipv4, Ipv6};
-use overlay_common::flows::{Dials, FlowKey, spill_slot};
+use overlay_common::address::{Address, Ipv4, Ipv6};
+use overlay_common::flows::{Dials, FlowKey, Socket, spill_slot};
 use overlay_common::outcome::Outcome;
+use overlay_common::services::{Tuple, narrow, widen};
 use overlay_common::tables::{self, Count, Peer, Settings};
 
 use super::sweep_program::SweepProgram;
@@ -99,7 +100,7 @@ impl Tables {
         self.count_in(outcome as u32)
     }
 
-    pub(super) fn count_in(&self, slot: u32) -> Result<Count> {
+    pub(crate) fn count_in(&self, slot: u32) -> Result<Count> {
         let per_cpu = self.counters.get(&slot, 0)?;
         Ok(Count {
             packets: per_cpu.iter().map(|count| count.packets).sum(),
@@ -250,6 +251,21 @@ impl Flows {
         })
     }
 
+    /// Sends a flow's packets through the host stack. False if there is no room.
+    pub(crate) fn record<A: Address>(&mut self, flow: &Tuple<A>, now: u64) -> bool {
+        fn key<A: Address, B: Address>(flow: &Tuple<A>) -> FlowKey<B> {
+            let [from, to] = [flow.from(), flow.to()].map(|Socket { address, port }| {
+                let address = narrow(&widen(address));
+                Socket { address, port }
+            });
+            FlowKey::new(flow.protocol as u8, from, to)
+        }
+        match A::IS_V6 {
+            true => add_new(&mut self.v6.stack_flows, key(flow), now),
+            false => add_new(&mut self.v4.stack_flows, key(flow), now),
+        }
+    }
+
     pub(crate) fn sweep_program(&self) -> Option<SweepProgram> {
         SweepProgram::open(&self.tables_directory)
     }
@@ -294,6 +310,15 @@ impl SweptAt {
     /// Hands every packet to the kernel path, until the next sweep.
     pub fn stop_fast_path(&mut self) -> Result<()> {
         self.set(0)
+    }
+}
+
+/// Leaves an entry that is there alone. False if there is no room.
+pub(crate) fn add_new<K: Pod, V: Pod>(map: &mut HashMap<MapData, K, V>, key: K, value: V) -> bool {
+    const BPF_NOEXIST: u64 = 1;
+    match map.insert(key, value, BPF_NOEXIST) {
+        Err(MapError::SyscallError(call)) => call.io_error.raw_os_error() == Some(libc::EEXIST),
+        other => other.is_ok(),
     }
 }
 

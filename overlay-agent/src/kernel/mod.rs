@@ -23,6 +23,7 @@ pub mod program_log;
 mod request;
 pub mod routes;
 pub(crate) mod runtime;
+pub(crate) mod service_maps;
 pub(crate) mod steering;
 mod strays;
 pub(crate) mod sweep_program;

@@ -53,18 +53,23 @@ impl SweepProgram {
 
     fn run(&self, request: Request, keys: &[u8]) -> Result<()> {
         let input = [bytes_of(&[request]), keys].concat();
-        let options = TestRunOptions {
-            data_in: Some(&input),
-            ..TestRunOptions::new()
-        };
-        let result = self.0.test_run(options);
-        let result = result.with_context(|| format!("cannot run the eBPF program {PROGRAM}"))?;
-        ensure!(result.return_value == DONE, "{PROGRAM} refused {request:?}");
+        let result = run(&self.0, PROGRAM, &input)?;
+        ensure!(result == DONE, "{PROGRAM} refused {request:?}");
         Ok(())
     }
 }
 
-fn bytes_of<T: Pod>(values: &[T]) -> &[u8] {
+/// Runs a program on `input` in place of a packet.
+pub(super) fn run(program: &SchedClassifier, name: &str, input: &[u8]) -> Result<u32> {
+    let options = TestRunOptions {
+        data_in: Some(input),
+        ..TestRunOptions::new()
+    };
+    let result = program.test_run(options);
+    Ok((result.with_context(|| format!("cannot run the eBPF program {name}"))?).return_value)
+}
+
+pub(super) fn bytes_of<T: Pod>(values: &[T]) -> &[u8] {
     // SAFETY: the length is the slice's, and the types that go in maps have no padding.
     unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }
 }

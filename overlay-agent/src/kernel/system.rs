@@ -23,3 +23,14 @@ pub fn coarse_now() -> Result<u64> {
     let now = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).context("cannot read the clock")?;
     Ok(Duration::from(now).as_nanos() as u64)
 }
+
+/// A time later than every stamp made before this call.
+pub(crate) fn next_tick() -> Result<u64> {
+    let called = coarse_now()?;
+    loop {
+        match coarse_now()? {
+            now if now > called => return Ok(now),
+            _ => std::thread::sleep(Duration::from_millis(1)),
+        }
+    }
+}

@@ -62,6 +62,12 @@ codes! {
     OtherPolicyKind,
     PoliciesUnknown,
 
+    // Services.
+    ServiceFlowsNotCopied,
+    ServicesUnknown,
+    TooManyServiceFlows,
+    TooManyServices,
+
     // The network between the nodes.
     InterfaceDown,
     ManyPeersFail,

@@ -60,3 +60,9 @@ pub const CNI_VARIABLE: Size = Size(16 * KIB);
 pub const MESSAGE: Size = Size(4 * KIB);
 
 const _: () = assert!(NODES_FILE_ENTRIES > overlay_common::abi::MAX_NODES);
+
+/// Of all frontends together. The map has room for one more list, which a change needs.
+pub(crate) const BACKENDS: usize = 250_000;
+pub(crate) const BACKENDS_PER_FRONTEND: usize = 10_000;
+
+const _: () = assert!(BACKENDS + BACKENDS_PER_FRONTEND <= overlay_common::services::MAX_BACKENDS);

@@ -4,6 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::marks::Marks;
+use super::services::ServiceMode;
 use super::subnet::Subnet;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +18,7 @@ pub struct Options {
     pub non_masquerade: Vec<Subnet>,
     /// Whether a pod's multicast and broadcast packets reach the other pods of its node.
     pub multicast: bool,
+    pub services: ServiceMode,
 }
 
 /// What the plugin and the doctor need to know of the agent's settings.

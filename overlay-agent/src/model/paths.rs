@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use overlay_common::abi::{FLOWS_VERSION, TABLES_VERSION};
+use overlay_common::services;
 use serde::{Deserialize, Serialize};
 
 pub const DEFAULT_CNI_CONF_DIR: &str = "/etc/cni/net.d";
@@ -50,6 +51,11 @@ impl StateDir {
         self.0.join("settings.json")
     }
 
+    /// Each frontend, and who translates it.
+    pub(crate) fn services(&self) -> PathBuf {
+        self.0.join("services.json")
+    }
+
     pub(crate) fn rejected_conflist(&self) -> PathBuf {
         self.0.join("rejected.conflist")
     }
@@ -78,7 +84,7 @@ impl StateDir {
         self.0.join(format!("{name}.lock"))
     }
 
-    /// Everything that overlay keeps here, but `settings.json` and `rejected.conflist`.
+    /// Everything that overlay keeps here, but `settings.json`, `services.json` and `rejected.conflist`.
     pub fn contents(&self) -> [PathBuf; 9] {
         [
             self.leases(),
@@ -115,6 +121,13 @@ impl PinDir {
     /// The maps that the programs fill.
     pub fn flows(&self) -> PathBuf {
         self.0.join(format!("flows-v{FLOWS_VERSION}"))
+    }
+
+    /// The maps for Services. By this name release 0.1.0 removes them once its own programs run, so
+    /// no later upgrade finds flows that have moved on since.
+    pub(crate) fn services(&self) -> PathBuf {
+        self.0
+            .join(format!("flows-v{}-services", services::VERSION))
     }
 
     /// Whether `name` is the tables or flows directory of any release.

@@ -1,6 +1,7 @@
 //! The switch that lets the attached programs carry packets. It goes on last, by a sweep that tells
 //! them of the flows that conntrack has translated. [`super::Machine::fall_back`] turns it off.
 
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 
 use anyhow::Result;
@@ -65,6 +66,9 @@ impl Resource for Forwarding {
         cx.pinned
             .needs_sweep
             .fetch_or(outcome.is_err(), Ordering::Relaxed);
+        let is_current = (cx.pinned.outdated.lock().as_ref()).is_some_and(BTreeSet::is_empty)
+            && cx.pinned.is_loaded.load(Ordering::Relaxed);
+        (cx.pinned.is_in_service).fetch_or(outcome.is_ok() && is_current, Ordering::Relaxed);
         let was_stopped = stack_flows::stops() != stops;
         outcome.map(|()| Vec::from_iter(was_stopped.then(|| ((), Postponed.into()))))
     }

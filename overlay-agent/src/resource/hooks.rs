@@ -11,10 +11,12 @@ use super::pods::{self, RunningPods};
 use super::tunnel_devices::{self, Indexes};
 use super::{
     Context, Drift, Failures, Kind, Postponed, Reaction, Resource, RowDiff, Rows, note, peer_maps,
-    peer_routes, pod, pod_map, programs, settings_map,
+    peer_routes, pod, pod_map, programs, service_flows, settings_map,
 };
 use crate::kernel::events::HostChange;
 use crate::kernel::hooks::{Hook, Role};
+use crate::kernel::runtime::unblock;
+use crate::kernel::service_maps::Gate;
 use crate::model::code::Code;
 use crate::model::desired::Feature;
 use crate::model::plan::Local;
@@ -158,6 +160,8 @@ impl Resource for Hooks {
         let pins = &cx.pinned.dir;
         if cx.desired.with_programs().is_none() {
             cx.pinned.stop_forwarding()?;
+            let pins = pins.clone();
+            unblock(move || service_flows::give_back(&pins)).await;
         }
         let _no_plugin = cx.pods().await?;
         // A device that was made again just then got its link under the old one's index, and the
@@ -234,7 +238,13 @@ impl Hooks {
             cx.fall_back(Feature::Xdp)?;
             anyhow::bail!(refusal);
         }
+        // While a pod had no program, nothing recorded which of its flows kube-proxy got.
+        let is_unseen = hook.role == Role::Pod && !hook.is_attached(&cx.pinned.dir);
+        let mut gate = is_unseen.then(|| Gate::open(&cx.pinned.dir).ok()).flatten();
+        let mut distrust = || gate.iter_mut().try_for_each(Gate::ask_for_seeding);
+        distrust()?;
         let is_new = hook.attach(device, &cx.pinned.dir)?;
+        distrust()?;
         cx.pinned.needs_sweep.fetch_or(is_new, Ordering::Relaxed);
         if let Some(outdated) = &mut *cx.pinned.outdated.lock() {
             outdated.remove(&hook);

@@ -31,6 +31,8 @@ pub mod pods;
 pub mod programs;
 pub mod ruleset;
 pub mod saved_settings;
+pub mod service_flows;
+pub mod service_frontends;
 pub mod settings_map;
 pub mod stack_flows;
 pub mod state_dir;

@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicBool;
 use anyhow::Result;
 use parking_lot::Mutex;
 
-use super::stack_flows;
+use super::{service_flows, stack_flows};
 use crate::kernel::files;
 use crate::kernel::hooks::{Hook, Role};
 use crate::kernel::loader::KernelTypes;
@@ -26,6 +26,8 @@ pub struct Pinned {
     pub shrink_flags: Option<u32>,
     /// Whether the pinned programs are the ones that this process loaded.
     pub is_loaded: AtomicBool,
+    /// Whether those have replaced all earlier ones, and have the rules that they need.
+    pub is_in_service: AtomicBool,
     /// Why this kernel will never take the programs.
     pub refusal: Mutex<Option<String>>,
     /// The hooks that still have an earlier load's program. `None` from a load until they are listed.
@@ -50,6 +52,7 @@ impl Pinned {
             shrink_flags: types.as_ref().map(|types| types.shrink_flags),
             types: Mutex::new(types),
             is_loaded: AtomicBool::new(false),
+            is_in_service: AtomicBool::new(false),
             refusal: Mutex::default(),
             outdated: Mutex::new(Some(BTreeSet::new())),
             marks: Marks::default(),
@@ -188,6 +191,7 @@ fn stop_each(pins: &PinDir) -> Result<usize> {
 }
 
 fn detach_all(pins: &PinDir) -> Result<usize> {
+    service_flows::give_back(pins);
     let mut hooks = Hook::pinned(pins).unwrap_or_default();
     hooks.sort_by_key(|hook| hook.role.removal_order());
     hooks.iter().try_for_each(|hook| hook.detach(pins))?;
@@ -199,9 +203,13 @@ pub fn remove(pins: &PinDir) -> Result<usize> {
     stop_each(pins)?;
     let hooks = detach_all(pins)?;
     for directory in versioned_directories(pins) {
-        // Readers take a program for the sign that its maps are there.
-        (Role::TC.iter()).try_for_each(|role| files::remove(&directory.join(role.program())))?;
+        unpin_programs(&directory)?;
         files::remove(&directory)?;
     }
     Ok(hooks)
+}
+
+/// Readers take a program for the sign that its maps are there.
+pub fn unpin_programs(tables: &Path) -> Result<()> {
+    (Role::TC.iter()).try_for_each(|role| files::remove(&tables.join(role.program())))
 }

@@ -8,11 +8,11 @@ use overlay_common::sweep;
 use tracing::Level;
 
 use super::pinned::{self, Pinned};
-use super::{Context, Failures, Kind, Resource, RowDiff, Rows};
+use super::{Context, Failures, Kind, Resource, RowDiff, Rows, service_flows};
 use crate::kernel::hooks::{self, Role, has_tcx};
 use crate::kernel::loader::{self, KernelTypes, Loaded};
 use crate::kernel::runtime::unblock;
-use crate::kernel::{files, maps, program_log};
+use crate::kernel::{maps, program_log, service_maps};
 use crate::model::code::Code;
 use crate::model::desired::Feature;
 use crate::model::problem::Problem;
@@ -43,9 +43,10 @@ impl Resource for Programs {
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
         let items = pinned::all_pins(&cx.pinned.dir).map(Item::Pin);
-        // The agent that a doctor looks at may be of a release that has neither of these.
+        // The agent that a doctor looks at may be of a release that has none of these.
         let newer = [sweep::PROGRAM, maps::TAP_RINGS].map(|name| cx.pinned.dir.tables().join(name));
-        let newer = newer.map(Item::Pin).into_iter().filter(|_| !cx.is_observer);
+        let newer = (newer.into_iter()).chain(service_maps::all_pins(&cx.pinned.dir));
+        let newer = newer.map(Item::Pin).filter(|_| !cx.is_observer);
         let items = items.chain(newer).chain([Item::Loaded]);
         Ok((cx.desired.with_programs()).map(|_| items.map(|item| (item, ())).collect()))
     }
@@ -121,13 +122,14 @@ impl Resource for Programs {
 /// Makes way for new maps. Until those have their programs, nothing takes them for the running ones.
 fn retire(pinned: &Pinned) -> Result<()> {
     pinned.stop_forwarding()?;
+    service_flows::give_back(&pinned.dir);
     hooks::detach_unpinned(&pinned.dir);
-    let tables = pinned.dir.tables();
-    (Role::TC.iter()).try_for_each(|role| files::remove(&tables.join(role.program())))
+    pinned::unpin_programs(&pinned.dir.tables())
 }
 
 fn load(pinned: &Pinned, with_xdp: bool) -> Result<()> {
     let has_new_maps = !pinned.is_complete();
+    pinned.is_in_service.store(false, Ordering::Relaxed);
     let debug_log = tracing::enabled!(target: "overlay_ebpf", Level::DEBUG);
     let mut types = pinned.types.lock();
     let types = types.get_or_insert_with(KernelTypes::read);

@@ -8,12 +8,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::thread::sleep;
-use std::time::Duration;
 
 use anyhow::Result;
 use aya::Pod;
-use aya::maps::MapError;
 use overlay_common::address::Address;
 use overlay_common::flows::{Dials, FlowKey, Socket};
 use overlay_common::ip::IpHeader;
@@ -21,13 +18,10 @@ use overlay_common::sweep::{RENEWAL_PERIOD, TOMBSTONE};
 use overlay_common::wire::{PROTOCOL_TCP, PROTOCOL_UDP};
 
 use crate::kernel::conntrack::{self, Connection, Direction};
-use crate::kernel::maps::{FlowMaps, Flows, SweptAt, Tables, spill_slot_of};
+use crate::kernel::maps::{FlowMaps, Flows, SweptAt, Tables, add_new, spill_slot_of};
 use crate::kernel::sweep_program::SweepProgram;
-use crate::kernel::system::coarse_now;
+use crate::kernel::system::{coarse_now, next_tick};
 use crate::model::family::Family;
-
-/// The flag of an update that fails if the key is present.
-const BPF_NOEXIST: u64 = 1;
 
 /// Held by a sweep, and by whoever must not have one turn the fast path on meanwhile.
 pub static EXCLUSION: Mutex<()> = Mutex::new(());
@@ -225,11 +219,8 @@ where
         let now = coarse_now()?;
         let mut unrecorded = BTreeSet::new();
         for key in &self.missing {
-            match flows.stack_flows.insert(key, now, BPF_NOEXIST) {
-                Ok(()) => {}
-                Err(MapError::SyscallError(call))
-                    if call.io_error.raw_os_error() == Some(libc::EEXIST) => {}
-                Err(_) => unrecorded.extend(self.pods_of(key)),
+            if !add_new(&mut flows.stack_flows, *key, now) {
+                unrecorded.extend(self.pods_of(key));
             }
         }
         Ok(unrecorded)
@@ -238,17 +229,6 @@ where
     fn pods_of(&self, key: &FlowKey<A>) -> impl Iterator<Item = IpAddr> {
         let ends = [key.one, key.other].into_iter();
         ends.filter(|end| self.pods.contains(end)).map(Into::into)
-    }
-}
-
-/// A time later than every stamp made before this call.
-fn next_tick() -> Result<u64> {
-    let called = coarse_now()?;
-    loop {
-        match coarse_now()? {
-            now if now > called => return Ok(now),
-            _ => sleep(Duration::from_millis(1)),
-        }
     }
 }
 

@@ -209,9 +209,13 @@ fn remove_files(paths: &Paths, footprint: &Footprint, others: &OtherNetworks) ->
         let _ = fs::remove_dir(directory);
     }
     // The footprint is the last of them.
-    for path in [paths.state.settings(), paths.state.rejected_conflist()]
-        .into_iter()
-        .chain(paths.state.contents())
+    for path in [
+        paths.state.settings(),
+        paths.state.services(),
+        paths.state.rejected_conflist(),
+    ]
+    .into_iter()
+    .chain(paths.state.contents())
     {
         remove(&path)?;
     }

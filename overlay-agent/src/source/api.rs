@@ -100,7 +100,7 @@ pub fn follow(
 }
 
 /// A future that never ends, with its name.
-type Task = (String, BoxFuture<'static, ()>);
+pub(crate) type Task = (String, BoxFuture<'static, ()>);
 
 /// Futures that keep `cluster` current while they run.
 pub(crate) fn watches(
@@ -115,7 +115,8 @@ pub(crate) fn watches(
     let nodes = Follower {
         apis: Box::new(|client| vec![Api::<NodeObject>::all(client.clone())]),
         field_selector: None,
-        read: |object: NodeObject| Some(object.node),
+        label_selector: None,
+        read: Box::new(|object: NodeObject| Some(object.node)),
         listing: |cluster: &mut Cluster| &mut cluster.nodes,
         when_stale: WhenStale::Keep,
     };
@@ -136,7 +137,10 @@ pub(crate) fn watches(
             vec![Api::namespaced_with(client.clone(), NAMESPACE, &kind)]
         }),
         field_selector: Some("metadata.name=overlay".into()),
-        read: |map: DynamicObject| Some(map.data["data"]["pod-network"].as_str()?.to_owned()),
+        label_selector: None,
+        read: Box::new(|map: DynamicObject| {
+            Some(map.data["data"]["pod-network"].as_str()?.to_owned())
+        }),
         listing: |cluster: &mut Cluster| &mut cluster.added_networks,
         when_stale: WhenStale::Keep,
     };
@@ -153,10 +157,11 @@ pub(crate) fn watches(
     let pods = Follower {
         apis: Box::new(|client| vec![dynamic(client, "v1", "pods")]),
         field_selector: own_node.map(|node| format!("spec.nodeName={node}")),
-        read: |pod: DynamicObject| {
+        label_selector: None,
+        read: Box::new(|pod: DynamicObject| {
             let value = pod.annotations().get(node::DATAPATH)?;
             value.trim().eq_ignore_ascii_case("kernel").then_some(())
-        },
+        }),
         listing: |cluster: &mut Cluster| &mut cluster.opted_out_pods,
         when_stale: WhenStale::Keep,
     };
@@ -165,7 +170,8 @@ pub(crate) fn watches(
     let claims = Follower {
         apis: Box::new(|client| vec![claims::api(client)]),
         field_selector: None,
-        read: claims::read,
+        label_selector: None,
+        read: Box::new(claims::read),
         listing: |cluster: &mut Cluster| &mut cluster.claims,
         when_stale: WhenStale::Keep,
     };
@@ -202,7 +208,8 @@ impl Watches<'_> {
         let blocks = Follower {
             apis: Box::new(|client| calico::apis(client, "ipamblocks")),
             field_selector: None,
-            read: |object: DynamicObject| calico::block(&object.data["spec"]),
+            label_selector: None,
+            read: Box::new(|object: DynamicObject| calico::block(&object.data["spec"])),
             listing: |cluster: &mut Cluster| &mut cluster.calico_blocks,
             when_stale: WhenStale::Keep,
         };
@@ -210,7 +217,8 @@ impl Watches<'_> {
         let affinities = Follower {
             apis: Box::new(|client| calico::apis(client, "blockaffinities")),
             field_selector: None,
-            read: |object: DynamicObject| calico::affinity(&object.data["spec"]),
+            label_selector: None,
+            read: Box::new(|object: DynamicObject| calico::affinity(&object.data["spec"])),
             listing: |cluster: &mut Cluster| &mut cluster.calico_affinities,
             when_stale: WhenStale::Keep,
         };
@@ -218,7 +226,8 @@ impl Watches<'_> {
         let pools = Follower {
             apis: Box::new(|client| calico::apis(client, "ippools")),
             field_selector: None,
-            read: |object: DynamicObject| calico::pool(&object.data["spec"]),
+            label_selector: None,
+            read: Box::new(|object: DynamicObject| calico::pool(&object.data["spec"])),
             listing: |cluster: &mut Cluster| &mut cluster.calico_pools,
             when_stale: WhenStale::Keep,
         };

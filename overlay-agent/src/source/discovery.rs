@@ -104,7 +104,12 @@ fn or_absent<T: Default>(result: kube::Result<T>) -> kube::Result<T> {
     }
 }
 
-async fn entry(client: &Client, namespace: &str, name: &str, key: &str) -> kube::Result<String> {
+pub async fn entry(
+    client: &Client,
+    namespace: &str,
+    name: &str,
+    key: &str,
+) -> kube::Result<String> {
     let maps = Api::namespaced_with(client.clone(), namespace, &resource("v1", "configmaps"));
     let text = |map: DynamicObject| {
         map.data["data"][key]

@@ -34,8 +34,9 @@ pub struct Follower<K, T, S = Cluster> {
     /// Tried in turn, for a kind that has moved between API groups.
     pub apis: Apis<K>,
     pub field_selector: Option<String>,
+    pub label_selector: Option<&'static str>,
     /// `None` leaves the object out.
-    pub read: fn(K) -> Option<T>,
+    pub read: Box<dyn Fn(K) -> Option<T> + Send + Sync>,
     pub listing: fn(&mut S) -> &mut Listing<T>,
     pub when_stale: WhenStale,
 }
@@ -105,6 +106,7 @@ where
     async fn list_and_watch(&mut self, api: Api<K>) -> Option<Fault> {
         let config = watcher::Config {
             field_selector: self.follower.field_selector.clone(),
+            label_selector: self.follower.label_selector.map(Into::into),
             // Bounds the memory that a page of Nodes takes.
             page_size: Some(250),
             // The server checks permissions only when a watch starts.
@@ -113,7 +115,7 @@ where
         };
         let url = api.resource_url().to_owned();
         let mut events = watcher::watcher(api, config).boxed();
-        let (mut listed, read) = (BTreeMap::new(), self.follower.read);
+        let mut listed = BTreeMap::new();
         let mut caught_up_at = None;
         loop {
             let event = tokio::select! {
@@ -132,13 +134,13 @@ where
                 Ok(Event::Init) => listed.clear(),
                 Ok(Event::InitApply(object)) => {
                     let key = key(&object);
-                    listed.extend(read(object).map(|item| (key, item)));
+                    listed.extend((self.follower.read)(object).map(|item| (key, item)));
                 }
                 Ok(Event::InitDone) => {
                     self.update(|tracker, listing| tracker.listed(listing, take(&mut listed)));
                 }
                 Ok(Event::Apply(object)) => {
-                    let (key, item) = (key(&object), read(object));
+                    let (key, item) = (key(&object), (self.follower.read)(object));
                     self.update(|tracker, listing| tracker.set(listing, key, item));
                 }
                 Ok(Event::Delete(object)) => {

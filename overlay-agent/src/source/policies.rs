@@ -86,7 +86,8 @@ async fn publish(
     let follower = Follower {
         apis: Box::new(|client| vec![dynamic(client, "networking.k8s.io/v1", "networkpolicies")]),
         field_selector: None,
-        read: |policy: DynamicObject| policy.namespace(),
+        label_selector: None,
+        read: Box::new(|policy: DynamicObject| policy.namespace()),
         listing: |cluster: &mut Cluster| &mut cluster.policies,
         when_stale: WhenStale::FailClosed {
             probe_node: node.to_owned(),
@@ -133,7 +134,8 @@ async fn follow_kind(
         let follower = Follower {
             apis: Box::new(move |client| vec![dynamic(client, &version, kind.plural())]),
             field_selector: None,
-            read: |policy: DynamicObject| Some(covered_namespaces(&policy)),
+            label_selector: None,
+            read: Box::new(|policy: DynamicObject| Some(covered_namespaces(&policy))),
             listing: |listing: &mut Listing<Namespaces>| listing,
             when_stale: WhenStale::FailClosed {
                 probe_node: node.to_owned(),

@@ -18,6 +18,7 @@ use crate::model::lease::{Lease, PodSetup};
 use crate::model::limits;
 use crate::model::options::SavedSettings;
 use crate::model::paths::StateDir;
+use crate::model::services::ServiceList;
 use crate::model::status::Status;
 
 impl Stored for Cluster {
@@ -52,6 +53,10 @@ impl SavedSettings {
     pub fn read(state: &StateDir) -> Self {
         (Self::load(&state.settings()).ok().flatten()).unwrap_or_default()
     }
+}
+
+impl Stored for ServiceList {
+    const VERSION: u32 = 1;
 }
 
 impl Stored for Status {

@@ -6,6 +6,7 @@ pub mod flanneld;
 pub mod http;
 pub mod node_status;
 pub mod saved_cluster;
+pub mod services;
 pub mod session;
 pub mod supervisor;
 pub mod sweep;

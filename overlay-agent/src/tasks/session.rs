@@ -17,7 +17,9 @@ use super::{calico_token, claims, flanneld, node_status};
 use crate::kernel::netlink::Netlink;
 use crate::model::cluster::Cluster;
 use crate::model::config::{Config, SubnetSource};
+use crate::model::services::Sources;
 use crate::model::status::Status;
+use crate::source;
 use crate::source::api::{self, Access, Interest};
 use crate::source::changes::{self, HostChange};
 
@@ -50,6 +52,7 @@ impl Session {
         config: Config,
         cluster: watch::Sender<Cluster>,
         status: watch::Receiver<Status>,
+        services: Option<watch::Sender<Sources>>,
     ) -> Result<()> {
         let netlink = Netlink::open()?;
         let mut address_changes = changes::subscribe(&changes::ADDRESSES)?;
@@ -58,7 +61,11 @@ impl Session {
         loop {
             let (client, mut tasks) = (self.client.clone(), Supervisor::default());
             let interest = Interest::Agent(&config.node_name, source);
-            for (name, watch) in api::watches(&client, interest, &cluster) {
+            let of_services = (services.iter())
+                .flat_map(|sources| source::services::watches(&client, &config.node_name, sources));
+            for (name, watch) in
+                (api::watches(&client, interest, &cluster).into_iter()).chain(of_services)
+            {
                 tasks.spawn(&name, watch);
             }
             if source == Some(SubnetSource::Allocate) {

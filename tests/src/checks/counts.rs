@@ -1,5 +1,7 @@
 //! Tells from a node's counters which way its packets took.
 
+use std::net::SocketAddr;
+
 use crate::{Connection, Datapath, EchoServer, Family, Host, Node, Protocol, transfer};
 
 const DATAGRAMS: usize = 50;
@@ -90,13 +92,24 @@ impl Counts {
 /// Runs TCP and UDP of many sizes between two pods, and returns what each node counted meanwhile.
 #[track_caller]
 pub fn exchange<const N: usize>(from: &Host, to: &Host, nodes: [&Node; N]) -> [Counts; N] {
+    let server = EchoServer::start(to, 0);
+    exchange_through(from, server.address, to, nodes)
+}
+
+/// The same with an echo server on `to` that `address` leads to.
+#[track_caller]
+pub fn exchange_through<const N: usize>(
+    from: &Host,
+    address: SocketAddr,
+    to: &Host,
+    nodes: [&Node; N],
+) -> [Counts; N] {
     let headers = from.family().pick(28, 48);
     let largest_unfragmented = from.mtu("eth0").min(to.mtu("eth0")) - headers;
-    let server = EchoServer::start(to, 0);
     let before = nodes.map(Counts::read);
     let run = || {
-        transfer(from, server.address, 2_000_000)?;
-        let flow = Connection::open(Protocol::Udp, from, server.address)?;
+        transfer(from, address, 2_000_000)?;
+        let flow = Connection::open(Protocol::Udp, from, address)?;
         assert_eq!(flow.seen_as()?, flow.local_address());
         let step = largest_unfragmented / DATAGRAMS;
         (0..DATAGRAMS).try_for_each(|count| flow.echo(largest_unfragmented - count * step))

@@ -8,13 +8,14 @@ pub mod guards;
 pub mod live;
 pub mod paths;
 pub mod services;
+pub mod soak;
 mod streams;
 
 use std::time::Duration;
 
 pub use busy::while_echoing;
 pub use cluster::{Cluster, peer, wait_for_peer, wait_for_ping};
-pub use counts::{Counts, Way, exchange};
+pub use counts::{Counts, Way, exchange, exchange_through};
 pub use streams::Streams;
 
 use crate::Stack;

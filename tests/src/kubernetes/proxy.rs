@@ -23,6 +23,16 @@ pub struct KubeProxy {
 impl KubeProxy {
     /// Starts it without waiting. The node's Node object must exist.
     pub fn spawn(plane: &ControlPlane, node: &Node, mode: ProxyMode) -> Self {
+        Self::spawn_with(plane, node, mode, &[])
+    }
+
+    /// Ends it, and starts another with further flags.
+    pub fn restart_with(&mut self, plane: &ControlPlane, flags: &[&str]) {
+        self.process.kill();
+        *self = Self::spawn_with(plane, &self.node, self.mode, flags);
+    }
+
+    fn spawn_with(plane: &ControlPlane, node: &Node, mode: ProxyMode, flags: &[&str]) -> Self {
         let mut networks: Vec<_> = node.spec.pod_families().map(Family::pod_network).collect();
         if networks.is_empty() {
             networks.push(node.family().pod_network());
@@ -34,7 +44,8 @@ impl KubeProxy {
             .args(["--cluster-cidr", &networks.join(",")])
             .arg("--iptables-min-sync-period=0")
             // By default it would change a machine-wide limit, and ask for a right it may lack.
-            .args(["--conntrack-max-per-core=0", "--oom-score-adj=0"]);
+            .args(["--conntrack-max-per-core=0", "--oom-score-adj=0"])
+            .args(flags);
         Self {
             process: Daemon::spawn(&format!("kube-proxy on {}", node.name()), command),
             node: node.clone(),
@@ -42,8 +53,8 @@ impl KubeProxy {
         }
     }
 
-    /// Waits until the node's rules lead from the Service to each of these backends. It reads the
-    /// rules rather than send a probe, which would leave flows behind.
+    /// Waits until the node's rules lead from the Service to these backends and no others. It reads
+    /// the rules rather than send a probe, which would leave flows behind.
     pub fn wait_for_service(&mut self, service: &Service, backends: &[&Pod]) {
         let (name, family) = (&service.name, service.family());
         let ip = family.netfilter_name();
@@ -53,19 +64,29 @@ impl KubeProxy {
                 ProxyMode::Iptables => format!("{ip}tables-save -t nat"),
                 ProxyMode::Nftables => format!("nft list table {ip} kube-proxy"),
             })?;
+            let start = match self.mode {
+                ProxyMode::Iptables => format!("default/{name}:udp -> "),
+                ProxyMode::Nftables => format!("default/{name}/udp/udp__"),
+            };
+            // In nftables mode a chain outlives its last use.
+            let is_used = |line: &&str| !line.trim().starts_with("chain ");
+            let lines = rules.lines().filter(is_used);
+            let targets = Vec::from_iter(lines.flat_map(|line| line.split(&start).skip(1)));
             for address in backends.iter().map(|pod| pod.using(family).address) {
-                let rule = match self.mode {
+                let target = match self.mode {
                     ProxyMode::Iptables => {
-                        let host = family.pick(address.to_string(), format!("[{address}]"));
-                        format!("default/{name}:udp -> {host}:")
+                        family.pick(format!("{address}:"), format!("[{address}]:"))
                     }
                     // A chain's name cannot hold a colon.
-                    ProxyMode::Nftables => {
-                        format!("default/{name}/udp/udp__{address}/").replace(':', ".")
-                    }
+                    ProxyMode::Nftables => format!("{address}/").replace(':', "."),
                 };
-                ensure!(rules.contains(&rule), "none leads to {address}");
+                let leads_there = targets.iter().any(|text| text.starts_with(&target));
+                ensure!(leads_there, "none leads to {address}");
             }
+            ensure!(
+                targets.len() == backends.len(),
+                "some lead elsewhere: {targets:?}"
+            );
             Ok(())
         });
     }

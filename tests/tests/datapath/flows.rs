@@ -24,7 +24,7 @@ pub fn stack_to_tunnel(lane: &Lane, packet: &Packet) -> Input {
     hook.gets(lane.tunnel_to(lane.birch).inner_link.frame(packet))
 }
 
-fn stack_to_pod(pod: LocalPod, packet: &Packet) -> Input {
+pub fn stack_to_pod(pod: LocalPod, packet: &Packet) -> Input {
     Hook::Stack {
         ifindex: pod.ifindex,
     }

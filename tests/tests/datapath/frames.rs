@@ -127,7 +127,13 @@ impl Flow {
     }
 
     pub fn syn(self) -> Packet {
-        let tcp = self.ip().tcp(self.from.port(), self.to.port(), 999, 512);
+        self.syn_numbered(999)
+    }
+
+    pub fn syn_numbered(self, sequence: u32) -> Packet {
+        let tcp = self
+            .ip()
+            .tcp(self.from.port(), self.to.port(), sequence, 512);
         self.written(|bytes| tcp.syn().write(bytes, &[]))
     }
 
@@ -152,9 +158,13 @@ impl Flow {
 
     /// The answer to a datagram that came the other way.
     pub fn port_unreachable(self) -> Packet {
+        self.port_unreachable_quoting(&self.reversed().udp())
+    }
+
+    pub fn port_unreachable_quoting(self, quoted: &Packet) -> Packet {
         let v4 = Icmpv4Type::DestinationUnreachable(icmpv4::DestUnreachableHeader::Port);
         let v6 = Icmpv6Type::DestinationUnreachable(icmpv6::DestUnreachableCode::Port);
-        let quoted = self.reversed().udp().bytes();
+        let quoted = quoted.bytes();
         self.written(|bytes| match self.family() {
             Family::V4 => self.ip().icmpv4(v4).write(bytes, &quoted),
             Family::V6 => self.ip().icmpv6(v6).write(bytes, &quoted),

@@ -18,6 +18,8 @@ mod outer;
 mod peers;
 mod program;
 mod rig;
+mod service_maps;
+mod services;
 mod sweep;
 mod table;
 
@@ -70,6 +72,10 @@ tables! {
     other_traffic_from_the_stack_keeps_the_fast_path: ALIKE, flows::not_recorded,
     a_direct_connection_is_protected_from_services: ALIKE, flows::dials,
     a_full_flow_map_costs_only_speed: ALIKE, flows::overflow,
+    a_service_is_translated_through_the_tunnel: ALL, services::through_the_tunnel,
+    a_service_is_translated_on_this_node_and_link: ALIKE, services::on_this_node_and_link,
+    a_service_flow_can_cross_the_kernel_path: ALIKE, services::by_the_kernel_path,
+    a_service_flow_has_one_owner_and_one_backend: ALIKE, services::owners,
 }
 
 /// Outcomes that no test run can bring about, and why.

@@ -10,11 +10,12 @@ use aya_obj::generated::{bpf_attr, bpf_cmd};
 use etherparse::IpEcn;
 use overlay_common::outcome::Outcome::{self, Decap, DirectIn};
 
-use crate::frames::Flow;
+use crate::frames::{Flow, IP, Packet};
 use crate::maps::tables_directory;
 use crate::peers::Way;
-use crate::program::IFINDEX;
+use crate::program::{Hook, IFINDEX};
 use crate::rig::{ALIKE, ALL, Rig};
+use crate::services;
 
 /// The kernel sums the packet before and after the run, and answers EBADMSG if its sum is stale.
 const BPF_F_TEST_SKB_CHECKSUM_COMPLETE: u32 = 1 << 2;
@@ -54,6 +55,23 @@ fn delivery_keeps_the_sum_from_the_nic_right() {
         for lane in rig.lanes(ALL) {
             let flow = Flow::new(lane.birch.pod(2), lane.pa.address);
             let packet = flow.udp().with_ecn(IpEcn::Ect0);
+            // Undoing a Service's translation changes an address, a port and the checksums.
+            services::serve_all(&lane);
+            let (sent, on_wire) = services::flows(&lane, services::REMOTE);
+            for (request, reply) in [
+                (sent.syn(), on_wire.reversed().tcp()),
+                (sent.udp(), on_wire.reversed().udp()),
+            ] {
+                rig.run(&lane.pa.sends(&request));
+                let frame = lane.tunnel_from(lane.birch).frame(&reply);
+                let undone = Packet::parse(
+                    lane.pods,
+                    &rig.run(&Hook::Wire.gets(frame.clone())).frame[IP..],
+                );
+                assert_eq!(undone.unwrap().body[..2], services::REMOTE.to_be_bytes());
+                assert_keeps_sum(rig, &frame, Decap);
+            }
+            rig.forget_flows();
             // A congestion mark changes a second field of the inner header.
             for ecn in [IpEcn::NotEct, IpEcn::CongestionExperienced] {
                 let tunnel = lane.tunnel_from(lane.birch).with(|tunnel| tunnel.ecn = ecn);

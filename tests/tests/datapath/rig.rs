@@ -19,6 +19,7 @@ use crate::frames::{
 use crate::maps::{self, Counters};
 use crate::peers::{self, Peer, Way};
 use crate::program::{Hook, Input, Output, run_tc, run_xdp};
+use crate::service_maps;
 
 /// The family of the pods, and that of the underlay.
 pub type Families = (Family, Family);
@@ -237,6 +238,7 @@ impl Rig {
 
     pub fn forget_flows(&self) {
         maps::forget_flows(self.pod_addresses());
+        service_maps::forget_all();
     }
 
     pub fn tunnel_device(&self, underlay: Family) -> Device {

@@ -10,9 +10,9 @@ use overlay_tests::Datapath::{Kernel, Tc, Xdp};
 use overlay_tests::{Datapath, Host, NIC, Network};
 
 use crate::checks::{PATIENCE, wait_for_exchange};
-use crate::dice::Dice;
 use crate::frames::{Flow, INNER_IP, IP, Link, Packet, VXLAN};
 use crate::wire::{Port, mac, tunnel, v4};
+use overlay_tests::Dice;
 
 const SEED: u64 = 0x5eed;
 const BATCHES: u16 = 60;

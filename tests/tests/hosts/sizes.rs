@@ -10,10 +10,10 @@ use overlay_tests::{
 };
 
 use crate::checks::{pair, ping_output, tunnelled};
-use crate::dice::Dice;
 use crate::foreign::Program;
 use crate::frames::Link;
 use crate::wire::{Port, datagram, listen, mac, next_datagram, tunnel, v4};
+use overlay_tests::Dice;
 
 /// The largest UDP payload that a pod sends in one piece.
 const FULL: usize = 1450 - 28;

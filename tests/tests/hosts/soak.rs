@@ -3,8 +3,8 @@
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{env, thread};
 
 use anyhow::{Result, ensure};
 use overlay_tests::Datapath::{Kernel, Tc, Xdp};
@@ -17,8 +17,8 @@ use crate::checks::{
     PATIENCE, assert_carries, join, list_nodes, set_mtu, status_json, wait_for_exchange,
 };
 use crate::damage::{self, DEVICES, EBPF, ROUTING, SETTINGS};
-use crate::dice::Dice;
-use crate::soak_traffic::{Flow, STALL_LIMIT};
+use overlay_tests::Dice;
+use overlay_tests::checks::soak::{self, Flow, STALL_LIMIT};
 
 const MOST_PASSING_PODS: usize = 12;
 const MTUS: [u32; 2] = [1400, 1500];
@@ -273,20 +273,9 @@ fn addresses_in(node: &Node, map: &str) -> Result<BTreeSet<IpAddr>> {
         .collect())
 }
 
-fn setting(name: &str, default: u64) -> u64 {
-    env::var(name).map_or(default, |text| {
-        text.parse()
-            .unwrap_or_else(|_| panic!("{name} is no number"))
-    })
-}
-
 #[test]
 fn chaos_leaves_no_corrupt_byte_no_leak_and_no_reset() {
-    let (seed, seconds) = (
-        setting("OVERLAY_SOAK_SEED", 1),
-        setting("OVERLAY_SOAK_SECONDS", 20),
-    );
-    println!("to repeat: cargo xtask soak --seed {seed} --seconds {seconds}");
+    let (seed, seconds) = soak::seed_and_seconds();
     let network = Network::start([Tc, Xdp, Kernel]);
     let visitor = network.fabric.add_visitor();
     // A switch drops in silence what is too long for a port.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum, value_parser};
-use overlay_agent::agent::{Marks, Options};
+use overlay_agent::agent::{Marks, Options, ServiceMode};
 use overlay_agent::model::config::{Config, Datapath, Masquerade, NicChoice, TunnelChoice, Vni};
 use overlay_agent::model::net_conf::NetConf;
 use overlay_agent::model::subnet::Subnet;
@@ -66,6 +66,10 @@ pub struct Flags {
     /// How pod-to-pod packets are forwarded
     #[arg(long, value_enum, default_value_t = DatapathFlag::Auto)]
     datapath: DatapathFlag,
+
+    /// Who translates pods' traffic to Services. kube-proxy must run in either case
+    #[arg(long, value_enum, default_value_t)]
+    services: ServiceMode,
 
     /// The VXLAN network identifier, the same on every node [default: flannel's, if it ran on
     /// this node, else 1; 4096 with Calico]
@@ -157,6 +161,7 @@ impl Flags {
         options.marks = self.mark_mask;
         options.non_masquerade = Subnet::union(self.non_masquerade_cidrs.iter().copied());
         options.multicast = self.multicast;
+        options.services = self.services;
         options
     }
 

@@ -7,7 +7,7 @@ use super::{FILTER, Inputs, RAW, is_tunnel_packet, set, to_tunnel_port, underlay
 use crate::kernel::nft::clause::Field::{self, Destination, Source};
 use crate::kernel::nft::clause::{
     Clause, accept, comes_from, count, destination_is, discard, does_not_come_from, family_is,
-    goto, has_no_way_back, jump, source_is_behind,
+    goto, has_mark, has_no_way_back, jump, notrack, source_is_behind,
 };
 use crate::kernel::nft::definition::{Chain, Hook};
 use crate::model::config::Masquerade;
@@ -43,7 +43,7 @@ fn from_pods_to_tunnel_port(local: &Local) -> impl Iterator<Item = Clause> {
 
 /// Nobody sends from a pod's address but that pod, as on the fast path.
 pub fn of_sources(inputs: Inputs) -> Vec<Chain> {
-    let local = inputs.local;
+    let Inputs { local, marks, .. } = inputs;
     let mut rules = vec![comes_from("lo") + accept()];
     rules.extend((local.tunnel_devices().into_iter()).map(|name| comes_from(&name) + accept()));
     for range in [
@@ -54,6 +54,8 @@ pub fn of_sources(inputs: Inputs) -> Vec<Chain> {
     }
     rules.extend([
         from_pod() + has_no_way_back() + refuse(FORGED),
+        // The programs have translated it for a Service, and undo that for its replies.
+        has_mark(marks.remap_port) + has_mark(marks.untranslated) + from_pod() + notrack(),
         from_pod() + accept(),
         does_not_come_from(FLANNEL_BRIDGE) + jump("pass_tunnel_packets"),
     ]);

@@ -16,7 +16,7 @@ use crate::model::plan::Local;
 pub fn chains(inputs: Inputs) -> Vec<Chain> {
     let Inputs { local, marks, .. } = inputs;
     let is_random = local.masquerade != Masquerade::SamePorts;
-    let remap_clashes = has_mark(marks.remap_port) + has_dnat() + jump("remap_port");
+    let remap_if = |condition| has_mark(marks.remap_port) + condition + jump("remap_port");
 
     let tunnels = local
         .tunnel_devices()
@@ -25,14 +25,20 @@ pub fn chains(inputs: Inputs) -> Vec<Chain> {
     let direct =
         (local.pod_families()).map(|family| Destination(family).is_in_set(&set("direct", family)));
     let mut translate = Vec::from_iter(tunnels.chain(direct).map(|to| to + goto("to_other_node")));
-    translate.push(leaves_by(&format!("{POD_DEVICE_PREFIX}*")) + remap_clashes.clone());
+    // A flow to an address that is only routed through a pod can clash with none of ours.
+    let to_pod = || leaves_by(&format!("{POD_DEVICE_PREFIX}*"));
+    let to_own = (local.pod_families())
+        .map(|family| Destination(family).is_in_set(&set("own_subnets", family)));
+    translate.extend(
+        ([has_dnat()].into_iter().chain(to_own)).map(|clashes| remap_if(to_pod() + clashes)),
+    );
     if local.masquerade != Masquerade::Off {
         translate.extend((local.pod_families()).flat_map(|family| leaving(inputs, family)));
     }
     let from_outside = local.pod_families().map(|family| {
         Source(family).is_not_in_set(&set("own_subnets", family)) + masquerade(None, is_random)
     });
-    let to_other_node = from_outside.chain([remap_clashes]).collect();
+    let to_other_node = from_outside.chain([remap_if(Clause::default())]).collect();
     // Tells the programs at the stack's exits which packets belong to translated flows.
     let flag = has_mark(marks.untranslated) + has_nat() + clear_mark(marks.untranslated);
     vec![

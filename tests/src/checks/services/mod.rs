@@ -1,13 +1,16 @@
 //! Services through the real kube-proxy.
 
 mod flow_maps;
+mod nat_maps;
 pub mod port_clashes;
 mod site;
 pub mod sources;
+pub mod translated;
 
 use std::time::Duration;
 
 pub use flow_maps::{FlowMaps, coarse_now};
+pub use nat_maps::NatMaps;
 pub use site::{ECHO_PORT, PendingReply, QUIET_PORT, Site, assert_close_cleanly, assert_work};
 
 /// For one answer. Nothing is sent twice over UDP, so patience hides no loss.

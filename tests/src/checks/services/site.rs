@@ -72,7 +72,7 @@ pub struct Site {
     pub near: Node,
     pub far: Node,
     pub agents: Vec<Agent>,
-    proxies: [KubeProxy; 2],
+    pub proxies: [KubeProxy; 2],
 }
 
 impl Site {
@@ -179,7 +179,12 @@ impl Site {
         SHARED.visitor.twin(self.family())
     }
 
-    fn service_name(&self, label: &str) -> String {
+    pub fn plane(&self) -> &'static ControlPlane {
+        &SHARED.plane
+    }
+
+    /// One that no other site has.
+    pub fn service_name(&self, label: &str) -> String {
         format!("{}-{label}-{}", self.near.name(), self.family().name()).to_lowercase()
     }
 
@@ -199,6 +204,14 @@ impl Site {
             }
         }
         services
+    }
+
+    /// A Service that leads to `port` of these pods, once kube-proxy has it.
+    pub fn expose(&mut self, label: &str, port: u16, backends: &[&Pod]) -> Service {
+        let name = self.service_name(label);
+        let [service] = (SHARED.plane).create_services(self.family(), port, [(&name, backends)]);
+        self.proxies[0].wait_for_service(&service, backends);
+        service
     }
 
     /// A Service for `remote` with `externalTrafficPolicy: Local`.

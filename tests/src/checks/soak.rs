@@ -8,9 +8,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use overlay_tests::{Connection, EchoServer, Host, Protocol};
 
-use crate::dice::Dice;
+use crate::{Connection, Dice, EchoServer, Host, Protocol};
 
 /// With the sizes below, this bounds each flow to under 2 MB a second.
 const PAUSE: Duration = Duration::from_millis(20);
@@ -18,6 +17,20 @@ const LARGEST_CHUNK: usize = 32_768;
 const LARGEST_DATAGRAM: usize = 4000;
 /// TCP backs off while a node is cut off, and may stay silent for as long again.
 pub const STALL_LIMIT: Duration = Duration::from_secs(120);
+
+/// As `cargo xtask soak` gives them, else short and always the same.
+pub fn seed_and_seconds() -> (u64, u64) {
+    let setting = |name, default| {
+        let parse = |text: String| (text.parse()).unwrap_or_else(|_| panic!("{name} is no number"));
+        std::env::var(name).map_or(default, parse)
+    };
+    let (seed, seconds) = (
+        setting("OVERLAY_SOAK_SEED", 1),
+        setting("OVERLAY_SOAK_SECONDS", 20),
+    );
+    println!("to repeat: cargo xtask soak --seed {seed} --seconds {seconds}");
+    (seed, seconds)
+}
 
 /// One flow to an echo server, on a thread of its own.
 pub struct Flow {
@@ -35,9 +48,24 @@ struct Shared {
 impl Flow {
     /// A TCP flow is one connection, which must last to the end.
     pub fn start(protocol: Protocol, from: &Host, to: &Host, seed: u64) -> Self {
-        let name = format!("{} from {} to {}", protocol.name(), from.name(), to.name());
         let server = EchoServer::start(to, 0);
-        let connection = open(protocol, from, server.address).expect(&name);
+        Self::run(protocol, from, server.address, Some(server), seed)
+    }
+
+    /// The same to a server that is there already, such as behind a Service.
+    pub fn to_address(protocol: Protocol, from: &Host, to: SocketAddr, seed: u64) -> Self {
+        Self::run(protocol, from, to, None, seed)
+    }
+
+    fn run(
+        protocol: Protocol,
+        from: &Host,
+        to: SocketAddr,
+        server: Option<EchoServer>,
+        seed: u64,
+    ) -> Self {
+        let name = format!("{} from {} to {to}", protocol.name(), from.name());
+        let connection = open(protocol, from, to).expect(&name);
         let shared = Arc::new(Shared::default());
         let progress = Arc::clone(&shared);
         let thread = thread::spawn(move || {
