@@ -15,7 +15,7 @@ pub const MAX_BACKENDS: usize = 1 << 18;
 /// In each family.
 pub const MAX_FLOWS: usize = 1 << 18;
 /// Datagrams whose first fragment has passed, and whose last has not.
-pub const MAX_FRAGMENTED: usize = 1 << 12;
+pub const MAX_FRAGMENTED: usize = 1 << 11;
 
 #[inline(always)]
 pub fn widen<A: Address>(address: A) -> Ipv6 {

@@ -9,7 +9,7 @@ use overlay_tests::{Daemon, Node, NodeSpec};
 use serde_json::Value;
 
 const BENCH: &str = env!("CARGO_BIN_EXE_overlay-bench");
-const BRIEFLY: [&str; 3] = ["--rounds=2", "--millis=10", "--nodes=20"];
+const BRIEFLY: [&str; 4] = ["--rounds=2", "--millis=10", "--nodes=20", "--services=20"];
 
 fn run(mut command: Command, options: &str) -> Output {
     command.args(BRIEFLY).args(options.split_whitespace());
@@ -75,8 +75,8 @@ fn every_row_carries_the_five_workloads_and_an_agent_follows_a_real_api() {
          --workloads=udp,request,connect,bulk,wire-bulk",
     );
     let sections = [
-        ("pod-to-pod", 3, 20),
-        ("service", 3, 5),
+        ("pod-to-pod", 3, 25),
+        ("service", 3, 13),
         ("same-node", 3, 0),
         ("latency", 1, 0),
         ("nodes", 2, 7),
@@ -85,12 +85,22 @@ fn every_row_carries_the_five_workloads_and_an_agent_follows_a_real_api() {
     let results = list(&report["results"]);
     // Only some kernels have flowtables.
     let always = results.iter().filter(|cell| cell["row"] != "flowtable");
-    assert_eq!(always.count(), 15 * 5 + 6 * 5 + 4 * 4);
+    assert_eq!(always.count(), 15 * 5 + 8 * 5 + 4 * 4);
     for cell in results {
         assert_eq!(list(&cell["samples"]).len(), 2);
         assert!(cell["per_cpu_second"]["median"].as_f64().unwrap() > 0.0);
         assert_eq!(cell["ratio"]["median"] == 1.0, cell["row"] == "flannel");
     }
+}
+
+#[test]
+fn many_services_and_many_connections_are_measured() {
+    let report = report(
+        "--sections=services,connections --changes=3 --idle-seconds=1 --connections=100 --churn-seconds=1",
+    );
+    assert_complete(&report, &[("services", 1, 4), ("connections", 1, 2)]);
+    assert_eq!(list(&report["tables"][0]["lines"]).len(), 3);
+    assert_eq!(report["targets"][5]["measured"], 0.0);
 }
 
 #[test]

@@ -16,6 +16,7 @@ use overlay_common::{services, sweep};
 use super::hooks::Role;
 use super::{maps, service_maps};
 use crate::kernel::files;
+use crate::model::family::Family;
 use crate::model::marks::Marks;
 use crate::model::paths::PinDir;
 
@@ -60,14 +61,16 @@ impl Loaded {
     /// Loads the TC programs. Maps that are already pinned keep their contents. Running programs
     /// are not touched, so a failure leaves them forwarding.
     pub fn new(types: &mut KernelTypes, pins: &PinDir, debug_log: bool) -> Result<Self> {
-        Self::with_marks(types, pins, debug_log, Marks::default())
+        Self::with_marks(types, pins, debug_log, Marks::default(), &Family::ALL)
     }
 
+    /// `families` are those that pods have.
     pub(crate) fn with_marks(
         types: &mut KernelTypes,
         pins: &PinDir,
         debug_log: bool,
         marks: Marks,
+        families: &[Family],
     ) -> Result<Self> {
         // Only kernels before 5.11 charge maps to this limit, and a host may refuse to raise it.
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
@@ -75,6 +78,10 @@ impl Loaded {
         ensure_programs_may_load()?;
         let level = if debug_log { u8::MAX } else { 0 };
         let marks = [marks.remap_port, marks.untranslated];
+        let unused = Family::ALL
+            .into_iter()
+            .filter(|family| !families.contains(family));
+        let unused = Vec::from_iter(unused.flat_map(service_maps::of_flows));
         let mut loader = types
             .loader
             .take()
@@ -84,7 +91,11 @@ impl Loaded {
         if !has_cmpxchg() {
             loader.override_global("HAS_CMPXCHG", &0_u8, true);
         }
-        if !service_maps::are_complete(pins) {
+        for name in &unused {
+            loader.map_max_entries(name, 1);
+        }
+        let has_room = |&family: &Family| service_maps::has_room_for(pins, family);
+        if !(service_maps::are_complete(pins) && families.iter().all(has_room)) {
             files::remove(&pins.services())?;
         }
         for directory in [pins.tables(), pins.flows(), pins.services()] {

@@ -26,9 +26,19 @@ const GATE: &str = "service_gate";
 
 pub fn pinned(pins: &PinDir) -> impl Iterator<Item = (String, PathBuf)> {
     let shared = [GATE, "frontends", "backends", "nat_ports", "nat_fragments"].map(String::from);
-    let twins = ["nat_flows", "nat_replies"].map(|stem| Family::ALL.map(|f| name_in(f, stem)));
-    let names = shared.into_iter().chain(twins.into_iter().flatten());
+    let names = (shared.into_iter()).chain(Family::ALL.into_iter().flat_map(of_flows));
     names.map(|name| (name.clone(), pins.services().join(name)))
+}
+
+/// The names of a family's maps. Each takes 4 MiB when empty, so an unused family's are made tiny.
+pub fn of_flows(family: Family) -> [String; 2] {
+    ["nat_flows", "nat_replies"].map(|stem| name_in(family, stem))
+}
+
+pub fn has_room_for(pins: &PinDir, family: Family) -> bool {
+    let is_large = |info: MapInfo| info.max_entries() as usize >= services::MAX_FLOWS;
+    (of_flows(family).iter())
+        .all(|name| MapInfo::from_pin(pins.services().join(name)).is_ok_and(is_large))
 }
 
 /// With the program's.
@@ -170,9 +180,10 @@ impl<A: Keyed> FlowTable<A> {
     pub fn open(pins: &PinDir) -> Result<Self> {
         let directory = pins.services();
         let program = SchedClassifier::from_pin(directory.join(PROGRAM));
+        let [flows, replies] = of_flows(A::FAMILY);
         Ok(Self {
-            flows: open(&directory, &name_in(A::FAMILY, "nat_flows"))?,
-            replies: open(&directory, &name_in(A::FAMILY, "nat_replies"))?,
+            flows: open(&directory, &flows)?,
+            replies: open(&directory, &replies)?,
             program: program.with_context(|| format!("cannot open the eBPF program {PROGRAM}"))?,
         })
     }

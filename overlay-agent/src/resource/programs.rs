@@ -15,6 +15,8 @@ use crate::kernel::runtime::unblock;
 use crate::kernel::{maps, program_log, service_maps};
 use crate::model::code::Code;
 use crate::model::desired::Feature;
+use crate::model::family::Family;
+use crate::model::plan::Local;
 use crate::model::problem::Problem;
 
 pub static KIND: Kind = Kind {
@@ -34,6 +36,8 @@ pub enum Item {
     Pin(PathBuf),
     /// The pinned programs are this build's.
     Loaded,
+    /// The maps for Services can hold flows of that family.
+    RoomFor(Family),
 }
 
 impl Resource for Programs {
@@ -46,7 +50,9 @@ impl Resource for Programs {
         // The agent that a doctor looks at may be of a release that has none of these.
         let newer = [sweep::PROGRAM, maps::TAP_RINGS].map(|name| cx.pinned.dir.tables().join(name));
         let newer = (newer.into_iter()).chain(service_maps::all_pins(&cx.pinned.dir));
-        let newer = newer.map(Item::Pin).filter(|_| !cx.is_observer);
+        let families = cx.desired.local.iter().flat_map(Local::pod_families);
+        let newer =
+            (newer.map(Item::Pin).chain(families.map(Item::RoomFor))).filter(|_| !cx.is_observer);
         let items = items.chain(newer).chain([Item::Loaded]);
         Ok((cx.desired.with_programs()).map(|_| items.map(|item| (item, ())).collect()))
     }
@@ -55,6 +61,7 @@ impl Resource for Programs {
         let mut held = wanted.clone();
         held.retain(|item, ()| match item {
             Item::Pin(path) => path.exists(),
+            Item::RoomFor(family) => service_maps::has_room_for(&cx.pinned.dir, *family),
             Item::Loaded => cx.is_observer || cx.pinned.is_loaded.load(Ordering::Relaxed),
         });
         Ok(held)
@@ -79,7 +86,8 @@ impl Resource for Programs {
             Some(why) => why,
             None => {
                 let with_xdp = cx.desired.uses(Feature::Xdp);
-                let Err(error) = unblock(move || load(&pinned, with_xdp)).await else {
+                let families = Vec::from_iter(cx.local()?.pod_families());
+                let Err(error) = unblock(move || load(&pinned, with_xdp, &families)).await else {
                     self.is_upgrade.store(false, Ordering::Relaxed);
                     return Ok(Vec::new());
                 };
@@ -114,6 +122,7 @@ impl Resource for Programs {
     fn describe(item: &Item, _: Option<&()>, _: Option<&()>) -> String {
         match item {
             Item::Pin(path) => format!("{} does not exist", path.display()),
+            Item::RoomFor(family) => format!("the maps for Services have no room for {family}"),
             Item::Loaded => "the programs are not loaded".into(),
         }
     }
@@ -127,13 +136,16 @@ fn retire(pinned: &Pinned) -> Result<()> {
     pinned::unpin_programs(&pinned.dir.tables())
 }
 
-fn load(pinned: &Pinned, with_xdp: bool) -> Result<()> {
+fn load(pinned: &Pinned, with_xdp: bool, families: &[Family]) -> Result<()> {
     let has_new_maps = !pinned.is_complete();
     pinned.is_in_service.store(false, Ordering::Relaxed);
+    if !(families.iter()).all(|&family| service_maps::has_room_for(&pinned.dir, family)) {
+        service_flows::give_back(&pinned.dir);
+    }
     let debug_log = tracing::enabled!(target: "overlay_ebpf", Level::DEBUG);
     let mut types = pinned.types.lock();
     let types = types.get_or_insert_with(KernelTypes::read);
-    let mut loaded = Loaded::with_marks(types, &pinned.dir, debug_log, pinned.marks)?;
+    let mut loaded = Loaded::with_marks(types, &pinned.dir, debug_log, pinned.marks, families)?;
     if with_xdp {
         let xdp = (loaded.load_xdp()).and_then(|()| loaded.pin(Role::Xdp, &pinned.dir));
         *pinned.xdp_refusal.lock() = xdp.err().map(|error| format!("{error:#}"));

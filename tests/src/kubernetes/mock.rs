@@ -26,7 +26,8 @@ pub enum Answer {
     Silence,
 }
 
-/// Serves lists and silent watches of [`Self::KINDS`]. Anything else is not found.
+/// Serves lists and silent watches of [`Self::KINDS`], and of Services once it has been given some.
+/// Anything else is not found.
 pub struct MockApi {
     address: SocketAddr,
     listener: TcpListener,
@@ -47,8 +48,16 @@ impl MockApi {
     pub const KINDS: [&str; 3] = ["nodes", "networkpolicies", "pods"];
 
     pub fn start(fabric: &Fabric, nodes: &[NodeSpec]) -> Self {
-        let address = fabric.at(8080);
-        let listener = fabric.run(|| TcpListener::bind(address)).unwrap();
+        Self::start_at(fabric, fabric.at(8080), nodes)
+    }
+
+    /// For that node's own programs alone.
+    pub fn start_on(node: &Namespace, nodes: &[NodeSpec]) -> Self {
+        Self::start_at(node, ([127, 0, 0, 1], 6443).into(), nodes)
+    }
+
+    fn start_at(machine: &Namespace, address: SocketAddr, nodes: &[NodeSpec]) -> Self {
+        let listener = machine.run(|| TcpListener::bind(address)).unwrap();
         let kinds = Self::KINDS.map(|name| (name, Kind::default()));
         let api = Self {
             address,
@@ -82,6 +91,17 @@ impl MockApi {
         self.with("nodes", |kind| {
             kind.items = nodes.iter().map(NodeSpec::to_json).collect();
         });
+    }
+
+    /// As [`Self::set_nodes`]. Each Service comes with its EndpointSlice.
+    pub fn set_services(&self, services: impl IntoIterator<Item = [Value; 2]>) {
+        let lists: (Vec<_>, Vec<_>) = services
+            .into_iter()
+            .map(|[service, slice]| (service, slice))
+            .unzip();
+        for (name, items) in [("services", lists.0), ("endpointslices", lists.1)] {
+            lock(&self.kinds).entry(name).or_default().items = items;
+        }
     }
 
     /// Also closes the open requests for those kinds.
@@ -135,7 +155,9 @@ fn serve(mut stream: TcpStream, kinds: &Mutex<Kinds>) -> io::Result<()> {
     let head = BufReader::new(&stream).lines().map_while(Result::ok);
     let head: Vec<_> = head.take_while(|line| !line.is_empty()).collect();
     let request = head.first().map_or("", String::as_str);
-    let start = |code| format!("HTTP/1.1 {code} \r\nConnection: close\r\n\r\n");
+    let start = |code| {
+        format!("HTTP/1.1 {code} \r\nContent-Type: application/json\r\nConnection: close\r\n\r\n")
+    };
     let refusal = |code| format!("{}{}", start(code), failure(code));
     let mut kinds = lock(kinds);
     let found = (kinds.iter_mut()).find(|(name, _)| request.contains(&format!("/v1/{name}")));
@@ -154,7 +176,12 @@ fn serve(mut stream: TcpStream, kinds: &Mutex<Kinds>) -> io::Result<()> {
         }
         Answer::Normal => {
             kind.lists += 1;
-            let list = json!({ "metadata": { "resourceVersion": "1" }, "items": kind.items });
+            let mut list = json!({ "metadata": { "resourceVersion": "1" }, "items": kind.items });
+            // kube-proxy needs to be told what it asked for.
+            if let Some(first) = kind.items.first() {
+                list["kind"] = format!("{}List", first["kind"].as_str().unwrap_or_default()).into();
+                list["apiVersion"] = first["apiVersion"].clone();
+            }
             stream.write_all(format!("{}{list}", start(200)).as_bytes())?;
         }
     }

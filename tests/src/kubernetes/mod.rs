@@ -8,5 +8,5 @@ mod proxy;
 
 pub use control_plane::{ControlPlane, SERVICE_NETWORK};
 pub use mock::{Answer, MockApi};
-pub use objects::Service;
+pub use objects::{Service, service_objects};
 pub use proxy::{KubeProxy, ProxyMode};

@@ -15,6 +15,51 @@ pub struct Service {
     target_port: u16,
 }
 
+/// A ClusterIP Service and its EndpointSlice, as an API server stores them. Each of `ports` is a
+/// protocol, the Service's port and the backends'.
+pub fn service_objects(
+    name: &str,
+    address: IpAddr,
+    ports: &[(Protocol, u16, u16)],
+    backends: &[IpAddr],
+) -> [Value; 2] {
+    let listed = |is_target: bool| {
+        Vec::from_iter(ports.iter().map(|&(protocol, own, target)| {
+            let name = format!("{}-{own}", protocol.name()).to_lowercase();
+            json!({ "name": name, "protocol": protocol.name(), "port": if is_target { target } else { own } })
+        }))
+    };
+    let endpoints = backends.iter().map(|backend| {
+        json!({
+            "addresses": [backend],
+            "conditions": { "ready": true, "serving": true, "terminating": false },
+            "nodeName": "worker-00000",
+            "targetRef": {
+                "kind": "Pod", "namespace": "default", "name": format!("{name}-6d4cf56db6-x7k2p"),
+                "uid": "0f0e0d0c-0b0a-4908-8706-050403020100",
+            },
+        })
+    });
+    let (family, labels) = (
+        Family::of(address).name(),
+        json!({ "kubernetes.io/service-name": name }),
+    );
+    [
+        json!({
+            "apiVersion": "v1", "kind": "Service", "metadata": { "name": name, "namespace": "default" },
+            "spec": {
+                "type": "ClusterIP", "clusterIP": address, "clusterIPs": [address],
+                "ipFamilies": [family], "ports": listed(false), "sessionAffinity": "None",
+            },
+        }),
+        json!({
+            "apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": family,
+            "metadata": { "name": name, "namespace": "default", "labels": labels },
+            "ports": listed(true), "endpoints": Vec::from_iter(endpoints),
+        }),
+    ]
+}
+
 impl Service {
     pub fn family(&self) -> Family {
         Family::of(self.cluster_address.ip())

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 
-use crate::{ControlPlane, Daemon, Family, Node, Pod, Service};
+use crate::{ControlPlane, Daemon, Family, Node, Pod, Service, http};
 
 const SYNC_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -33,24 +33,36 @@ impl KubeProxy {
     }
 
     fn spawn_with(plane: &ControlPlane, node: &Node, mode: ProxyMode, flags: &[&str]) -> Self {
+        let kubeconfig = plane.install_admin_kubeconfig(node);
+        Self {
+            process: Self::daemon(node, kubeconfig, &format!("{mode:?}").to_lowercase(), flags),
+            node: node.clone(),
+            mode,
+        }
+    }
+
+    /// One of its own metrics, once it serves them.
+    pub fn metric(&self, series: &str) -> Option<f64> {
+        let (_, metrics) = http::get(&self.node, "127.0.0.1:10249", "/metrics").ok()?;
+        (metrics.lines()).find_map(|line| line.strip_prefix(series)?.trim().parse().ok())
+    }
+
+    /// The process alone, in any mode and for any API server.
+    pub fn daemon(node: &Node, kubeconfig: &str, mode: &str, flags: &[&str]) -> Daemon {
         let mut networks: Vec<_> = node.spec.pod_families().map(Family::pod_network).collect();
         if networks.is_empty() {
             networks.push(node.family().pod_network());
         }
         let mut command = node.command("kube-proxy");
         command
-            .args(["--kubeconfig", plane.install_admin_kubeconfig(node)])
-            .args(["--proxy-mode", &format!("{mode:?}").to_lowercase()])
+            .args(["--kubeconfig", kubeconfig])
+            .args(["--proxy-mode", mode])
             .args(["--cluster-cidr", &networks.join(",")])
             .arg("--iptables-min-sync-period=0")
             // By default it would change a machine-wide limit, and ask for a right it may lack.
             .args(["--conntrack-max-per-core=0", "--oom-score-adj=0"])
             .args(flags);
-        Self {
-            process: Daemon::spawn(&format!("kube-proxy on {}", node.name()), command),
-            node: node.clone(),
-            mode,
-        }
+        Daemon::spawn(&format!("kube-proxy on {}", node.name()), command)
     }
 
     /// Waits until the node's rules lead from the Service to these backends and no others. It reads

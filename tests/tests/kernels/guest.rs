@@ -54,6 +54,12 @@ impl Guest {
         let datapath = datapath_tests(&own);
         let (own, datapath) = (own.display(), datapath.display());
         let filter = env::var("OVERLAY_GUEST_TEST").unwrap_or_default();
+        // kube-proxy is slow to start here, so one guest runs it.
+        let skipped = if self.attachment == "tcx" {
+            ""
+        } else {
+            "--skip ipvs::"
+        };
         // The inspection tests spend a minute in bpftool, and tell little about a kernel.
         // Linux 6.1 lacks the flag that `nic_sums` needs.
         // The taint flags 128 and 512 tell of an oops and of a warning.
@@ -63,7 +69,7 @@ impl Guest {
             export {ATTACHMENT_VARIABLE}={attachment}
             uname -sr
             '{datapath}' --skip inspection:: --skip nic_sums:: {filter} || failed=yes
-            '{own}' --ignored --nocapture {filter} || failed=yes
+            '{own}' --ignored --nocapture {skipped} {filter} || failed=yes
             echo Modules: $(cut -d ' ' -f 1 /proc/modules | sort)
             [ $(($(cat /proc/sys/kernel/tainted) & 640)) = 0 ] || {{ dmesg; failed=yes; }}
             [ "$failed" ] || echo "{PASSED}"

@@ -4,6 +4,7 @@
 mod attachments;
 mod guest;
 mod ipsec;
+mod ipvs;
 mod paths;
 mod site;
 mod underlays;

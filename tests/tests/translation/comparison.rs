@@ -165,6 +165,9 @@ impl Maker<'_> {
                     .flat_map(|&family| self.slices(&name, family)),
             );
         }
+        for object in &mut objects {
+            object["metadata"]["labels"]["site"] = self.site.near.name().into();
+        }
         let stored = plane.create(&json!({ "apiVersion": "v1", "kind": "List", "items": objects }));
         let stored = stored["items"].as_array().unwrap().iter();
         for (number, service) in (1..).zip(stored.filter(|object| object["kind"] == "Service")) {
@@ -247,6 +250,15 @@ fn compare(mode: ProxyMode, seed: u64) {
     set_mode(&mut site, "off");
     let alone = survey(&site);
     assert_eq!(site.near.status().packets("service_opened"), opened);
+
+    // They would slow every later test's kube-proxy.
+    for kinds in [
+        "api/v1/namespaces/default/services",
+        "apis/discovery.k8s.io/v1/namespaces/default/endpointslices",
+    ] {
+        let own = format!("/{kinds}?labelSelector=site%3D{}", site.near.name());
+        site.plane().kubectl(&["delete", "--raw", &own]);
+    }
 
     let mut by_reason = BTreeMap::<_, u64>::new();
     for ((frontend, with_ebpf), alone) in frontends.iter().zip(with_ebpf).zip(alone) {

@@ -1,6 +1,6 @@
 //! Each way that a translated flow's packets can take.
 
-use std::io::{ErrorKind, Read};
+use std::io::ErrorKind;
 use std::net::{SocketAddr, UdpSocket};
 
 use overlay_tests::Datapath::{Tc, Xdp};
@@ -108,6 +108,13 @@ impl Conversation {
     }
 }
 
+/// Another test's child process may hold the closed socket for a moment, so one datagram is too few.
+fn wait_for_refusal(socket: &socket2::Socket, name: &str) {
+    wait_until(&format!("a refusal for {name}"), TIMEOUT, || {
+        (socket.send(b"anyone?")).is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+    });
+}
+
 /// The answer to a datagram that nobody listens for must find the socket that sent it.
 fn assert_refusals_arrive(
     site: &Site,
@@ -118,17 +125,13 @@ fn assert_refusals_arrive(
     for Conversation { client, server } in Conversation::open_each(site, services, port) {
         prepare(&client, &server);
         drop(server);
-        client.socket.send(b"anyone?").unwrap();
-        let error = (&client.socket).read(&mut [0; 8]).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::ConnectionRefused, "{client}");
+        wait_for_refusal(&client.socket, &client.to_string());
     }
     for Conversation { client, server } in Conversation::open_each(site, services, port + 1) {
         prepare(&client, &server);
         let name = client.to_string();
         drop(client);
-        server.send(b"anyone?").unwrap();
-        let error = server.recv(&mut [0; 8]).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::ConnectionRefused, "{name}");
+        wait_for_refusal(&server.into(), &format!("the backend of {name}"));
     }
 }
 

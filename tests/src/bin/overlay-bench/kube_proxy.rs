@@ -4,7 +4,11 @@
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Result, ensure};
-use overlay_tests::{ControlPlane, Fabric, Flannel, Host, KubeProxy, Node, NodeSpec, ProxyMode};
+use overlay_tests::{
+    ControlPlane, Fabric, Flannel, Host, KubeProxy, Node, NodeSpec, Protocol, ProxyMode,
+    service_objects,
+};
+use serde_json::Value;
 
 use crate::workload::BACKEND_PORT;
 
@@ -40,6 +44,12 @@ impl ProxyRules {
     pub fn install(&self, node: &Node) {
         node.write("/run/kube-proxy.rules", &self.saved);
         node.sh("iptables-restore --noflush /run/kube-proxy.rules");
+    }
+
+    /// The same Service for an agent.
+    pub fn objects(&self) -> [Value; 2] {
+        let ports = Protocol::BOTH.map(|protocol| (protocol, self.service.port(), BACKEND_PORT));
+        service_objects("bench", self.service.ip(), &ports, &[self.backend])
     }
 
     /// The ClusterIP and port. Every row gives birch's first pod the same address.

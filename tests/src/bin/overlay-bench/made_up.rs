@@ -1,10 +1,10 @@
-//! Nodes that exist only as objects. Their addresses are from the range set aside for benchmarks,
+//! Nodes and Services that exist only as objects. Their addresses are from the range set aside for benchmarks,
 //! and no route to them leaves the lab.
 
 use std::net::Ipv4Addr;
 
 use ipnetwork::IpNetwork;
-use overlay_tests::{Host, NodeSpec};
+use overlay_tests::{Host, NodeSpec, Protocol, service_objects};
 use serde_json::{Value, json};
 
 const ADDRESSES: &str = "198.18.0.0/15";
@@ -14,6 +14,7 @@ pub const POD_NETWORK: &str = "10.128.0.0/9";
 const FIRST_SUBNET: Ipv4Addr = Ipv4Addr::new(10, 128, 0, 0);
 /// Small enough for 65,536 nodes.
 const SUBNET_PREFIX: u8 = 25;
+pub const ENDPOINTS: u32 = 10;
 const IMAGES: u32 = 50;
 pub const PUBLIC_IP: &str = "flannel.alpha.coreos.com/public-ip";
 
@@ -33,6 +34,27 @@ pub fn address(index: u32) -> Ipv4Addr {
 
 pub fn in_subnet(index: u32, host: u32) -> Ipv4Addr {
     Ipv4Addr::from_bits(FIRST_SUBNET.to_bits() + (index << (32 - SUBNET_PREFIX)) + host)
+}
+
+/// One node with the pods of all.
+pub fn node_of_all_pods() -> NodeSpec {
+    let pod_cidrs = vec![POD_NETWORK.parse().expect("a range")];
+    NodeSpec {
+        pod_cidrs,
+        ..node(0)
+    }
+}
+
+pub fn cluster_ip(index: u32) -> Ipv4Addr {
+    Ipv4Addr::from_bits(Ipv4Addr::new(10, 96, 1, 0).to_bits() + index)
+}
+
+/// A Service and its EndpointSlice. Each `version` has another first endpoint.
+pub fn service(index: u32, version: u32) -> [Value; 2] {
+    let hosts = [20 + version % 100].into_iter().chain(2..=ENDPOINTS);
+    let backends = Vec::from_iter(hosts.map(|host| in_subnet(index, host).into()));
+    let (name, ports) = (format!("service-{index:05}"), [(Protocol::Tcp, 80, 8080)]);
+    service_objects(&name, cluster_ip(index).into(), &ports, &backends)
 }
 
 /// Sends what `node` addresses to them to its neighbour `router`.

@@ -106,7 +106,7 @@ fn measure_in_the_lab(options: &Options, report: &mut Report) -> Result<()> {
 
     let build = |route| -> Result<Vec<_>> {
         let rows = rows.iter().filter(|row| row.serves(route));
-        rows.map(|&row| Testbed::build(row, route, rules.as_ref(), options.scale.nodes))
+        rows.map(|&row| Testbed::build(row, route, rules.as_ref(), &options.scale))
             .collect()
     };
     if shares_testbeds {
@@ -129,9 +129,11 @@ fn measure_in_the_lab(options: &Options, report: &mut Report) -> Result<()> {
     }
 
     type Measure = fn(&Options, &mut Report) -> Result<()>;
-    let others: [(Section, Measure); 4] = [
+    let others: [(Section, Measure); 6] = [
         (Section::Refusal, refusal::measure),
         (Section::Programs, programs::measure),
+        (Section::Services, scale::services::measure),
+        (Section::Connections, scale::connections::measure),
         (Section::Subnets, scale::subnets::measure),
         (Section::Add, scale::add::measure),
     ];

@@ -53,7 +53,7 @@ pub struct Scale {
     /// Nodes in the API, and peers in the maps
     #[arg(long, default_value_t = 5000, value_parser = value_parser!(u32).range(10..=30_000))]
     pub nodes: u32,
-    /// How many changes of a Node are timed, and how many heartbeats make a batch
+    /// How many changes of a Node or an endpoint are timed, and how many heartbeats make a batch
     #[arg(long, default_value_t = 200, value_parser = value_parser!(u32).range(1..=10_000))]
     pub changes: u32,
     /// How long the idle agent is watched; its slowest timer runs every 30 s
@@ -62,6 +62,15 @@ pub struct Scale {
     /// With --released, how often each build starts among the Nodes
     #[arg(long, default_value_t = 5, value_parser = value_parser!(u16).range(1..=100))]
     pub starts: u16,
+    /// Services in the API and in the maps, each with ten endpoints
+    #[arg(long, default_value_t = 10_000, value_parser = value_parser!(u32).range(2..=20_000))]
+    pub services: u32,
+    /// Connections that one pod holds through a Service
+    #[arg(long, default_value_t = 200_000, value_parser = value_parser!(u32).range(1..=220_000))]
+    pub connections: u32,
+    /// For how long it opens 5,000 more a second
+    #[arg(long, default_value_t = 60, value_parser = value_parser!(u32).range(1..=600))]
+    pub churn_seconds: u32,
     /// Subnets in the nodes file
     #[arg(long, default_value_t = 50_000, value_parser = value_parser!(u32).range(10..=65_000))]
     pub subnets: u32,
@@ -103,6 +112,10 @@ pub enum Section {
     Programs,
     /// Many Nodes on a real API server
     Nodes,
+    /// Many Services on a real API server, for the agent and for kube-proxy
+    Services,
+    /// Many connections from one pod through a Service
+    Connections,
     /// Many subnets in a nodes file
     Subnets,
     /// CNI ADD on a full node
@@ -126,6 +139,7 @@ impl Options {
             rows.extend((!rows.contains(&Row::Tc)).then_some(Row::Tc));
             rows.push(Row::Released);
         }
+        rows.extend(rows.contains(&Row::Tc).then_some(Row::Straight));
         rows
     }
 

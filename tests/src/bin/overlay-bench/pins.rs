@@ -7,9 +7,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use aya::maps::lpm_trie::Key;
-use aya::maps::{LpmTrie, Map, MapData};
+use aya::maps::{Array, HashMap, LpmTrie, Map, MapData};
 use overlay_common::abi::{FLOWS_VERSION, TABLES_VERSION};
+use overlay_common::address::Ipv4;
+use overlay_common::services::{Frontend, FrontendKey, gate, widen};
 use overlay_common::tables::Peer;
+use overlay_common::wire::PROTOCOL_TCP;
+use overlay_tests::checks::services::NatMaps;
 
 const ROOT: &str = "/sys/fs/bpf/overlay";
 
@@ -21,7 +25,8 @@ pub fn tables() -> PathBuf {
 /// What the kernel charges for all the maps. Before Linux 6.4 that is an estimate for full ones.
 pub fn map_bytes() -> Result<u64> {
     let mut total = 0;
-    for directory in [tables(), format!("{ROOT}/flows-v{FLOWS_VERSION}").into()] {
+    let flows = format!("{ROOT}/flows-v{FLOWS_VERSION}");
+    for directory in [tables(), flows.into(), NatMaps::directory().into()] {
         for pin in fs::read_dir(directory)? {
             let pin = pin?;
             if !pin.file_name().to_string_lossy().starts_with("overlay_") {
@@ -52,5 +57,38 @@ impl Peers {
 
     pub fn owner_of(&self, pod: Ipv4Addr) -> Option<Peer> {
         self.0.get(&Key::new(32, pod.octets()), 0).ok()
+    }
+}
+
+pub struct Frontends {
+    rows: HashMap<MapData, FrontendKey, Frontend>,
+    gate: Array<MapData, u64>,
+}
+
+impl Frontends {
+    pub fn open() -> Result<Self> {
+        let open = |name| MapData::from_pin(format!("{}/{name}", NatMaps::directory()));
+        Ok(Self {
+            rows: Map::from_map_data(open("frontends")?)?.try_into()?,
+            gate: Map::from_map_data(open("service_gate")?)?.try_into()?,
+        })
+    }
+
+    /// Of TCP port 80.
+    pub fn get(&self, address: Ipv4Addr) -> Option<Frontend> {
+        let key = FrontendKey {
+            address: widen(Ipv4::from(address)),
+            port: 80,
+            protocol: PROTOCOL_TCP.into(),
+        };
+        self.rows.get(&key, 0).ok()
+    }
+
+    /// Whether the programs take a new flow to it.
+    pub fn is_taken(&self, address: Ipv4Addr) -> bool {
+        let slot = |slot| self.gate.get(&slot, 0).unwrap_or(0);
+        let is_seeded =
+            |row: Frontend| row.since.max(slot(gate::MISSED_AT)) < slot(gate::SEEDED_AT);
+        slot(gate::OPEN_UNTIL) != 0 && self.get(address).is_some_and(is_seeded)
     }
 }

@@ -34,6 +34,11 @@ pub enum Row {
     Ipv6OverIpv4,
     /// As tc, with `--nodes` more peers in the maps
     Peers,
+    /// As tc, with `--services` more Services in the maps
+    Services,
+    /// As tc, but to the Service's backend itself
+    #[value(skip)]
+    Straight,
     /// As tc, with the last release's binaries
     #[value(skip)]
     Released,
@@ -69,6 +74,8 @@ impl Row {
             Self::Ipv6 => "overlay tc, IPv6",
             Self::Ipv6OverIpv4 => "overlay tc, IPv6 over IPv4",
             Self::Peers => "overlay tc, many peers",
+            Self::Services => "overlay tc, many Services",
+            Self::Straight => "overlay tc, straight to the pod",
             Self::Released => "overlay tc, released",
             Self::KubeProxy => "hosts with kube-proxy",
             Self::Host => "bare hosts",
@@ -77,10 +84,13 @@ impl Row {
 
     /// Cilium translates Services at the socket, which its shape does not.
     pub fn serves(self, route: Route) -> bool {
-        use Row::{Calico, Cilium, Flannel, Kernel, Released, Tc, Xdp};
+        use Row::{Calico, Cilium, Flannel, Kernel, Released, Services, Straight, Tc, Xdp};
         match route {
-            Route::PodToPod => true,
-            Route::Service => matches!(self, Flannel | Calico | Tc | Xdp | Kernel | Released),
+            Route::PodToPod => !matches!(self, Services | Straight),
+            Route::Service => matches!(
+                self,
+                Flannel | Calico | Tc | Xdp | Kernel | Services | Straight | Released
+            ),
             Route::SameNode => matches!(self, Flannel | Calico | Cilium | Tc),
         }
     }
@@ -96,9 +106,11 @@ impl Row {
 
     /// `None` unless it is one of overlay's rows.
     pub fn datapath(self) -> Option<Datapath> {
-        use Row::{Direct, Ipv6, Ipv6OverIpv4, Peers, Released, Tc};
+        use Row::{Direct, Ipv6, Ipv6OverIpv4, Peers, Released, Services, Straight, Tc};
         match self {
-            Tc | Direct | Ipv6 | Ipv6OverIpv4 | Peers | Released => Some(Datapath::Tc),
+            Tc | Direct | Ipv6 | Ipv6OverIpv4 | Peers | Services | Straight | Released => {
+                Some(Datapath::Tc)
+            }
             Self::Xdp => Some(Datapath::Xdp),
             Self::Kernel => Some(Datapath::Kernel),
             _ => None,

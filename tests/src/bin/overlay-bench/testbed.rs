@@ -2,10 +2,11 @@
 
 use anyhow::{Context, Result, ensure};
 use overlay_tests::{
-    Agent, Datapath, Flannel, Host, NIC, NODES_FILE, Node, NodeSpec, Offloads, Pod,
+    Agent, Datapath, Flannel, Host, MockApi, NIC, NODES_FILE, Node, NodeSpec, Offloads, Pod,
 };
 
 use crate::kube_proxy::ProxyRules;
+use crate::options::Scale;
 use crate::row::{Route, Row};
 use crate::workload::Ends;
 use crate::{made_up, shapes};
@@ -21,7 +22,7 @@ pub struct Testbed {
     route: Route,
     nodes: [Node; 2],
     _pods: Vec<Pod>,
-    _agents: Vec<Agent>,
+    _agents: Vec<(Agent, Option<MockApi>)>,
 }
 
 /// Packets that both nodes have counted.
@@ -32,12 +33,18 @@ struct Traffic {
     fast: u64,
     by_xdp: u64,
     direct: u64,
+    translated: u64,
     handed_on: u64,
     past_the_flowtable: u64,
 }
 
 impl Testbed {
-    pub fn build(row: Row, route: Route, rules: Option<&ProxyRules>, peers: u32) -> Result<Self> {
+    pub fn build(
+        row: Row,
+        route: Route,
+        rules: Option<&ProxyRules>,
+        scale: &Scale,
+    ) -> Result<Self> {
         eprintln!("setting up {}", row.title());
         let specs = NodeSpec::standard([row.stack(); 2]);
         let nodes = Node::back_to_back(specs.each_ref());
@@ -54,7 +61,7 @@ impl Testbed {
         };
         let [client, server] = match (row, row.datapath()) {
             (_, Some(datapath)) => {
-                agents = start_agents(row, datapath, &nodes, peers);
+                agents = start_agents(row, datapath, &nodes, rules, scale);
                 add_pods()
             }
             (Row::KubeProxy | Row::Host, _) => nodes.each_ref().map(|node| Host::clone(node)),
@@ -74,6 +81,11 @@ impl Testbed {
         }
         let service = rules.filter(|_| route == Route::Service);
         let service = service.map(|rules| rules.leading_to(&server)).transpose()?;
+        if let Some(service) = service.filter(|_| matches!(row, Row::Tc | Row::Xdp | Row::Services))
+        {
+            nodes[0].wait_for_owner(service.ip(), None);
+        }
+        let service = service.filter(|_| row != Row::Straight);
         Ok(Self {
             row,
             ends: Ends {
@@ -136,6 +148,7 @@ impl Testbed {
                 traffic.fast += status.fast_packets();
                 traffic.by_xdp += status.packets("decap_xdp");
                 traffic.direct += status.packets("direct_in");
+                traffic.translated += status.packets("service_sent");
             }
         }
         traffic
@@ -146,6 +159,10 @@ impl Testbed {
         let is_fast = traffic.fast > 0 && traffic.handed_on.max(traffic.tunnel_device) <= allowance;
         let is_tunnelled = traffic.tunnel_device > 0;
         let as_claimed = match (self.route, self.row) {
+            (Route::Service, Row::Tc | Row::Xdp | Row::Services) => {
+                is_fast && traffic.translated > 0
+            }
+            (Route::Service, Row::Straight) => is_fast && traffic.translated == 0,
             // Only kube-proxy's rules lead from the ClusterIP to the server.
             (Route::Service, _) => is_tunnelled,
             (Route::SameNode, Row::Tc) => is_fast && traffic.wire <= STRAY_PACKETS,
@@ -176,27 +193,52 @@ impl Traffic {
             fast: self.fast - earlier.fast,
             by_xdp: self.by_xdp - earlier.by_xdp,
             direct: self.direct - earlier.direct,
+            translated: self.translated - earlier.translated,
             handed_on: self.handed_on - earlier.handed_on,
             past_the_flowtable: self.past_the_flowtable - earlier.past_the_flowtable,
         }
     }
 }
 
-fn start_agents(row: Row, datapath: Datapath, nodes: &[Node; 2], peers: u32) -> Vec<Agent> {
+/// With a Service, each agent reads a stand-in for the API server, which then stays idle.
+fn start_agents(
+    row: Row,
+    datapath: Datapath,
+    nodes: &[Node; 2],
+    rules: Option<&ProxyRules>,
+    scale: &Scale,
+) -> Vec<(Agent, Option<MockApi>)> {
     let mut cluster: Vec<_> = nodes.iter().map(|node| node.spec.clone()).collect();
-    if row == Row::Peers {
-        cluster.extend((0..peers).map(made_up::node));
+    match row {
+        Row::Peers => cluster.extend((0..scale.nodes).map(made_up::node)),
+        Row::Services => cluster.push(made_up::node_of_all_pods()),
+        _ => {}
+    }
+    if cluster.len() > nodes.len() {
         made_up::route(&nodes[0], &nodes[1]);
         made_up::route(&nodes[1], &nodes[0]);
     }
     let datapath = datapath.to_string();
-    let mut flags = vec!["--nodes-file", NODES_FILE, "--datapath", &datapath];
-    flags.extend((row == Row::Direct).then_some("--direct-routing"));
     let start = |node: &Node| {
+        let api = rules.map(|rules| {
+            let api = MockApi::start_on(node, &cluster);
+            let others = (0..scale.services).take_while(|_| row == Row::Services);
+            let own = rules.objects();
+            let others = (others.map(|index| made_up::service(index, 0)))
+                .filter(|[other, _]| other["spec"]["clusterIP"] != own[0]["spec"]["clusterIP"]);
+            api.set_services(others.chain([own.clone()]));
+            api
+        });
         node.write_nodes_file(cluster.iter().map(NodeSpec::to_json));
+        let mut flags = match &api {
+            Some(api) => vec!["--kubeconfig", api.install_kubeconfig(node)],
+            None => vec!["--nodes-file", NODES_FILE],
+        };
+        flags.extend(["--datapath", &datapath]);
+        flags.extend((row == Row::Direct).then_some("--direct-routing"));
         let mut agent = Agent::spawn_as(row.build(), node, &flags);
         agent.wait_ready();
-        agent
+        (agent, api)
     };
     nodes.iter().map(start).collect()
 }

@@ -13,16 +13,21 @@ use crate::workload::Workload;
 
 /// The least multiple of a baseline that a row is to reach, in [`Workload::CLASSIC`]'s order.
 #[rustfmt::skip]
-const TARGETS: [(Route, Row, Row, &[f64]); 5] = [
+const TARGETS: [(Route, Row, Row, &[f64]); 8] = [
     (Route::PodToPod, Row::Tc, Row::Flannel, &[2.2, 2.0, 2.0, 1.8, 1.25]),
     (Route::PodToPod, Row::Tc, Row::Cilium, &[1.4, 1.35, 1.3, 1.3, 1.1]),
     (Route::PodToPod, Row::Tc, Row::KubeProxy, &[1.0, 1.0, 1.0, 0.9]),
     (Route::PodToPod, Row::Direct, Row::Tc, &[1.0; 5]),
-    (Route::Service, Row::Tc, Row::Flannel, &[1.25, 1.25, 1.25, 1.2, 1.0]),
+    (Route::PodToPod, Row::Tc, Row::Released, &[0.97; 5]),
+    (Route::Service, Row::Tc, Row::Flannel, &[2.0, 1.9, 1.8, 1.6, 1.0]),
+    (Route::Service, Row::Tc, Row::Straight, &[0.92, 0.92, 0.85, 0.92]),
+    (Route::Service, Row::Services, Row::Tc, &[0.95; 4]),
 ];
 
 /// Rows that are also shown as a multiple of another than the flannel shape.
-const PAIRS: [(Row, Row); 7] = [
+const PAIRS: [(Row, Row); 9] = [
+    (Row::Tc, Row::Straight),
+    (Row::Services, Row::Tc),
     (Row::Tc, Row::Released),
     (Row::Tc, Row::Cilium),
     (Row::Tc, Row::KubeProxy),

@@ -197,23 +197,28 @@ fn udp(ends: &Ends, meter: &Meter, length: Duration) -> Result<f64> {
     })
 }
 
-struct Listener {
+pub struct Listener {
     socket: TcpListener,
     address: SocketAddr,
 }
 
 impl Listener {
     fn new(ends: &Ends) -> io::Result<Self> {
-        let socket = (ends.server).run(|| TcpListener::bind(ends.listening_address()))?;
+        Self::at(&ends.server, ends.listening_address().port(), ends.service)
+    }
+
+    /// `service` is the address that leads there, if clients do not dial the server itself.
+    pub fn at(server: &Host, port: u16, service: Option<SocketAddr>) -> io::Result<Self> {
+        let socket = server.run(|| TcpListener::bind(server.at(port)))?;
         // Accepted sockets inherit both options.
         SockRef::from(&socket).set_read_timeout(TIMEOUT)?;
         SockRef::from(&socket).set_tcp_nodelay(true)?;
-        let address = ends.service.unwrap_or(socket.local_addr()?);
+        let address = service.unwrap_or(socket.local_addr()?);
         Ok(Self { socket, address })
     }
 
     /// Both ends of a new connection from the calling thread's namespace.
-    fn connect(&self) -> io::Result<(TcpStream, TcpStream)> {
+    pub fn connect(&self) -> io::Result<(TcpStream, TcpStream)> {
         Ok((dial(self.address)?, self.socket.accept()?.0))
     }
 }
@@ -228,7 +233,7 @@ pub fn dial(address: SocketAddr) -> io::Result<TcpStream> {
     Ok(socket.into())
 }
 
-fn exchange(mut near: &TcpStream, mut far: &TcpStream) -> io::Result<usize> {
+pub fn exchange(mut near: &TcpStream, mut far: &TcpStream) -> io::Result<usize> {
     let mut message = [0; MESSAGE];
     near.write_all(&message)?;
     far.read_exact(&mut message)?;

@@ -71,7 +71,7 @@ pub fn in_ipv4(
         (POD, encapsulate, Some("encap"), veth, vec![outward(0)]),
         (POD, scatter, Some("encap"), veth, scattered().map(outward).collect()),
         (POD, "to a pod on this node", Some("local"), veth, vec![veth.gets(pod, neighbour)]),
-        (POD, "to a Service", Some("not_to_pod"), veth, vec![veth.gets(pod, SERVICE)]),
+        (POD, "to a Service that kube-proxy has", Some("not_to_pod"), veth, vec![veth.gets(pod, SERVICE)]),
         (WIRE, decapsulate, Some("decap"), nic, vec![inward(0)]),
         (WIRE, gather, Some("decap"), nic, scattered().map(inward).collect()),
         (WIRE, "refuse a stranger", Some("unknown_node"), nic, vec![from(STRANGER, 0)]),

@@ -128,9 +128,7 @@ impl Rig {
         if each_has_a_node {
             cluster.extend((0..subnets).map(made_up::node));
         } else {
-            let pod_cidrs = vec![made_up::POD_NETWORK.parse()?];
-            let first = made_up::node(0);
-            cluster.push(NodeSpec { pod_cidrs, ..first });
+            cluster.push(made_up::node_of_all_pods());
         }
         let mut rig = Self::start(&cluster, &[])?;
         let owner = |subnet| made_up::address(if each_has_a_node { subnet } else { 0 }).into();

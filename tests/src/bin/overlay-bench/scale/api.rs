@@ -12,6 +12,7 @@ use super::PATIENCE;
 
 /// On the fabric's own loopback device.
 const PORT: u16 = 8001;
+const SLICES: &str = "/apis/discovery.k8s.io/v1/namespaces/default/endpointslices";
 
 pub struct Api {
     namespace: Namespace,
@@ -35,6 +36,17 @@ impl Api {
     pub fn create_node(&self, node: &Value) -> Result<usize> {
         let stored = self.request("POST /api/v1/nodes", "json", &node.to_string())?;
         Ok(stored.len())
+    }
+
+    pub fn create_service(&self, [service, slice]: &[Value; 2]) -> Result<()> {
+        let services = "POST /api/v1/namespaces/default/services";
+        self.request(services, "json", &service.to_string())?;
+        (self.request(&format!("POST {SLICES}"), "json", &slice.to_string())).map(drop)
+    }
+
+    pub fn replace_slice(&self, slice: &Value) -> Result<()> {
+        let name = slice["metadata"]["name"].as_str().context("no name")?;
+        (self.request(&format!("PUT {SLICES}/{name}"), "json", &slice.to_string())).map(drop)
     }
 
     /// `path` is a Node's name, or that and `/status`.

@@ -31,7 +31,7 @@ pub fn compare(node: &Node, source: &[&str], mover: &Mover, scale: &Scale) -> Re
         let [_, delays] = mover.time(node, scale.changes)?;
         // The peak may come with the first periodic audit.
         sleep(Duration::from_secs(scale.idle_seconds).saturating_sub(ready.elapsed()));
-        let rss = peak_rss_mebibytes(&agent)?;
+        let rss = peak_rss_mebibytes(&agent.process)?;
         Ok([seconds, rss, delays.median(), delays.quantile(0.99)])
     })?;
 

@@ -3,14 +3,16 @@
 pub mod add;
 mod api;
 mod builds;
+pub mod connections;
 mod moves;
 pub mod nodes;
+pub mod services;
 pub mod subnets;
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use overlay_tests::{Agent, Build, Node, VXLAN_DEVICE};
+use overlay_tests::{Agent, Build, Daemon, Node, VXLAN_DEVICE};
 
 use crate::{made_up, pins};
 
@@ -54,8 +56,24 @@ fn start_agent(
     Ok(Some((agent, seconds)))
 }
 
-fn peak_rss_mebibytes(agent: &Agent) -> Result<f64> {
-    let status = format!("{}/status", agent.process.pid());
+/// Creates so many objects, and returns the result for one of them.
+fn side_by_side<T: Default + Send>(
+    count: u32,
+    create: impl Fn(u32) -> Result<T> + Sync,
+) -> Result<T> {
+    const WRITERS: u32 = 4;
+    let create_share = |first| {
+        let mut share = (first..count).step_by(WRITERS as usize);
+        share.try_fold(T::default(), |_, index| create(index))
+    };
+    std::thread::scope(|scope| {
+        let writers = Vec::from_iter((0..WRITERS).map(|n| scope.spawn(move || create_share(n))));
+        (writers.into_iter()).try_fold(T::default(), |_, writer| writer.join().expect("no panic"))
+    })
+}
+
+fn peak_rss_mebibytes(process: &Daemon) -> Result<f64> {
+    let status = format!("{}/status", process.pid());
     Ok(pins::proc_field(&status, "VmHWM:")? as f64 / 1024.0)
 }
 

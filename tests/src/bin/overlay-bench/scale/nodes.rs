@@ -1,6 +1,6 @@
 //! One real agent among thousands of Nodes on a real API server.
 
-use std::thread::{self, sleep};
+use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -11,13 +11,12 @@ use serde_json::json;
 
 use super::api::Api;
 use super::moves::Mover;
-use super::{PATIENCE, builds, map_mebibytes, peak_rss_mebibytes, start_agent};
+use super::{PATIENCE, builds, map_mebibytes, peak_rss_mebibytes, side_by_side, start_agent};
 use crate::made_up;
 use crate::options::{Options, Section};
 use crate::report::{Bound, Figure, Report, Table};
 use crate::statistics::Distribution;
 
-const WRITERS: u32 = 4;
 /// Long enough for an event to reach the agent, and for the agent's next tick.
 const SETTLE: Duration = Duration::from_millis(600);
 
@@ -42,7 +41,7 @@ pub fn measure(
     made_up::house(fabric);
     let node = fabric.add_node(&NodeSpec::alder());
     api.create_node(&node.spec.to_json())?;
-    let node_bytes = create_peers(&api, peers)?;
+    let node_bytes = side_by_side(peers, |index| api.create_node(&made_up::realistic(index)))?;
 
     eprintln!("measuring an agent among them");
     let source = ["--kubeconfig", plane.install_agent_kubeconfig(&node)];
@@ -77,7 +76,10 @@ pub fn measure(
     let title = format!("{} Nodes on a real API server", scale.nodes);
     let mut table = Table::new(Section::Nodes, title, ["measured"]);
     let heartbeats = format!("{} heartbeats", scale.changes);
-    let (rss, maps) = (peak_rss_mebibytes(&cluster.agent)?, map_mebibytes(&node)?);
+    let (rss, maps) = (
+        peak_rss_mebibytes(&cluster.agent.process)?,
+        map_mebibytes(&node)?,
+    );
     let idle = format!("API writes in {} idle seconds", scale.idle_seconds);
     #[rustfmt::skip]
     let figures = [
@@ -109,18 +111,6 @@ pub fn measure(
             .push(builds::compare(&node, &source, &mover, scale)?);
     }
     Ok(())
-}
-
-/// Returns the size of one.
-fn create_peers(api: &Api, peers: u32) -> Result<usize> {
-    let create_share = |first| {
-        let mut share = (first..peers).step_by(WRITERS as usize);
-        share.try_fold(0, |_, index| api.create_node(&made_up::realistic(index)))
-    };
-    thread::scope(|scope| {
-        let writers = Vec::from_iter((0..WRITERS).map(|n| scope.spawn(move || create_share(n))));
-        (writers.into_iter()).try_fold(0, |_, writer| writer.join().expect("no panic"))
-    })
 }
 
 impl Cluster<'_> {

@@ -54,7 +54,9 @@ fn start_with(count: u32, limit: Duration) -> Result<Option<[f64; 3]>> {
         count,
         limit,
     )?;
-    let figures =
-        |(agent, seconds)| Ok([seconds, peak_rss_mebibytes(&agent)?, map_mebibytes(&node)?]);
-    started.map(figures).transpose()
+    let Some((agent, seconds)) = started else {
+        return Ok(None);
+    };
+    let rss = peak_rss_mebibytes(&agent.process)?;
+    Ok(Some([seconds, rss, map_mebibytes(&node)?]))
 }
