@@ -73,7 +73,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The map {{ $labels.map }} on {{ $labels.instance }} is {{ $value | humanizePercentage }} full."
-          description: "A full flow map moves pods to the kernel path."
+          description: "What does not fit takes the slower kernel path."
       - alert: OverlayReconcileFailing
         expr: rate(overlay_reconcile_errors_total[5m]) > 0
         for: 10m

@@ -2,3 +2,4 @@ mod allocation;
 mod host_rules;
 mod marks;
 mod plans;
+mod services;
