@@ -19,7 +19,7 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 /// The node's versioned pin directories: that of the flow maps, then that of the tables.
 pub fn layouts(node: &Node) -> Vec<String> {
     let mut names = node.list("/sys/fs/bpf/overlay").expect("overlay has pins");
-    names.retain(|name| name.starts_with("flows-v") || name.starts_with("tables-v"));
+    names.retain(|name| name.split_once("-v").is_some_and(|(_, n)| !n.contains('-')));
     names
 }
 
