@@ -1,5 +1,6 @@
 //! The unmodified kube-proxy of one node.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use anyhow::ensure;
@@ -83,7 +84,10 @@ impl KubeProxy {
             // In nftables mode a chain outlives its last use.
             let is_used = |line: &&str| !line.trim().starts_with("chain ");
             let lines = rules.lines().filter(is_used);
-            let targets = Vec::from_iter(lines.flat_map(|line| line.split(&start).skip(1)));
+            let mentions = lines.flat_map(|line| line.split(&start).skip(1));
+            // A Service with a Local policy names each of the node's own backends twice.
+            let targets =
+                BTreeSet::from_iter(mentions.flat_map(|text| text.split([' ', ',']).next()));
             for address in backends.iter().map(|pod| pod.using(family).address) {
                 let target = match self.mode {
                     ProxyMode::Iptables => {
