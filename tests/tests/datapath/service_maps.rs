@@ -53,6 +53,8 @@ pub fn serve(frontend: SocketAddr, backend: SocketAddr) {
     }
     set_gate(gate::OPEN_UNTIL, u64::MAX);
     set_gate(gate::SEEDED_AT, u64::MAX);
+    // The agent that loaded the programs knew no Services, and may have been stopped in mid-round.
+    set_gate(gate::DRAINING, 0);
 }
 
 /// Sets these flags on every flow.

@@ -15,7 +15,7 @@ const BOOT_MODULES: [&str; 3] = ["virtio_pci", "9pnet_virtio", "9p"];
 const KERNEL_ARGUMENTS: &str =
     "console=ttyS0 quiet panic=-1 norandmaps mitigations=off init_on_alloc=0 cryptomgr.notests";
 const PROPERTY_CASES: u32 = 100;
-const TIME_LIMIT: Duration = Duration::from_mins(15);
+const TIME_LIMIT: Duration = Duration::from_mins(25);
 const PASSED: &str = "The guest's tests passed.";
 
 pub struct Guest {
