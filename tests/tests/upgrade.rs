@@ -88,7 +88,7 @@ fn nodes_go_from_the_release_to_this_build_and_back_under_service_connections() 
 
 #[test]
 fn lasting_service_connections_survive_a_rollback_from_an_agent_that_was_killed() {
-    let mut site = Site::start_on_api(Current, Layout::IPV4, DATAPATHS, ProxyMode::Nftables);
+    let mut site = Site::start_on_api(Current, Layout::DUAL, DATAPATHS, ProxyMode::Nftables);
     let services = site.expose_backends(ECHO_PORT);
     site.near.wait_for_ebpf(&services);
     let connections = site.dial_services(&services);
