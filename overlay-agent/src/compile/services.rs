@@ -122,7 +122,8 @@ fn endpoints<'a>(slices: impl Iterator<Item = &'a Arc<Slice>>, wanted: &Port) ->
             for endpoint in &slice.endpoints {
                 let held = all.entry(SocketAddr::new(endpoint.address, port.number));
                 let held = held.or_insert(endpoint);
-                if !endpoint.is_terminating {
+                // Two slices may disagree, and the order in which they came must not matter.
+                if (!endpoint.is_terminating, endpoint) > (!held.is_terminating, held) {
                     *held = endpoint;
                 }
             }

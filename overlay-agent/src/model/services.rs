@@ -94,7 +94,7 @@ pub struct Slice {
     pub has_odd_address: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Endpoint {
     pub address: IpAddr,
     pub is_ready: bool,
