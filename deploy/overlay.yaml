@@ -69,12 +69,12 @@ kind: ClusterRole
 metadata:
   name: overlay
 rules:
-  # The peers, and the pods that must take the kernel path.
+  # The peers, and what policy needs.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
   - apiGroups: [""]
-    resources: [pods]
+    resources: [pods, namespaces]
     verbs: [list, watch]
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
@@ -139,10 +139,10 @@ metadata:
   name: overlay
   namespace: overlay-system
 rules:
-  # The optional ConfigMap `overlay`.
+  # The optional ConfigMap `overlay`, and `overlay-network-policy`, which the first agent creates.
   - apiGroups: [""]
     resources: [configmaps]
-    verbs: [list, watch]
+    verbs: [list, watch, create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -269,6 +269,8 @@ spec:
             - name: OVERLAY_DATAPATH
               value: auto
             - name: OVERLAY_SERVICES
+              value: "auto"
+            - name: OVERLAY_NETWORK_POLICY
               value: "auto"
             - name: OVERLAY_HTTP_ADDRESS
               value: "127.0.0.1:9473"

@@ -34,6 +34,10 @@ datapath: auto
 # must run in either case.
 services: auto
 
+# auto, enforce, audit or off. auto is decided once for the cluster: it audits if a policy that nobody
+# enforced already selects running pods, and otherwise enforces.
+networkPolicy: auto
+
 # Destinations that are not masqueraded, and so see pods' own addresses.
 nonMasqueradeCidrs: []
 

@@ -46,13 +46,36 @@ groups:
           description: "`overlayctl doctor` gives the cause and the fix."
       - alert: OverlayDrops
         expr: >-
-          rate(overlay_drops_total[5m]) > 1
-          or rate(overlay_kernel_path_drops_total[5m]) > 1
+          rate(overlay_drops_total{reason!="policy_denied"}[5m]) > 1
+          or rate(overlay_kernel_path_drops_total{reason!="policy_denied"}[5m]) > 1
         for: 10m
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} drops packets as {{ $labels.reason }}."
           description: "`overlayctl trace --drops` shows the fast path's."
+      - alert: OverlayPolicyDenials
+        expr: >-
+          rate(overlay_drops_total{reason="policy_denied"}[5m]) > 1
+          or rate(overlay_kernel_path_drops_total{reason="policy_denied"}[5m]) > 1
+        for: 10m
+        labels: { severity: info }
+        annotations:
+          summary: "Policy on {{ $labels.instance }} keeps denying traffic."
+          description: "`overlayctl drops` lists the flows, and `overlayctl explain` says why."
+      - alert: OverlayPolicyNotEnforced
+        expr: count by (job) (overlay_policy_mode{mode="audit"} == 1)
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value }} nodes only audit NetworkPolicies."
+          description: "`overlayctl status` prints the command that ends this."
+      - alert: OverlayPodsClosed
+        expr: overlay_policy_closed_pods > 0 and ignoring (mode) overlay_policy_mode{mode="enforce"} == 1
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} pods on {{ $labels.instance }} get no traffic, as their rules are unknown or too large."
+          description: "`overlayctl status` names them."
       - alert: OverlayNodeAddressesLow
         expr: overlay_pod_addresses_used / (overlay_pod_addresses_capacity > 0) > 0.9
         for: 15m
@@ -73,7 +96,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The map {{ $labels.map }} on {{ $labels.instance }} is {{ $value | humanizePercentage }} full."
-          description: "What does not fit takes the slower kernel path."
+          description: "What does not fit takes the slower kernel path, or in the case of permits is dropped."
       - alert: OverlayReconcileFailing
         expr: rate(overlay_reconcile_errors_total[5m]) > 0
         for: 10m

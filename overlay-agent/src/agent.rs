@@ -19,6 +19,7 @@ use crate::model::health::Health;
 use crate::model::heartbeat::Heartbeat;
 pub use crate::model::marks::Marks;
 pub use crate::model::options::Options;
+pub use crate::model::policy::mode::PolicyMode;
 pub use crate::model::services::ServiceMode;
 use crate::model::services::{Reason, Sources};
 use crate::model::status::Status;
@@ -31,7 +32,7 @@ use crate::state::lock;
 use crate::tasks::services::Services;
 use crate::tasks::session::Session;
 use crate::tasks::supervisor::Supervisor;
-use crate::tasks::{http, saved_cluster, sweep};
+use crate::tasks::{http, policy, saved_cluster, sweep};
 
 pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -> Result<()> {
     run_with(config, Options::default(), source, http_address).await
@@ -62,7 +63,10 @@ pub async fn run_with(
     limit_retained_memory();
     // Before the Nodes are listed, so that the two do not take memory at the same time.
     let types = (config.datapath != Some(Datapath::Kernel)).then(KernelTypes::read);
-    let pinned = Arc::new(Pinned::new(config.paths.pins.clone(), types).with_marks(options.marks));
+    let mut pinned = Pinned::new(config.paths.pins.clone(), types).with_marks(options.marks);
+    pinned.has_policy =
+        options.network_policy != PolicyMode::Off && matches!(source, NodeSource::Api(_));
+    let pinned = Arc::new(pinned);
 
     let (path_mtus_sender, path_mtus) = watch::channel(Default::default());
     // Held so that the end of one task does not end others, which might then be reported first.
@@ -89,6 +93,14 @@ pub async fn run_with(
         cluster_sender.clone(),
         status.clone(),
     )?;
+    let policy = policy::start(
+        &mut tasks,
+        &config.paths,
+        &pinned,
+        options.network_policy,
+        &source,
+        &cluster_sender,
+    )?;
     match source {
         NodeSource::File(path) => {
             cluster_sender.send_replace(Cluster::offline());
@@ -102,7 +114,13 @@ pub async fn run_with(
             let save = saved_cluster::run(config.paths.state.cluster(), cluster_sender.clone());
             tasks.spawn_fallible("saved cluster state", save);
             let sources = disabled.is_none().then(|| sources.clone());
-            let session = session.run(config.clone(), cluster_sender, status.clone(), sources);
+            let session = session.run(
+                config.clone(),
+                cluster_sender,
+                status.clone(),
+                sources,
+                policy,
+            );
             tasks.spawn_fallible("API client", session);
         }
     }

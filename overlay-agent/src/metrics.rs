@@ -1,6 +1,7 @@
 //! Prometheus metrics. No label names a peer or a pod, so their number does not grow with the
 //! cluster. The names are a stable interface.
 
+mod policy;
 mod services;
 
 use std::collections::BTreeMap;
@@ -28,6 +29,7 @@ use crate::model::health::{Health, Reach};
 use crate::model::paths::StateDir;
 use crate::model::status::Status;
 use crate::model::subnet::Subnet;
+use crate::resource::policy::denials::AUDITED;
 use crate::resource::ruleset::TABLE;
 use crate::resource::stack_flows;
 
@@ -163,6 +165,7 @@ impl Collector for AtScrape {
         peer_metrics(&mut out, &status, &self.health.borrow())?;
         let tables = Tables::open(&status.pin_dir).ok();
         packet_metrics(&mut out, tables.as_ref(), &nft_drops)?;
+        policy::encode(&mut out, &nft_drops)?;
         services::encode(&mut out, tables.as_ref())
     }
 }
@@ -256,6 +259,7 @@ fn node_metrics(out: &mut Families, status: &Status, pods: usize) -> fmt::Result
     )?;
 
     let mut maps = services::map_sizes();
+    maps.extend(policy::map_sizes());
     for family in Family::ALL {
         let local = status.local.as_ref();
         let own = local
@@ -374,10 +378,11 @@ fn packet_metrics(
     out.counters(
         "drops",
         "Packets that the eBPF programs dropped.",
-        with(&[Action::Drop]).map(|(o, c)| (reason(o), c.packets)),
+        (with(&[Action::Drop]).map(|(o, c)| (reason(o), c.packets))).chain(policy::drops(tables)),
     )?;
     let by_rules = nft_drops
         .iter()
+        .filter(|(name, _)| name != AUDITED)
         .map(|(name, count)| (vec![("reason", name.as_str())], count.packets));
     out.counters(
         "kernel_path_drops",

@@ -11,6 +11,8 @@ pub mod flows;
 pub mod ip;
 pub mod outcome;
 #[doc(hidden)]
+pub mod policy;
+#[doc(hidden)]
 pub mod services;
 #[doc(hidden)]
 pub mod sweep;

@@ -127,6 +127,23 @@ impl<A: Address> Tuple<A> {
         key(if is_in_order { *self } else { self.reversed() })
     }
 
+    /// In the form that holds either family.
+    #[inline(always)]
+    pub fn widened(&self) -> Tuple<Ipv6> {
+        self.map(widen)
+    }
+
+    #[inline(always)]
+    pub fn map<B>(&self, convert: impl Fn(A) -> B) -> Tuple<B> {
+        Tuple {
+            source: convert(self.source),
+            destination: convert(self.destination),
+            source_port: self.source_port,
+            destination_port: self.destination_port,
+            protocol: self.protocol,
+        }
+    }
+
     #[inline(always)]
     pub fn frontend(&self) -> FrontendKey {
         FrontendKey {

@@ -16,7 +16,7 @@ use crate::packet::{Bytes, Skb, XdpBuffer};
 use crate::route::{self, NotRemote};
 use crate::services::replies;
 use crate::shared::Shared;
-use crate::{SHOT, Verdict, kernel};
+use crate::{SHOT, Verdict, kernel, policy};
 
 /// Where each header of a tunnel packet begins.
 trait Offsets: Family {
@@ -119,10 +119,13 @@ pub fn deliver_from_xdp<A: Family>(skb: &mut Skb, settings: &Shared<Settings>) -
     *ethernet = Ethernet::carrying::<A>(pod.get().host_mac, pod.get().mac);
     // The NIC judged the outer checksum, not the inner one.
     skb.reset_checksum_level();
-    Some(match replies::undo_if_ours::<A>(skb) {
-        true => kernel::deliver(pod.get().ifindex),
-        false => SHOT,
-    })
+    skb.pull(Ethernet::LEN + A::Header::LEN + Tcp::LEN);
+    Some(
+        match policy::lets_in::<A>(skb) && replies::undo_if_ours::<A>(skb) {
+            true => kernel::deliver(pod.get().ifindex),
+            false => SHOT,
+        },
+    )
 }
 
 /// Whether an IP frame is VXLAN for this node's address, port and VNI.

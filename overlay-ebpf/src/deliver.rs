@@ -12,7 +12,7 @@ use crate::packet::{Bytes, BytesMut, Skb};
 use crate::services::replies;
 use crate::shared::Shared;
 use crate::transport::Flow;
-use crate::{Verdict, kernel, stack_flows};
+use crate::{Verdict, kernel, policy, stack_flows};
 
 /// A packet that may go straight to a pod.
 pub struct Accepted {
@@ -36,6 +36,9 @@ pub fn admit<A: Family>(
     let reply = replies::follow(&flow, now);
     if reply.is_none() && stack_flows::contains(&flow) {
         return Err(Outcome::Translated);
+    }
+    if policy::needs_the_rules(&flow) {
+        return Err(Outcome::UntrackedDial);
     }
     stack_flows::check_pod(flow.tuple.destination, pod)?;
     if ip.ttl() <= 1 {
@@ -73,6 +76,9 @@ impl Accepted {
         if A::IS_V6 {
             let after = sum_of_start(bytes.as_bytes());
             skb.add_to_nic_checksum(u32::from(!before) + u32::from(after));
+        }
+        if !policy::lets_in::<A>(skb) {
+            return Ok(Verdict::REFUSED);
         }
         if (self.reply).is_some_and(|reply| !replies::undo::<A>(skb, reply)) {
             return Err(Outcome::RewriteFailed);

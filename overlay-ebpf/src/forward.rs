@@ -8,6 +8,7 @@ use overlay_common::wire::Ethernet;
 
 use crate::maps::Family;
 use crate::packet::Skb;
+use crate::policy::{self, Ruling};
 use crate::services::{self, replies, requests};
 use crate::shared::Shared;
 use crate::transport::Flow;
@@ -16,7 +17,7 @@ use crate::{Verdict, dials, encap, kernel, route, stack_flows};
 /// What is left to do for a packet.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Rest {
-    /// It took the fast path.
+    /// It took the fast path, or policy refused it.
     Carried,
     Nothing,
     /// Its source address is not its sender's.
@@ -98,12 +99,27 @@ pub fn pass<A: Family>(skb: &mut Skb, is_opened: bool) -> Passed {
         reply: None,
     };
     decide(skb, is_opened, way, passed);
-    match (way.route, way.neighbour) {
-        (Some(route), _) => to_other_node(skb, route, passed),
-        (_, Some(neighbour)) => passed.set(to_same_node::<A>(skb, neighbour, way.reply)),
-        _ => {}
+    // Testing both pointers at once would OR them, which older verifiers refuse.
+    if let Some(route) = way.route {
+        if is_allowed::<A>(skb, false, passed) {
+            to_other_node(skb, route, passed);
+        }
+    } else if let Some(neighbour) = way.neighbour
+        && is_allowed::<A>(skb, true, passed)
+    {
+        passed.set(to_same_node::<A>(skb, neighbour, way.reply));
     }
     *passed
+}
+
+#[inline(always)]
+fn is_allowed<A: Family>(skb: &Skb, is_for_this_node: bool, passed: &mut Passed) -> bool {
+    match policy::judge_sent::<A>(skb, is_for_this_node) {
+        Ruling::Allowed => return true,
+        Ruling::ForTheRules => passed.set(Err(Outcome::UntrackedDial)),
+        Ruling::Denied | Ruling::NoRoom => passed.set(Ok(Verdict::REFUSED)),
+    }
+    false
 }
 
 /// Translates the packet, if it is for a Service.

@@ -10,7 +10,7 @@ use crate::maps::Family;
 use crate::packet::Skb;
 use crate::services::{self, irregular, requests};
 use crate::transport::Flow;
-use crate::{Verdict, dials, kernel, marks, route, stack_flows};
+use crate::{Verdict, dials, features, kernel, marks, policy, route, stack_flows};
 
 #[inline(always)]
 pub fn handle(skb: &mut Skb) -> Result<Verdict, Outcome> {
@@ -70,10 +70,14 @@ fn is_link_local_or_unspecified<A: Family>(source: &A) -> bool {
 #[inline(always)]
 fn handle_ip<A: Family>(skb: &mut Skb) -> Result<Verdict, Outcome> {
     skb.pull(Ethernet::LEN + A::Header::LEN + Tcp::LEN);
+    if !features::has_pods::<A>() {
+        return Err(from_other_address::<A>(skb));
+    }
     let mut passed = forward::pass::<A>(skb, false);
     let is_worth_another = match passed.rest {
         Rest::NotToPod | Rest::UnfitAndNotToPod => {
-            services::open::<A>(skb, passed.rest == Rest::NotToPod)
+            let is_fit = passed.rest == Rest::NotToPod && !policy::is_being_updated();
+            services::open::<A>(skb, is_fit)
         }
         Rest::Twin => !move_if_twin::<A>(skb),
         _ => false,
@@ -101,7 +105,10 @@ fn handle_ip<A: Family>(skb: &mut Skb) -> Result<Verdict, Outcome> {
         }
     }
     stack_flows::mark_hand_off(skb, outcome);
-    Err(outcome)
+    match policy::lets_hand_off::<A>(skb) {
+        true => Err(outcome),
+        false => Ok(Verdict::REFUSED),
+    }
 }
 
 #[inline(always)]

@@ -10,7 +10,7 @@ use crate::maps::{self, Family};
 use crate::packet::Skb;
 use crate::services::{self, irregular, requests};
 use crate::transport::{Flow, Layout};
-use crate::{dials, kernel, marks, route, stack_flows};
+use crate::{dials, features, kernel, marks, policy, route, stack_flows};
 
 /// The `tc_index` of a packet that the fast path itself sends out of the NIC.
 pub const NOT_FROM_STACK: u32 = 0x6f76;
@@ -31,6 +31,9 @@ pub fn at_own_device(skb: &mut Skb) -> Result<(), Outcome> {
 
 #[inline(always)]
 fn undo_or_record<A: Family>(skb: &mut Skb, is_untranslated: bool) -> Result<(), Outcome> {
+    if !features::has_pods::<A>() {
+        return Ok(());
+    }
     let may_be_ours = Flow::<A>::of_frame(skb.bytes())
         .is_none_or(|flow| services::port_is_used(flow.destination()));
     match may_be_ours && irregular::from_stack::<A>(skb, is_untranslated) || is_untranslated {
@@ -82,6 +85,11 @@ fn record<A: Family>(skb: &mut Skb) -> Result<(), Outcome> {
     };
     let now = kernel::now();
     // Only flows that the fast path could otherwise take need a record.
+    if protocol == A::Header::ICMP
+        && (policy::is_isolated(flow.tuple.source) || policy::is_isolated(flow.tuple.destination))
+    {
+        return Ok(());
+    }
     match flow.tuple.source.pod() {
         Some(pod) => {
             let clashes = dials::would_reset_a_connection(skb, &flow, pod)

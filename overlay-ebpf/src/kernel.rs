@@ -161,6 +161,20 @@ pub enum Connection {
 /// Asks the pod's own network stack about a connection.
 #[inline(always)]
 pub fn connection<A: Address>(skb: &Skb, dial: &Dial<A>) -> Connection {
+    match socket_state(skb, dial) {
+        None | Some(BPF_TCP_LISTEN) => Connection::Absent,
+        Some(BPF_TCP_SYN_SENT) => Connection::Connecting,
+        Some(_) => Connection::Open,
+    }
+}
+
+#[inline(always)]
+pub fn has_listener<A: Address>(skb: &Skb, dial: &Dial<A>) -> bool {
+    socket_state(skb, dial) == Some(BPF_TCP_LISTEN)
+}
+
+#[inline(always)]
+fn socket_state<A: Address>(skb: &Skb, dial: &Dial<A>) -> Option<u32> {
     /// A member of `bpf_sock_tuple`, for a packet that arrives at the socket.
     #[repr(C)]
     struct Tuple<A> {
@@ -172,7 +186,7 @@ pub fn connection<A: Address>(skb: &Skb, dial: &Dial<A>) -> Connection {
         ports: [dial.remote_port.to_be(), dial.pod_port.to_be()],
     };
     // SAFETY: the size is the tuple's, and a socket that is found is read once and released.
-    let state = unsafe {
+    unsafe {
         let socket = bpf_sk_lookup_tcp(
             skb.as_ptr(),
             (&raw mut tuple).cast(),
@@ -181,15 +195,10 @@ pub fn connection<A: Address>(skb: &Skb, dial: &Dial<A>) -> Connection {
             0,
         );
         if socket.is_null() {
-            return Connection::Absent;
+            return None;
         }
         let state = (*socket).state;
         bpf_sk_release(socket.cast());
-        state
-    };
-    match state {
-        BPF_TCP_LISTEN => Connection::Absent,
-        BPF_TCP_SYN_SENT => Connection::Connecting,
-        _ => Connection::Open,
+        Some(state)
     }
 }

@@ -4,11 +4,13 @@
 #![no_std]
 #![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch))]
 
+mod any_packet;
 mod decap;
 mod deliver;
 mod dials;
 mod direct;
 mod encap;
+mod features;
 mod forward;
 mod from_pod;
 mod from_stack;
@@ -16,6 +18,7 @@ mod kernel;
 mod maps;
 mod marks;
 mod packet;
+mod policy;
 mod report;
 mod route;
 mod services;
@@ -49,8 +52,17 @@ struct Verdict {
 }
 
 impl Verdict {
+    /// A drop by policy, which has no outcome and is reported already.
+    const REFUSED: Self = Self {
+        outcome: Outcome::Malformed,
+        code: i32::MAX,
+    };
+
     #[inline(always)]
     fn conclude(self, skb: &Skb, length: u32, came_tunnelled: bool) -> i32 {
+        if self.code == Self::REFUSED.code {
+            return SHOT;
+        }
         let (outcome, length_now) = (self.outcome, || skb.length());
         Report {
             outcome,
@@ -154,10 +166,13 @@ pub fn overlay_xdp(context: XdpContext) -> u32 {
 }
 
 /// TC egress of the VXLAN devices and of each pod's veth: records NATed flows as they leave the
-/// host stack.
+/// host stack, and judges what nftables has not.
 #[classifier]
 pub fn overlay_stack(context: TcContext) -> i32 {
     let mut skb = Skb::new(context);
+    if !policy::lets_out_of_stack(&mut skb) {
+        return SHOT;
+    }
     let result = from_stack::at_own_device(&mut skb);
     leave_stack(&skb, result)
 }

@@ -5,6 +5,8 @@
     reason = "these are the names that bpftool shows"
 )]
 
+pub mod policy;
+
 use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_NOEXIST};
 use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LpmTrie, LruHashMap, PerCpuArray, RingBuf};
@@ -128,7 +130,7 @@ pub fn node_settings() -> Option<&'static Shared<Settings>> {
 }
 
 /// The maps that exist once for each address family.
-pub trait Family: Address<Header: Plain> + Plain {
+pub trait Family: Address<Header: Plain> + Plain + policy::Permits {
     fn peer(&self) -> Option<&'static Shared<Peer>>;
     fn is_node(&self) -> bool;
     fn pod(&self) -> Option<&'static Shared<Pod>>;
@@ -164,7 +166,7 @@ macro_rules! family {
 
             #[inline(always)]
             fn pod(&self) -> Option<&'static Shared<Pod>> {
-                value($pods.get_ptr_mut(self))
+                crate::features::has_pods::<Self>().then(|| value($pods.get_ptr_mut(self)))?
             }
 
             #[inline(always)]

@@ -193,6 +193,12 @@ impl Skb {
         field!(self.0, ifindex)
     }
 
+    /// Whether the host made it, and did not receive it.
+    #[inline(always)]
+    pub fn is_from_this_host(&self) -> bool {
+        field!(self.0, ingress_ifindex) == 0
+    }
+
     #[inline(always)]
     pub fn ethertype(&self) -> u16 {
         field!(self.0, protocol) as u16

@@ -5,6 +5,7 @@ use core::mem::MaybeUninit;
 
 use aya_log_ebpf::debug;
 use overlay_common::outcome::{Action, Outcome};
+use overlay_common::policy::Refusal;
 use overlay_common::services::Event;
 use overlay_common::tables::Count;
 use overlay_common::tap::{self, TapEvent};
@@ -58,6 +59,12 @@ pub fn service_event(skb: &Skb, event: Event) {
     if event.is_hand_off() {
         copy(skb, tap::TRACE, event.slot(), || skb.length(), false);
     }
+}
+
+#[inline(always)]
+pub fn refusal(skb: &Skb, refusal: Refusal) {
+    count(refusal.slot(), skb.length());
+    copy(skb, tap::TRACE, refusal.slot(), || skb.length(), false);
 }
 
 /// `slot` is the counter that says why.

@@ -5,6 +5,7 @@ use core::cell::UnsafeCell;
 
 use overlay_common::address::Mac;
 use overlay_common::flows::{Dial, Dials};
+use overlay_common::policy::Permit;
 use overlay_common::services::{Reply, Translation};
 use overlay_common::tables::{Peer, Pod, Route};
 
@@ -64,6 +65,17 @@ impl Shared<Translation> {
 
 impl Shared<Reply> {
     fields!(seen: u64, has_twin: u32);
+}
+
+impl Shared<Permit> {
+    fields!(generation: u64, seen: u64, is_answered: u8);
+
+    /// `end` is 0 for the pod, and 1 for its peer.
+    #[inline(always)]
+    pub fn close(&self, end: usize) {
+        // SAFETY: the value is alive, and no reference to it exists.
+        unsafe { (*self.0.get()).is_closed_by[end & 1] = 1 }
+    }
 }
 
 impl<A> Shared<Dials<A>> {

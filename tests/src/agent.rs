@@ -239,6 +239,11 @@ impl Agent {
         }
     }
 
+    /// Leaves this word out from the next restart on.
+    pub fn remove_flag(&mut self, word: &str) {
+        self.flags.retain(|flag| flag != word);
+    }
+
     /// As [`Self::restart`], with another `--datapath`.
     pub fn switch_to(&mut self, datapath: Datapath) {
         self.set_flag("--datapath", &datapath.to_string());

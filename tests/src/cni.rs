@@ -70,8 +70,8 @@ impl PluginCall {
         let id = &sandbox.container_id;
         let arguments = format!(
             "IgnoreUnknown=1;K8S_POD_NAMESPACE={};K8S_POD_NAME={};\
-             K8S_POD_INFRA_CONTAINER_ID={id};K8S_POD_UID={id}",
-            sandbox.spec.kubernetes_namespace, sandbox.spec.name
+             K8S_POD_INFRA_CONTAINER_ID={id};K8S_POD_UID={}",
+            sandbox.spec.kubernetes_namespace, sandbox.spec.name, sandbox.spec.uid
         );
         self.env.extend([
             ("CNI_CONTAINERID", id.clone()),

@@ -83,10 +83,20 @@ impl Daemon {
 
     #[track_caller]
     pub fn wait_for_log(&mut self, text: &str, timeout: Duration) {
-        self.wait_for(&format!("{text:?} in the log"), timeout, |daemon| {
-            anyhow::ensure!(daemon.log().contains(text), "not written");
-            Ok(())
-        });
+        wait_for(
+            &format!("{text:?} in the log of {}", self.label),
+            timeout,
+            || {
+                // It may be the last that the process says.
+                let (status, is_written) = (self.exit_status(), self.log().contains(text));
+                assert!(
+                    is_written || status.is_none(),
+                    "{} ended before {text:?}: {status:?}",
+                    self.label
+                );
+                is_written.then_some(()).ok_or("not written")
+            },
+        );
     }
 
     pub fn signal(&mut self, signal: Signal) {

@@ -134,6 +134,18 @@ impl Fabric {
         visitor
     }
 
+    /// Leaves it with no machines and no NAT.
+    pub fn unplug_all(&self) {
+        // The last test's machines may still be going away by themselves.
+        self.sh(
+            "for port in $(ip -o link show type veth | awk -F '[ @]' '{ print $2 }'); do
+                 ip link delete $port || true
+             done
+             ip neighbour flush all
+             nft flush ruleset",
+        );
+    }
+
     /// Gives a host its NIC, address and default route. Call it again to replace a deleted NIC.
     pub fn plug_in(&self, host: &Host) {
         self.plug_in_with(host, &[host.address]);

@@ -34,7 +34,8 @@ pub use family::{Family, Stack};
 pub use flannel::{Flannel, Vtep};
 pub use host::{DeviceCounters, Host, Offloads};
 pub use kubernetes::{
-    Answer, ControlPlane, KubeProxy, MockApi, ProxyMode, SERVICE_NETWORK, Service, service_objects,
+    Answer, Api, ControlPlane, KubeProxy, MockApi, ProxyMode, SERVICE_NETWORK, Service,
+    service_objects,
 };
 pub use namespace::Namespace;
 pub use network::{Member, Network};

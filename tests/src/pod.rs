@@ -18,6 +18,8 @@ use crate::{CniError, Family, Host, Namespace, Node, Protocol, Runtime, Verb};
 pub struct PodSpec {
     pub name: String,
     pub kubernetes_namespace: String,
+    /// Empty if the runtime passes none.
+    pub uid: String,
     /// Given as `runtimeConfig` to the plugins that declare them.
     pub capabilities: Map<String, Value>,
     pub runtime: Runtime,
@@ -28,6 +30,7 @@ impl PodSpec {
         Self {
             name: name.to_owned(),
             kubernetes_namespace: "default".to_owned(),
+            uid: String::new(),
             capabilities: Map::new(),
             runtime: Runtime::Containerd,
         }

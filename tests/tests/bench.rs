@@ -75,8 +75,8 @@ fn every_row_carries_the_five_workloads_and_an_agent_follows_a_real_api() {
          --workloads=udp,request,connect,bulk,wire-bulk",
     );
     let sections = [
-        ("pod-to-pod", 3, 25),
-        ("service", 3, 13),
+        ("pod-to-pod", 3, 37),
+        ("service", 3, 17),
         ("same-node", 3, 0),
         ("latency", 1, 0),
         ("nodes", 2, 7),
@@ -85,7 +85,7 @@ fn every_row_carries_the_five_workloads_and_an_agent_follows_a_real_api() {
     let results = list(&report["results"]);
     // Only some kernels have flowtables.
     let always = results.iter().filter(|cell| cell["row"] != "flowtable");
-    assert_eq!(always.count(), 15 * 5 + 8 * 5 + 4 * 4);
+    assert_eq!(always.count(), 18 * 5 + 9 * 5 + 4 * 4);
     for cell in results {
         assert_eq!(list(&cell["samples"]).len(), 2);
         assert!(cell["per_cpu_second"]["median"].as_f64().unwrap() > 0.0);
@@ -101,6 +101,12 @@ fn many_services_and_many_connections_are_measured() {
     assert_complete(&report, &[("services", 1, 4), ("connections", 1, 2)]);
     assert_eq!(list(&report["tables"][0]["lines"]).len(), 3);
     assert_eq!(report["targets"][5]["measured"], 0.0);
+}
+
+#[test]
+fn many_pods_and_policies_are_measured() {
+    let report = report("--sections=policies --namespaces=10 --changes=2 --idle-seconds=1");
+    assert_complete(&report, &[("policies", 1, 12)]);
 }
 
 #[test]

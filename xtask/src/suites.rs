@@ -14,15 +14,17 @@ use crate::{fixtures, released};
 pub const QUICK: [&str; 3] = ["--test=datapath", "--lib", "--bins"];
 const BENCH: &str = "--test=bench";
 const INSTALL: &str = "--test=install";
+const POLICY: &str = "--test=policy";
 const UPGRADE: &str = "--test=upgrade";
 /// Those that mostly wait for deadlines, and so get a lane beside the busy ones.
 const IDLE: [&str; 1] = ["--test=strain"];
 /// The longest go first, so that the lanes end together. Building for a suite counts as its time.
-const LONGEST: [&str; 12] = [
+const LONGEST: [&str; 13] = [
     "--test=kernels",
     INSTALL,
     "--test=families",
     "--test=translation",
+    POLICY,
     "--test=hosts",
     "--test=subnets",
     UPGRADE,
@@ -72,7 +74,10 @@ pub fn prepare(arguments: &[impl AsRef<str>]) -> Result<()> {
     if may_select(arguments, INSTALL) {
         fixtures::prepare(&Profile::Debug.directory())?;
     }
-    if may_select(arguments, UPGRADE) || may_select(arguments, BENCH) {
+    if [UPGRADE, BENCH, POLICY]
+        .iter()
+        .any(|suite| may_select(arguments, suite))
+    {
         released::build(Profile::Debug)?;
     }
     Ok(())

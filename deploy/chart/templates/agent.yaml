@@ -29,9 +29,12 @@
                   fieldPath: spec.nodeName
             - name: OVERLAY_DATAPATH
               value: {{ .Values.datapath }}
-            - name: OVERLAY_SERVICES
-              {{- /* YAML reads an unquoted off as false, and values kept from an earlier release lack it. */}}
-              value: {{ ternary "off" (.Values.services | default "auto") (eq (toString .Values.services) "false") | quote }}
+            {{- range list "services" "networkPolicy" }}
+            {{- /* YAML reads an unquoted off as false, and values kept from an earlier release lack these. */}}
+            {{- $mode := get $.Values . }}
+            - name: OVERLAY_{{ snakecase . | upper }}
+              value: {{ ternary "off" ($mode | default "auto") (eq (toString $mode) "false") | quote }}
+            {{- end }}
             - name: OVERLAY_HTTP_ADDRESS
               value: {{ printf (ternary "[%s]:%v" "%s:%v" (contains ":" .Values.http.host)) .Values.http.host .Values.http.port | quote }}
             {{- range list "apiServer" "podNetwork" "subnetSource" "iface" "vni" "port" "directRouting" "nonMasqueradeCidrs" "multicast" "markMask" }}

@@ -10,12 +10,12 @@ kind: ClusterRole
 metadata:
   name: overlay
 rules:
-  # The peers, and the pods that must take the kernel path.
+  # The peers, and what policy needs.
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get, list, watch]
   - apiGroups: [""]
-    resources: [pods]
+    resources: [pods, namespaces]
     verbs: [list, watch]
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
@@ -79,10 +79,10 @@ metadata:
   name: overlay
   namespace: overlay-system
 rules:
-  # The optional ConfigMap `overlay`.
+  # The optional ConfigMap `overlay`, and `overlay-network-policy`, which the first agent creates.
   - apiGroups: [""]
     resources: [configmaps]
-    verbs: [list, watch]
+    verbs: [list, watch, create]
 ---
 {{ include "overlay.roleBinding" "overlay-system" }}
 ---

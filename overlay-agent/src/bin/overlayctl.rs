@@ -7,6 +7,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, value_parser};
 use overlay_agent::agent::block_on;
 use overlay_agent::apply::uninstall;
 use overlay_agent::ctl::drops::Drops;
+use overlay_agent::ctl::explain::{Explanation, Query};
 use overlay_agent::ctl::peers::Peers;
 use overlay_agent::ctl::pods::Pods;
 use overlay_agent::ctl::render::{Format, emit, print, show};
@@ -50,10 +51,12 @@ enum Command {
         #[command(flatten)]
         watch: Watch,
     },
-    /// Count dropped packets, by reason
+    /// Count dropped packets by reason, and list the flows that policy denies
     Drops(Watch),
     /// Check this node's network, and print a fix for each problem; exits 1 on an error
     Doctor,
+    /// Say whether policy allows a connection, and by which rule; exits 1 if it is denied, and 2 on an error
+    Explain(Query),
     /// Explain how this node would forward a packet from SOURCE to DESTINATION
     Route {
         /// An IP address, or a pod on this node as NAME or NAMESPACE/NAME
@@ -185,6 +188,11 @@ async fn run(flags: Flags) -> Result<ExitCode> {
                 ExitCode::FAILURE
             });
         }
+        Command::Explain(query) => {
+            let explanation = Explanation::find(&query, state).await?;
+            print(&explanation, format)?;
+            return Ok(u8::from(!explanation.is_allowed()).into());
+        }
         Command::Route {
             source,
             destination,
@@ -249,5 +257,12 @@ async fn run(flags: Flags) -> Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
-    exit_code("overlayctl", block_on(run(Flags::parse())).flatten())
+    let flags = Flags::parse();
+    // A script must be able to tell a denial from a failure.
+    let is_verdict = matches!(flags.command, Command::Explain(_));
+    let result = block_on(run(flags)).flatten();
+    match (result.is_err(), exit_code("overlayctl", result)) {
+        (true, _) if is_verdict => 2.into(),
+        (_, code) => code,
+    }
 }

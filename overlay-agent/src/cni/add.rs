@@ -11,7 +11,7 @@ use rscni_plugin::error::Error;
 use rscni_plugin::types::{CNIResult, Interface, IpConfig, Route};
 
 use super::request::Request;
-use super::{Fault, is_timeout};
+use super::{Fault, is_timeout, policy};
 use crate::ipam::foreign::ForeignPods;
 use crate::ipam::host_local::HostLocal;
 use crate::ipam::store::{LOCK_DEADLINE, Shared};
@@ -21,6 +21,7 @@ use crate::model::family::Family;
 use crate::model::lease::{Delegate, Lease, PodAddress, PodSetup};
 use crate::model::mac::Mac;
 use crate::model::options::SavedSettings;
+use crate::model::policy::mode::UidTag;
 use crate::model::subnet::{Subnet, listed};
 use crate::resource::pod::{self, Assigned, Sandbox, Veth};
 use crate::resource::{leases, pinned, pods};
@@ -38,7 +39,7 @@ pub async fn add(request: &Request) -> Result<CNIResult> {
             "call DEL before another ADD, or choose another CNI_IFNAME",
         ));
     }
-    let (_lock, setup, address) = allocate(request, &mut lease).await?;
+    let (lock, setup, address) = allocate(request, &mut lease).await?;
     let assign = |address: IpAddr| {
         let subnet = setup.subnets.iter().find(|subnet| subnet.contains(address));
         anyhow::Ok(match subnet.filter(|_| setup.delegate.is_none()) {
@@ -67,7 +68,12 @@ pub async fn add(request: &Request) -> Result<CNIResult> {
         let _ = pod::remove(address, &request.host, &request.store, &setup.pin_dir).await;
         let _ = request.release_delegated(&lease.attachment);
     }
-    result(request, &veth, &connected?)
+    let (routes, is_closed) = connected?;
+    drop(lock);
+    if is_closed {
+        policy::wait_until_open(request, address).await;
+    }
+    result(request, &veth, &routes)
 }
 
 async fn allocate(request: &Request, lease: &mut Lease) -> Result<(Shared, PodSetup, PodAddress)> {
@@ -170,12 +176,13 @@ fn full(setup: &PodSetup) -> Error {
     )
 }
 
+/// Returns the routes that the pod got, and whether it is closed.
 async fn connect(
     request: &Request,
     veth: &Veth<'_>,
     sandbox: &Sandbox,
     setup: &PodSetup,
-) -> Result<Vec<(Subnet, IpAddr)>> {
+) -> Result<(Vec<(Subnet, IpAddr)>, bool)> {
     let lease = veth.lease;
     for network in HostLocal::all()? {
         if setup.delegate.is_none() && network.draws_on(&setup.subnets) {
@@ -183,10 +190,19 @@ async fn connect(
         }
     }
     let device = veth.create(&request.host, sandbox).await?;
+    let (mut setup, is_closed) = (
+        setup.clone(),
+        policy::must_close(request, lease, setup).await?,
+    );
+    if is_closed {
+        let tag = UidTag::of(&request.argument("K8S_POD_UID"));
+        request.host.set_group(&device, tag.closed_group()).await?;
+        (setup.opt_outs.namespaces_with_policy).insert(lease.pod_namespace.clone());
+    }
     // With no pins, the node is on the kernel path. The hooks go on while the veth is still down,
     // so the pod's first packet meets them.
     if pinned::missing_pins(&setup.pin_dir).is_empty() {
-        pod::hook_up(veth.address, &device, lease, setup)?;
+        pod::hook_up(veth.address, &device, lease, &setup)?;
         // The agent does not wait for plugins when a policy comes. It writes the file, then the map.
         let is_now_covered = |now: &PodSetup| {
             now.opt_outs.reason(lease).is_some() && setup.opt_outs.reason(lease).is_none()
@@ -196,7 +212,8 @@ async fn connect(
         }
     }
     let networks = SavedSettings::read(&request.state).pod_networks;
-    (veth.connect_to(&request.host, &device, sandbox, &networks)).await
+    let routes = veth.connect_to(&request.host, &device, sandbox, &networks);
+    Ok((routes.await?, is_closed))
 }
 
 fn result(request: &Request, veth: &Veth, routes: &[(Subnet, IpAddr)]) -> Result<CNIResult> {

@@ -3,6 +3,7 @@
 
 mod add;
 mod check;
+mod policy;
 mod remove;
 mod request;
 mod streams;

@@ -99,6 +99,13 @@ impl Request {
         }
     }
 
+    /// From `CNI_ARGS`, or empty.
+    pub fn argument(&self, name: &str) -> String {
+        let pairs = self.args.args().unwrap_or_default().split(';');
+        let mut values = pairs.filter_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
+        values.next().unwrap_or_default().to_owned()
+    }
+
     /// For ADD. The other verbs take variables of any length, so that a refused pod can be deleted.
     pub fn lease(&self) -> Result<Lease> {
         let limit = limits::CNI_VARIABLE;
@@ -109,11 +116,6 @@ impl Request {
                 )));
             }
         }
-        let argument = |name: &str| {
-            let pairs = self.args.args().unwrap_or_default().split(';');
-            let mut values = pairs.filter_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
-            values.next().unwrap_or_default().to_owned()
-        };
         let config = self.args.config();
         let runtime = config.runtime_config.as_ref();
         let limits = runtime.and_then(|runtime| runtime.custom.get("bandwidth"));
@@ -121,8 +123,8 @@ impl Request {
             || config.custom.get(ALL_LIMITED) == Some(&Value::Bool(true));
         Ok(Lease {
             attachment: self.attachment()?,
-            pod_namespace: argument("K8S_POD_NAMESPACE"),
-            pod_name: argument("K8S_POD_NAME"),
+            pod_namespace: self.argument("K8S_POD_NAMESPACE"),
+            pod_name: self.argument("K8S_POD_NAME"),
             bandwidth_limited,
             netns: self.args.netns().cloned().unwrap_or_default(),
             ipv6: None,

@@ -10,6 +10,8 @@ use crate::kernel::runtime::block_on;
 use crate::metrics::PassMetrics;
 use crate::model::config::Config;
 use crate::model::heartbeat::Heartbeat;
+use crate::model::options::Options;
+use crate::model::policy::mode::PolicyMode;
 use crate::model::status::Status;
 use crate::reconcile::{Inputs, follow};
 
@@ -22,10 +24,14 @@ pub async fn run(
     metrics: PassMetrics,
 ) -> Result<()> {
     let (pinned, (mut ended, end)) = (fast_path.into_pinned(), oneshot::channel());
+    let options = Options {
+        network_policy: PolicyMode::Off,
+        ..Options::default()
+    };
     thread::spawn(move || {
         let outcome = block_on(async {
             tokio::select! {
-                outcome = follow(config, Default::default(), pinned, inputs, published, metrics, Heartbeat::new()) => outcome,
+                outcome = follow(config, options, pinned, inputs, published, metrics, Heartbeat::new()) => outcome,
                 () = ended.closed() => Ok(()),
             }
         });

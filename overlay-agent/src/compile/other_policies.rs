@@ -29,6 +29,14 @@ pub fn problems(cluster: &Cluster) -> BTreeSet<Problem> {
     policies.iter().map(problem).collect()
 }
 
+/// Whether it says of ClusterNetworkPolicies that overlay does not enforce them.
+pub fn is_of_enforced_kind(problem: &Problem) -> bool {
+    problem.code == Code::OtherPolicyKind.name()
+        && [true, false]
+            .map(|all| covering(PolicyKind::Cluster, all))
+            .contains(problem)
+}
+
 fn covering(kind: PolicyKind, covers_all: bool) -> Problem {
     let effect = match covers_all {
         true => KERNEL_PATH,

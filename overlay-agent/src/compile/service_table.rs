@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
+use super::changes::follow;
 use super::services::{Entry, Pods, Surroundings, frontends};
 use crate::model::cluster::Listing;
 use crate::model::services::{Frontend, Reason, Service, Slice};
@@ -25,34 +26,6 @@ pub struct ServiceTable {
 struct Parts {
     slices: Vec<Arc<Slice>>,
     frontends: Vec<Frontend>,
-}
-
-/// An object that has changed: its key, and what it was and is.
-type Change<T> = (String, Option<Arc<T>>, Option<Arc<T>>);
-
-/// Makes `held` equal to the listing. An object that has not changed costs a comparison of pointers.
-fn follow<T: Eq>(held: &mut BTreeMap<String, Arc<T>>, listing: &Listing<Arc<T>>) -> Vec<Change<T>> {
-    let gone = |(key, old): (&String, &Arc<T>)| (key.clone(), Some(old.clone()), None);
-    let (mut changes, mut earlier) = (Vec::new(), held.iter().peekable());
-    for (key, new) in listing.iter() {
-        changes.extend(std::iter::from_fn(|| earlier.next_if(|(other, _)| *other < key)).map(gone));
-        let old = earlier.next_if(|(other, _)| *other == key);
-        if old.is_none_or(|(_, old)| !Arc::ptr_eq(old, new)) {
-            changes.push((
-                key.clone(),
-                old.map(|(_, old)| old.clone()),
-                Some(new.clone()),
-            ));
-        }
-    }
-    changes.extend(earlier.map(gone));
-    for (key, _, new) in &changes {
-        match new {
-            Some(new) => held.insert(key.clone(), new.clone()),
-            None => held.remove(key),
-        };
-    }
-    changes
 }
 
 impl ServiceTable {

@@ -1,6 +1,7 @@
 //! The programs' counters: each packet's outcome, and what they note about Services.
 
 use overlay_common::outcome::{Action, Outcome};
+use overlay_common::policy::Refusal;
 use overlay_common::services::Event;
 use overlay_common::tap::{CAPTURE, TRACE};
 
@@ -25,11 +26,20 @@ pub fn all() -> impl Iterator<Item = Meaning> + Clone {
             _ => TRACE,
         }),
     });
-    outcomes.chain(Event::ALL.iter().map(|&event| Meaning {
-        slot: event.slot(),
-        name: event.name(),
-        action: Action::Note,
-        help: event.help(),
-        tap: event.is_hand_off().then_some(TRACE),
-    }))
+    let refusals = Refusal::ALL.map(|refusal| Meaning {
+        slot: refusal.slot(),
+        name: refusal.name(),
+        action: Action::Drop,
+        help: refusal.help(),
+        tap: Some(TRACE),
+    });
+    outcomes
+        .chain(refusals)
+        .chain(Event::ALL.iter().map(|&event| Meaning {
+            slot: event.slot(),
+            name: event.name(),
+            action: Action::Note,
+            help: event.help(),
+            tap: event.is_hand_off().then_some(TRACE),
+        }))
 }

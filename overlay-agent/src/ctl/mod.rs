@@ -5,12 +5,15 @@ pub mod capture;
 mod counters;
 pub mod doctor;
 pub mod drops;
+pub mod explain;
+mod far_pods;
 mod names;
 pub mod peers;
 pub mod plan;
 pub mod pods;
 pub mod render;
 pub mod route;
+mod rule_denials;
 pub mod services;
 pub mod status;
 pub mod subnets;
@@ -23,7 +26,9 @@ use anyhow::{Context, Result};
 pub use self::tapped::Selection;
 use crate::model::health::Health;
 use crate::model::paths::StateDir;
+use crate::model::policy::mode::{Mode, SavedPolicy};
 use crate::model::status::Status;
+use crate::source::api::Access;
 use crate::state::Stored;
 
 fn saved_status(state: &StateDir) -> Result<Status> {
@@ -34,6 +39,22 @@ fn saved_status(state: &StateDir) -> Result<Status> {
             path.display()
         )
     })
+}
+
+/// How this node's agent reaches the API server, if there is one.
+fn agents_access(state: &StateDir) -> Access {
+    let saved = SavedPolicy::read(state).unwrap_or_default();
+    Access {
+        kubeconfig: saved.kubeconfig,
+        server: saved.api_server,
+    }
+}
+
+/// `None` unless the node has rules for policy.
+fn policy_mode(state: &StateDir) -> Option<Mode> {
+    SavedPolicy::read(state)
+        .filter(SavedPolicy::has_rules)?
+        .mode
 }
 
 /// Empty unless a running agent keeps it current.

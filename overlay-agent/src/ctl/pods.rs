@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use anyhow::Result;
+use nix::net::if_::if_nametoindex;
 use serde::Serialize;
 
 use super::render::{View, or_dash, table};
@@ -16,6 +17,7 @@ use crate::model::lease::{Lease, PodAddress};
 use crate::model::paths::StateDir;
 use crate::model::status::Status;
 use crate::model::subnet::listed;
+use crate::resource::policy::Served;
 
 #[derive(Serialize)]
 pub struct Pods(pub Vec<Pod>);
@@ -79,7 +81,7 @@ impl Pods {
 
     pub fn of(status: &Status, state: &StateDir) -> Result<Self> {
         let flows = Flows::open(&status.pin_dir).ok();
-        let local = status.local.as_ref();
+        let (local, served) = (status.local.as_ref(), Served::read(&status.pin_dir));
         // A pod that is not ours comes with the reason for its path, and its device.
         let pod = |address: PodAddress, lease: Lease, earlier: Option<(&'static str, String)>| {
             let (started_by, device) = earlier.unzip();
@@ -94,7 +96,10 @@ impl Pods {
             let slow = started_by
                 .or((status.datapath == Some(Datapath::Kernel))
                     .then_some("this node's datapath is kernel"))
-                .or_else(|| local?.opt_outs.reason(&lease))
+                .or_else(|| {
+                    let ifindex = if_nametoindex(address.host_device().as_str()).unwrap_or(0);
+                    served.reason(&local?.opt_outs, (address.0, ifindex), &lease)
+                })
                 .or_else(|| is_spilled().then_some(FLOWS_NOT_RECORDED));
             let (path, reason) = match slow {
                 _ if local.is_some_and(|local| local.gateway_of(address.0).is_none()) => (

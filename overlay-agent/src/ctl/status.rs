@@ -14,6 +14,7 @@ use crate::kernel::maps::Tables;
 use crate::model::code::Code;
 use crate::model::config::{Datapath, SubnetSource, Vni};
 use crate::model::paths::{PinDir, StateDir};
+use crate::model::policy::mode::{Mode, SavedPolicy};
 use crate::model::problem::Problem;
 use crate::model::subnet::{Subnet, listed};
 use crate::state::lock;
@@ -32,6 +33,8 @@ pub struct NodeStatus {
     pod_network: Vec<Subnet>,
     #[serde(flatten)]
     tunnel: Option<Tunnel>,
+    /// `None` while it is not decided.
+    network_policy: Option<Mode>,
     peers: usize,
     pods: usize,
     pod_capacity: u128,
@@ -122,6 +125,7 @@ impl NodeStatus {
                 port: local.port,
                 mtu: local.mtu,
             }),
+            network_policy: SavedPolicy::read(state).and_then(|saved| saved.mode),
             peers: status.peers.len(),
             pods: Store::new(state).leases()?.len(),
             counters: counters(&status.pin_dir)?,
@@ -180,6 +184,7 @@ impl NodeStatus {
                 ("Pods", format!("{} of {capacity}", self.pods)),
             ]);
         }
+        facts.push(("NetworkPolicy", listed(self.network_policy)));
         facts.push(("Peers", self.peers.to_string()));
         facts.extend(self.table_age_seconds.map(|age| {
             (

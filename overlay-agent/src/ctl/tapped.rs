@@ -4,9 +4,9 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, ensure};
-use etherparse::{LaxNetSlice, LaxSlicedPacket, TransportSlice};
+use etherparse::{IpNumber, LaxNetSlice, LaxSlicedPacket, TransportSlice};
 use nix::time::{ClockId, clock_gettime};
-use overlay_common::tap::TapEvent;
+use overlay_common::tap::{TRACE, TapEvent};
 use overlay_common::wire::ETHERTYPE_IPV6;
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
@@ -14,6 +14,7 @@ use tokio::time::sleep;
 
 use super::counters::{self, Meaning};
 use super::names::Names;
+use super::rule_denials::RuleDenials;
 use crate::kernel::maps::Tables;
 use crate::kernel::tap::Reader;
 use crate::model::config::Datapath;
@@ -36,7 +37,7 @@ pub struct Packet<'a> {
     pub outcome: Meaning,
     /// The start of the frame that a pod sent or would get.
     pub frame: &'a [u8],
-    /// Of that whole frame.
+    /// Of that whole frame. Zero for a flow that nftables denied, of which there is no copy.
     pub length: u32,
     pub flow: Option<Flow>,
     /// The outer source, if it came in the tunnel.
@@ -73,8 +74,12 @@ pub async fn read(
     );
     let mut names = Names::read(state)?;
     let pins = names.status.pin_dir.clone();
+    let mut by_rules = super::policy_mode(state)
+        .filter(|_| tap == TRACE)
+        .map(RuleDenials::new);
+    let has_programs = names.status.datapath != Some(Datapath::Kernel);
     ensure!(
-        names.status.datapath != Some(Datapath::Kernel),
+        has_programs || by_rules.is_some(),
         "this node is on the kernel path, so no packets pass through eBPF; use tcpdump instead"
     );
     let ends: Vec<IpAddr> = selection
@@ -83,30 +88,30 @@ pub async fn read(
         .map(|end| names.resolve(end))
         .collect::<Result<Vec<_>>>()?
         .concat();
-    let mut reader = Reader::open(&pins, state, tap, snap_length + Family::V6.overhead())?;
-    let tables = Tables::open(&pins)?;
+    let open = || Reader::open(&pins, state, tap, snap_length + Family::V6.overhead());
+    let mut reader = has_programs.then(open).transpose()?;
+    let tables = has_programs.then(|| Tables::open(&pins)).transpose()?;
     let tapped = counters::all().filter(|counter| counter.tap == Some(tap));
     let counted = || {
-        tapped
-            .clone()
-            .map(|counter| Ok(tables.count_in(counter.slot)?.packets))
-            .sum::<Result<u64>>()
+        let counts = tables
+            .iter()
+            .flat_map(|tables| tapped.clone().map(|it| tables.count_in(it.slot)));
+        counts.map(|count| Ok(count?.packets)).sum::<Result<u64>>()
     };
     let boot = SystemTime::now() - Duration::from(clock_gettime(ClockId::CLOCK_MONOTONIC)?);
 
-    reader.renew()?;
+    reader.iter_mut().try_for_each(Reader::renew)?;
     let (began, counted_before) = (Instant::now(), counted()?);
     eprintln!("Listening; press Ctrl-C to stop.");
     let (mut seen, mut taken, mut named_at) = (0, 0, began);
     let mut counted_after = None;
     let mut is_done = false;
     loop {
-        for (event, bytes) in reader.drain() {
-            seen += 1;
-            let packet = Packet::new(&event, &bytes, boot);
-            if let Some(packet) =
-                packet.filter(|packet| !is_done && packet.is_selected(&ends, selection.port))
-            {
+        let copies = Vec::from_iter(reader.iter_mut().flat_map(Reader::drain));
+        seen += copies.len() as u64;
+        let packets = (copies.iter()).filter_map(|(event, bytes)| Packet::new(event, bytes, boot));
+        for packet in packets.chain(by_rules.iter_mut().flat_map(RuleDenials::poll)) {
+            if !is_done && packet.is_selected(&ends, selection.port) {
                 match take(&packet, &names)? {
                     Taken::Yes => taken += 1,
                     Taken::No => {}
@@ -116,7 +121,8 @@ pub async fn read(
             }
         }
         if let Some(after) = counted_after {
-            let lost = u64::saturating_sub(after - counted_before, seen).max(reader.overflowed);
+            let lost = u64::saturating_sub(after - counted_before, seen)
+                .max(reader.map_or(0, |it| it.overflowed));
             eprintln!("{taken} packets shown, {lost} lost.");
             return Ok(());
         }
@@ -131,9 +137,9 @@ pub async fn read(
         };
         if is_over || is_signalled {
             counted_after = Some(counted()?);
-            reader.stop();
+            reader.iter_mut().for_each(Reader::stop);
         } else if named_at.elapsed() >= NAMES_PERIOD {
-            reader.renew()?;
+            reader.iter_mut().try_for_each(Reader::renew)?;
             names = Names::read(state).unwrap_or(names);
             named_at = Instant::now();
         }
@@ -200,13 +206,15 @@ impl Flow {
         }
         .unzip();
         Some(Self {
-            protocol: protocol
-                .keyword_str()
-                .map_or_else(|| protocol.0.to_string(), str::to_lowercase),
+            protocol: protocol_name(protocol),
             source,
             destination,
             source_port,
             destination_port,
         })
     }
+}
+
+pub fn protocol_name(protocol: IpNumber) -> String {
+    (protocol.keyword_str()).map_or_else(|| protocol.0.to_string(), str::to_lowercase)
 }

@@ -5,14 +5,18 @@ use std::sync::Arc;
 use anyhow::Result;
 
 use super::Finding;
+use crate::model::code::Code;
 use crate::model::config::Config;
 use crate::model::desired::Desired;
 use crate::model::options::SavedSettings;
 use crate::model::paths::Paths;
 use crate::model::plan::Local;
+use crate::model::policy::mode::SavedPolicy;
 use crate::model::status::Status;
 use crate::model::subnet::listed;
 use crate::resource::pinned::Pinned;
+use crate::resource::policy::rules;
+use crate::resource::ruleset::TABLE;
 use crate::resource::{self, Context, Machine};
 
 const ROWS_SHOWN: usize = 5;
@@ -59,4 +63,12 @@ pub async fn find(paths: &Paths, status: &Status, local: &Local) -> Result<Vec<F
         findings.extend((!rows.is_empty()).then(|| code.error(message, FIX).shown_by(evidence)));
     }
     Ok(findings)
+}
+
+pub fn policy_rules(paths: &Paths) -> Result<Option<Finding>> {
+    let is_needed = SavedPolicy::read(&paths.state).is_some_and(|saved| saved.has_rules());
+    Ok((is_needed && !rules::exist()?).then(|| {
+        let message = "the nftables rules for policy are gone, so pods' traffic on the kernel path is not judged";
+        (Code::RulesMissing.error(message, FIX)).shown_by(format!("table {TABLE} has no chains for policy"))
+    }))
 }

@@ -128,6 +128,7 @@ async fn examine_node(paths: &Paths, status: &Status, report: &mut Report) -> Re
 
     let look = async || {
         let mut found = drift::find(paths, status, local).await?;
+        found.extend(drift::policy_rules(paths)?);
         found.extend(host::firewall(local));
         found.extend(host::cni_files(paths)?);
         found.extend(host::leases(&netlink, paths).await?);

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use futures::TryStreamExt;
 use ipnetwork::IpNetwork;
+use rtnetlink::LinkUnspec;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressFlags, AddressMessage};
 use rtnetlink::packet_route::link::{
     InfoData, InfoVxlan, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
@@ -29,6 +30,26 @@ impl Netlink {
             }
         }
         Ok(devices.into_values().collect())
+    }
+
+    /// Every device, without its addresses, and its group.
+    pub(crate) async fn grouped_devices(&self) -> Result<Vec<(Device, u32)>> {
+        let links = self.handle.link().get().execute();
+        let listed = links
+            .map_ok(|link| (group(&link), device(link)))
+            .map_ok(|(group, it)| (it, group));
+        listed.try_collect().await.context("cannot list devices")
+    }
+
+    pub(crate) async fn group_of(&self, name: &str) -> Option<u32> {
+        let request = self.handle.link().get().match_name(name.to_owned());
+        request.execute().try_next().await.ok()?.as_ref().map(group)
+    }
+
+    pub(crate) async fn set_group(&self, device: &Device, group: u32) -> Result<()> {
+        let link = LinkUnspec::new_with_index(device.index).link_group(group);
+        unless_gone(self.change_link(link.build()).await)
+            .with_context(|| format!("cannot change the group of {}", device.name))
     }
 
     /// One device, without its addresses.
@@ -117,6 +138,17 @@ pub fn address(message: &AddressMessage) -> Option<IpNetwork> {
         }
     }
     IpNetwork::new(local.or(other)?, message.header.prefix_len).ok()
+}
+
+fn group(link: &LinkMessage) -> u32 {
+    let group = link
+        .attributes
+        .iter()
+        .find_map(|attribute| match attribute {
+            LinkAttribute::Group(group) => Some(*group),
+            _ => None,
+        });
+    group.unwrap_or(0)
 }
 
 fn device(link: LinkMessage) -> Device {

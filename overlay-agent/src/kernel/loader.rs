@@ -14,7 +14,7 @@ use nix::sys::statfs::{BPF_FS_MAGIC, statfs};
 use overlay_common::{services, sweep};
 
 use super::hooks::Role;
-use super::{maps, service_maps};
+use super::{maps, policy_maps, service_maps};
 use crate::kernel::files;
 use crate::model::family::Family;
 use crate::model::marks::Marks;
@@ -61,7 +61,7 @@ impl Loaded {
     /// Loads the TC programs. Maps that are already pinned keep their contents. Running programs
     /// are not touched, so a failure leaves them forwarding.
     pub fn new(types: &mut KernelTypes, pins: &PinDir, debug_log: bool) -> Result<Self> {
-        Self::with_marks(types, pins, debug_log, Marks::default(), &Family::ALL)
+        Self::with_marks(types, pins, debug_log, Marks::default(), &Family::ALL, true)
     }
 
     /// `families` are those that pods have.
@@ -71,6 +71,7 @@ impl Loaded {
         debug_log: bool,
         marks: Marks,
         families: &[Family],
+        has_policy: bool,
     ) -> Result<Self> {
         // Only kernels before 5.11 charge maps to this limit, and a host may refuse to raise it.
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
@@ -98,13 +99,22 @@ impl Loaded {
         if !(service_maps::are_complete(pins) && families.iter().all(has_room)) {
             files::remove(&pins.services())?;
         }
-        for directory in [pins.tables(), pins.flows(), pins.services()] {
+        // A new family makes us load again only if its maps have no room.
+        let has_pods = Family::ALL.map(|it| u8::from(families.contains(&it) || has_room(&it)));
+        let has_policy = u8::from(has_policy);
+        loader.override_global("HAS_PODS", &has_pods, true);
+        loader.override_global("HAS_POLICY", &has_policy, true);
+        if !policy_maps::are_complete(pins) {
+            files::remove(&pins.policy())?;
+        }
+        for directory in [pins.tables(), pins.flows(), pins.services(), pins.policy()] {
             fs::create_dir_all(&directory)
                 .with_context(|| format!("cannot create {}", directory.display()))?;
         }
         let rings = (maps::TAP_RINGS.into(), pins.tables().join(maps::TAP_RINGS));
         let paths: Vec<_> = (maps::pinned(pins).chain([rings]))
             .chain(service_maps::pinned(pins))
+            .chain(policy_maps::pinned(pins))
             .collect();
         for (name, path) in &paths {
             loader.map_pin_path(name, path);

@@ -1,6 +1,6 @@
 //! Thin, typed handles on the kernel. They make no decisions.
 
-mod bpf;
+pub(crate) mod bpf;
 pub(crate) mod child;
 mod clsact;
 pub mod conntrack;
@@ -18,6 +18,7 @@ mod netfilter;
 pub mod netlink;
 pub mod nft;
 pub(crate) mod occupancy;
+pub(crate) mod policy_maps;
 pub(crate) mod processes;
 pub mod program_log;
 mod request;

@@ -14,7 +14,7 @@ use anyhow::{Result, anyhow, ensure};
 pub(crate) use self::read::markers::markers;
 pub use self::read::{ForwardChain, count_rules, counters, forward_chains, generation};
 pub(crate) use self::read::{Layout, SetKey, Table};
-pub(crate) use self::write::{Member, Transaction};
+pub(crate) use self::write::{Member, Transaction, keys};
 use super::child;
 
 /// The crate has no types for objects. These are from the kernel's nf_tables.h.

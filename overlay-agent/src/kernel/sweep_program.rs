@@ -69,7 +69,7 @@ pub(super) fn run(program: &SchedClassifier, name: &str, input: &[u8]) -> Result
     Ok((result.with_context(|| format!("cannot run the eBPF program {name}"))?).return_value)
 }
 
-pub(super) fn bytes_of<T: Pod>(values: &[T]) -> &[u8] {
+pub fn bytes_of<T: Pod>(values: &[T]) -> &[u8] {
     // SAFETY: the length is the slice's, and the types that go in maps have no padding.
     unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }
 }

@@ -99,12 +99,13 @@ impl Cluster {
         }
     }
 
-    /// For a task that reports beside others. True if its own problem has changed.
+    /// For a task that reports beside others. True if its own problems have changed.
     pub(crate) fn replace_problems(
         &mut self,
         is_own: impl Fn(&Problem) -> bool,
-        new: Option<Problem>,
+        new: impl IntoIterator<Item = Problem>,
     ) -> bool {
+        let new = Vec::from_iter(new);
         let held = self.problems.iter().filter(|problem| is_own(problem));
         let changes = !held.eq(&new);
         if changes {

@@ -62,6 +62,14 @@ codes! {
     OtherPolicyKind,
     PoliciesUnknown,
 
+    // NetworkPolicy.
+    BadPolicy,
+    PodsClosed,
+    PolicyAuditOnly,
+    PolicyFlowsFull,
+    PolicyModeNotRecorded,
+    PolicyNotApplied,
+
     // Services.
     ServiceFlowsNotCopied,
     ServicesUnknown,

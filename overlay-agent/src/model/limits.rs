@@ -66,3 +66,16 @@ pub(crate) const BACKENDS: usize = 250_000;
 pub(crate) const BACKENDS_PER_FRONTEND: usize = 10_000;
 
 const _: () = assert!(BACKENDS + BACKENDS_PER_FRONTEND <= overlay_common::services::MAX_BACKENDS);
+
+/// Rows of compiled policy, apart from the peers' addresses: of one pod in one direction, and of all.
+pub(crate) const POLICY_ROWS_PER_POD: usize = 50_000;
+pub(crate) const POLICY_ROWS: usize = 400_000;
+/// CIDRs in one policy, with its exceptions. Each can cut a wider one into many rows.
+pub(crate) const POLICY_CIDRS: usize = 5000;
+/// Different blocks with exceptions in one policy. Only such blocks can overlap without end.
+pub(crate) const POLICY_BLOCKS_WITH_EXCEPT: usize = 100;
+/// The files that `overlayctl explain` reads, together.
+pub(crate) const MANIFESTS: Size = Size(256 * MIB);
+
+// A change adds its rows before it removes the old ones.
+const _: () = assert!(2 * POLICY_ROWS <= overlay_common::policy::MAX_ROWS);

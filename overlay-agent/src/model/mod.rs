@@ -26,6 +26,7 @@ pub(crate) mod options;
 pub(crate) mod other_policy;
 pub mod paths;
 pub mod plan;
+pub(crate) mod policy;
 pub mod problem;
 pub(crate) mod service_flow;
 pub(crate) mod service_totals;

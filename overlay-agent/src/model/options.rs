@@ -4,6 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::marks::Marks;
+use super::policy::mode::PolicyMode;
 use super::services::ServiceMode;
 use super::subnet::Subnet;
 
@@ -19,6 +20,7 @@ pub struct Options {
     /// Whether a pod's multicast and broadcast packets reach the other pods of its node.
     pub multicast: bool,
     pub services: ServiceMode,
+    pub network_policy: PolicyMode,
 }
 
 /// What the plugin and the doctor need to know of the agent's settings.
@@ -26,6 +28,8 @@ pub struct Options {
 #[serde(default)]
 pub struct SavedSettings {
     pub pod_networks: Vec<Subnet>,
+    /// Whether the agent may come to enforce policy, so that a pod under one must wait for `policy.json`.
+    pub may_enforce: bool,
     #[serde(flatten)]
     pub options: Options,
 }

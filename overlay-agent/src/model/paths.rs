@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use overlay_common::abi::{FLOWS_VERSION, TABLES_VERSION};
-use overlay_common::services;
+use overlay_common::{policy, services};
 use serde::{Deserialize, Serialize};
 
 pub const DEFAULT_CNI_CONF_DIR: &str = "/etc/cni/net.d";
@@ -56,6 +56,11 @@ impl StateDir {
         self.0.join("services.json")
     }
 
+    /// The mode, and the namespaces whose pods start closed.
+    pub(crate) fn policy(&self) -> PathBuf {
+        self.0.join("policy.json")
+    }
+
     pub(crate) fn rejected_conflist(&self) -> PathBuf {
         self.0.join("rejected.conflist")
     }
@@ -84,7 +89,7 @@ impl StateDir {
         self.0.join(format!("{name}.lock"))
     }
 
-    /// Everything that overlay keeps here, but `settings.json`, `services.json` and `rejected.conflist`.
+    /// Everything that overlay keeps here, but for the files that release 0.1.0 did not have.
     pub fn contents(&self) -> [PathBuf; 9] {
         [
             self.leases(),
@@ -128,6 +133,11 @@ impl PinDir {
     pub(crate) fn services(&self) -> PathBuf {
         self.0
             .join(format!("flows-v{}-services", services::VERSION))
+    }
+
+    /// The maps for policy, which release 0.1.0 removes likewise.
+    pub(crate) fn policy(&self) -> PathBuf {
+        self.0.join(format!("flows-v{}-policy", policy::VERSION))
     }
 
     /// Whether `name` is the tables or flows directory of any release.

@@ -52,14 +52,26 @@ pub enum AddressKind {
     LoadBalancer,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Port {
     pub name: Box<str>,
     pub protocol: Protocol,
     pub number: u16,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
+)]
 #[serde(rename_all = "UPPERCASE")]
 pub enum Protocol {
     Tcp,
@@ -68,6 +80,18 @@ pub enum Protocol {
 }
 
 impl Protocol {
+    pub const ALL: [Self; 3] = [Self::Tcp, Self::Udp, Self::Sctp];
+
+    /// As the API spells it. TCP is its default.
+    pub fn named(name: Option<&str>) -> Option<Self> {
+        match name.unwrap_or("TCP") {
+            "TCP" => Some(Self::Tcp),
+            "UDP" => Some(Self::Udp),
+            "SCTP" => Some(Self::Sctp),
+            _ => None,
+        }
+    }
+
     pub fn number(self) -> u8 {
         match self {
             Self::Tcp => PROTOCOL_TCP,
@@ -77,7 +101,7 @@ impl Protocol {
     }
 
     pub fn from_number(number: u8) -> Option<Self> {
-        [Self::Tcp, Self::Udp, Self::Sctp]
+        Self::ALL
             .into_iter()
             .find(|protocol| protocol.number() == number)
     }
@@ -126,8 +150,13 @@ pub struct Frontend {
 
 impl fmt::Display for Frontend {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let protocol = format!("{:?}", self.protocol).to_uppercase();
-        write!(f, "{}/{protocol}", self.address)
+        write!(f, "{}/{}", self.address, self.protocol)
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_uppercase())
     }
 }
 

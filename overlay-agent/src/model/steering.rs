@@ -88,6 +88,12 @@ pub fn address_places(family: Family) -> [Range<usize>; 2] {
     family.pick([12..16, 16..20], [8..24, 24..40])
 }
 
+pub fn address_from(bytes: &[u8]) -> Option<IpAddr> {
+    let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
+    v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
+        .ok()
+}
+
 pub fn octets(address: IpAddr) -> Vec<u8> {
     match address {
         IpAddr::V4(address) => address.octets().into(),

@@ -9,10 +9,12 @@ use tokio::sync::watch;
 use super::Inputs;
 use crate::compile::desired::{Snapshot, Unrouted};
 use crate::compile::host_rules::{self, Marked};
+use crate::compile::other_policies;
 use crate::compile::revision::Fingerprints;
 use crate::model::desired::Desired;
 use crate::model::host::Host;
 use crate::model::host_rules::HostRules;
+use crate::model::policy::mode::PolicyMode;
 use crate::model::steering::TunnelPacket;
 use crate::resource::Machine;
 use crate::source::{self, calico};
@@ -56,6 +58,11 @@ impl Compiler {
         let marked = host_rules::marked(&desired, &rules);
         let rerouted = self.first_rerouted(machine, &marked).await;
         host_rules::obey(&mut desired, &rules, rerouted);
+        if machine.options.network_policy != PolicyMode::Off {
+            desired
+                .problems
+                .retain(|problem| !other_policies::is_of_enforced_kind(problem));
+        }
         desired
     }
 

@@ -176,7 +176,7 @@ impl<R: Resource> Tracked<R> {
             wrote,
             has_mended: (diff.write.iter().chain(&diff.remove))
                 .any(|(key, _)| earlier.contains_key(key) && !retries.contains_key(key)),
-            changes: drifted::<R>(&diff)
+            changes: drifted::<R>(cx, &diff, &held)
                 .filter(|key| !retries.contains_key(key))
                 .count(),
             failures: summary(
@@ -281,8 +281,17 @@ fn take_waiting<R: Resource>(
     waiting
 }
 
-fn drifted<R: Resource>(diff: &RowDiff<R>) -> impl Iterator<Item = &R::Key> {
-    let missing = diff.write.iter().filter(|_| R::KIND.drift != Drift::Never);
+fn drifted<'a, R: Resource>(
+    cx: &Context,
+    diff: &'a RowDiff<R>,
+    held: &Rows<R>,
+) -> impl Iterator<Item = &'a R::Key> {
+    let missing = diff.write.iter().filter(|(key, wanted)| {
+        R::KIND.drift != Drift::Never
+            && !held
+                .get(key)
+                .is_some_and(|held| R::is_own_change(cx, held, wanted))
+    });
     let left_over = diff
         .remove
         .iter()
@@ -360,7 +369,7 @@ impl<R: Resource> Converge for Tracked<R> {
             let [held, wanted] = self.read_back(cx).await?;
             let describe = |key| R::describe(key, held.get(key), wanted.get(key));
             let diff = Diff::between(&held, &wanted);
-            Ok(drifted::<R>(&diff).map(describe).collect())
+            Ok(drifted::<R>(cx, &diff, &held).map(describe).collect())
         })
     }
 

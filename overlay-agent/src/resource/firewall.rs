@@ -1,4 +1,6 @@
-//! overlay's nftables table, as [`super::ruleset`] defines it.
+//! overlay's nftables table, as [`super::ruleset`] defines it. The chains and sets of policy are in the
+//! same table, so that a rollback to a release without them removes them. They have a writer of
+//! their own.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,6 +20,9 @@ use crate::model::subnet::Subnet;
 
 /// Reading more elements than this at every change of any table would cost too much.
 const ALWAYS_READ: usize = 1500;
+
+/// Held while either writer lists the table and replaces its part.
+pub static REPLACING: Mutex<()> = Mutex::new(());
 
 pub static KIND: Kind = Kind {
     inputs: &[Input::Peers],
@@ -72,11 +77,12 @@ impl Compiled {
         let Some(layout) = table.layout()? else {
             return Ok(None);
         };
+        let layout = layout.with_chains(|name| !is_of_policy(name));
         let mut fixed_sets = BTreeMap::new();
         for set in table
             .set_names()?
             .into_iter()
-            .filter(|set| !Element::belongs_in(set))
+            .filter(|set| !Element::belongs_in(set) && !is_of_policy(set))
         {
             fixed_sets.insert(set.clone(), table.set_keys(&set)?);
         }
@@ -138,13 +144,42 @@ impl Firewall {
     /// One transaction, so that no packet meets half a table.
     fn write_whole(&self, inputs: Inputs, peers: &[Arc<Peer>]) -> Result<()> {
         let (definition, elements) = inputs.table(peers);
-        let mut transaction = Transaction::on(TABLE)?;
-        transaction.replace_table(&definition);
+        let (_alone, mut transaction) = (REPLACING.lock(), Transaction::on(TABLE)?);
+        match parts(is_of_policy)? {
+            [chains, _] if chains.is_empty() => transaction.delete_table(),
+            _ => {
+                let [chains, sets] = parts(|name| !is_of_policy(name))?;
+                transaction.delete(&chains, &sets);
+            }
+        }
+        transaction.add(&definition);
         for (set, members) in by_set(elements.into_keys()) {
             transaction.add_members(&set, &members);
         }
         self.replace(definition.to_string().into(), || transaction.commit())
     }
+}
+
+pub fn is_of_policy(name: &str) -> bool {
+    name.starts_with("policy_")
+}
+
+/// The chains and the sets that have such a name. It wakes a dormant table, so that they can be replaced.
+pub fn parts(is_wanted: impl Fn(&str) -> bool) -> Result<[Vec<String>; 2]> {
+    let table = Table::named(TABLE)?;
+    let Some(layout) = table.layout()? else {
+        return Ok(Default::default());
+    };
+    if layout.is_dormant() {
+        let mut transaction = Transaction::on(TABLE)?;
+        transaction.wake_table();
+        transaction.commit()?;
+    }
+    let mut names = [layout.chain_names(), table.set_names()?];
+    // A set without a name of its own goes with its rule.
+    (names.iter_mut())
+        .for_each(|names| names.retain(|name| is_wanted(name) && !name.starts_with("__")));
+    Ok(names)
 }
 
 fn inputs<'a>(cx: &'a Context, local: &'a Local) -> Inputs<'a> {

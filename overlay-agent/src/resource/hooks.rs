@@ -11,7 +11,7 @@ use super::pods::{self, RunningPods};
 use super::tunnel_devices::{self, Indexes};
 use super::{
     Context, Drift, Failures, Kind, Postponed, Reaction, Resource, RowDiff, Rows, note, peer_maps,
-    peer_routes, pod, pod_map, programs, service_flows, settings_map,
+    peer_routes, pinned, pod, pod_map, programs, settings_map,
 };
 use crate::kernel::events::HostChange;
 use crate::kernel::hooks::{Hook, Role};
@@ -161,7 +161,7 @@ impl Resource for Hooks {
         if cx.desired.with_programs().is_none() {
             cx.pinned.stop_forwarding()?;
             let pins = pins.clone();
-            unblock(move || service_flows::give_back(&pins)).await;
+            unblock(move || pinned::give_back_flows(&pins)).await;
         }
         let _no_plugin = cx.pods().await?;
         // A device that was made again just then got its link under the old one's index, and the

@@ -28,6 +28,7 @@ pub mod pod_devices;
 pub mod pod_map;
 pub mod pod_setup;
 pub mod pods;
+pub mod policy;
 pub mod programs;
 pub mod ruleset;
 pub mod saved_settings;
@@ -125,6 +126,11 @@ pub trait Resource: Default + 'static {
 
     /// A cheap check, twice a second, for what netlink does not announce. True leads to a reading.
     async fn may_have_drifted(&self, _cx: &Context) -> bool {
+        false
+    }
+
+    /// Whether a row may come to differ like this with no other program's doing.
+    fn is_own_change(_cx: &Context, _held: &Self::Value, _wanted: &Self::Value) -> bool {
         false
     }
 

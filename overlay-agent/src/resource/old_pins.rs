@@ -35,7 +35,7 @@ impl Resource for OldPins {
         let in_use = cx
             .desired
             .with_programs()
-            .map(|_| [pins.tables(), pins.flows(), pins.services()]);
+            .map(|_| [pins.tables(), pins.flows(), pins.services(), pins.policy()]);
         let all = pinned::versioned_directories(pins).into_iter();
         let unused = all.filter(|path| in_use.as_ref().is_none_or(|in_use| !in_use.contains(path)));
         Ok(unused.map(|path| (path, ())).collect())

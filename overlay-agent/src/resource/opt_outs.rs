@@ -1,4 +1,5 @@
-//! Takes pods off the fast path when a NetworkPolicy or an annotation comes to cover them. It needs
+//! Takes pods off the fast path when an annotation, or a policy that the programs do not enforce,
+//! comes to cover them. It needs
 //! no other resource and no lock, so that no unrelated fault leaves a pod outside a policy. Letting
 //! pods back on is for [`super::pod_map`] and [`super::pod_setup`].
 
@@ -8,6 +9,7 @@ use std::net::IpAddr;
 use anyhow::Result;
 use overlay_common::tables::Pod;
 
+use super::policy::Served;
 use super::{Context, Drift, Failures, Kind, Reaction, Resource, RowDiff, Rows};
 use crate::kernel::events::HostChange;
 use crate::kernel::maps::Tables;
@@ -78,19 +80,9 @@ impl Resource for OptOuts {
         // sees the other's write, and a pod that starts just now is covered.
         let saved = outdated_setup(cx).map(|setup| setup.save(&cx.config.paths.state.pod_setup()));
         let is_whole_node = diff.write.contains(&(Scope::WholeNode, ()));
-        match cx.pinned.running_tables().filter(|_| !is_whole_node) {
-            None => cx.fall_back(Feature::Forwarding)?,
-            Some(mut tables) => {
-                for (address, row) in uncovered_pods(cx, &tables)? {
-                    tables.pods.replace(
-                        address,
-                        Pod {
-                            kernel_path: 1,
-                            ..row
-                        },
-                    )?;
-                }
-            }
+        match is_whole_node || cx.pinned.running_tables().is_none() {
+            true => cx.fall_back(Feature::Forwarding)?,
+            false => cover_running_pods(cx)?,
         }
         saved.transpose()?;
         Ok(Vec::new())
@@ -99,6 +91,16 @@ impl Resource for OptOuts {
     fn react(&self, change: &HostChange, _: &Rows<Self>) -> Reaction {
         super::pods::react(change)
     }
+}
+
+pub fn cover_running_pods(cx: &Context) -> Result<()> {
+    if let Some(mut tables) = cx.pinned.running_tables() {
+        for (address, row) in uncovered_pods(cx, &tables)? {
+            let kernel_path = 1;
+            tables.pods.replace(address, Pod { kernel_path, ..row })?;
+        }
+    }
+    Ok(())
 }
 
 /// The plugin's file as it should be, if it lacks an opt-out. Without a file no pod starts.
@@ -132,9 +134,11 @@ fn uncovered_pods(cx: &Context, tables: &Tables) -> Result<BTreeMap<IpAddr, Pod>
         );
     }
     let (mut rows, unknown) = (tables.pods.rows()?, Lease::default());
-    rows.retain(|address, row| {
-        let lease = leases.get(address).unwrap_or(&unknown);
-        row.kernel_path == 0 && (cx.desired.opt_outs.iter()).any(|all| all.reason(lease).is_some())
+    let served = Served::read(&cx.pinned.dir);
+    rows.retain(|&address, row| {
+        let lease = leases.get(&address).unwrap_or(&unknown);
+        let applies = |all| served.reason(all, (address, row.ifindex), lease).is_some();
+        row.kernel_path == 0 && cx.desired.opt_outs.iter().any(applies)
     });
     Ok(rows)
 }

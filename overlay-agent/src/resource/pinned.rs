@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicBool;
 use anyhow::Result;
 use parking_lot::Mutex;
 
-use super::{service_flows, stack_flows};
+use super::{policy, service_flows, stack_flows};
 use crate::kernel::files;
 use crate::kernel::hooks::{Hook, Role};
 use crate::kernel::loader::KernelTypes;
@@ -37,10 +37,14 @@ pub struct Pinned {
     /// Those, and the marks of the programs that ran when it started: they run until ours have
     /// loaded, which may be never.
     pub marks_in_use: Marks,
+    /// Whether this process may ever enforce policy. If not, it loads programs that cannot.
+    pub has_policy: bool,
     /// Why XDP, if it was asked for, did not load.
     pub xdp_refusal: Mutex<Option<String>>,
     /// Set when flows may have been translated while no program recorded them.
     pub needs_sweep: AtomicBool,
+    /// Set when the programs have come to enforce some pod's policies, or have ceased to.
+    pub has_other_subjects: AtomicBool,
     /// Still leads to the pins after something is mounted over them.
     opened: Mutex<Option<File>>,
 }
@@ -57,8 +61,10 @@ impl Pinned {
             outdated: Mutex::new(Some(BTreeSet::new())),
             marks: Marks::default(),
             marks_in_use: Marks::default(),
+            has_policy: false,
             xdp_refusal: Mutex::default(),
             needs_sweep: AtomicBool::new(false),
+            has_other_subjects: AtomicBool::new(false),
             opened: Mutex::default(),
         }
     }
@@ -190,8 +196,14 @@ fn stop_each(pins: &PinDir) -> Result<usize> {
     Ok(switches.len())
 }
 
-fn detach_all(pins: &PinDir) -> Result<usize> {
+/// Leaves conntrack all that the kernel path needs to carry the programs' flows.
+pub fn give_back_flows(pins: &PinDir) {
     service_flows::give_back(pins);
+    policy::flows::give_back(pins);
+}
+
+fn detach_all(pins: &PinDir) -> Result<usize> {
+    give_back_flows(pins);
     let mut hooks = Hook::pinned(pins).unwrap_or_default();
     hooks.sort_by_key(|hook| hook.role.removal_order());
     hooks.iter().try_for_each(|hook| hook.detach(pins))?;

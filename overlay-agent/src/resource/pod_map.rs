@@ -8,6 +8,7 @@ use overlay_common::tables::Pod;
 
 use super::pod::{add_to_map, map_entry};
 use super::pods::{self, RunningPods};
+use super::policy::Served;
 use super::{
     Context, Drift, Failures, Kind, Reaction, Resource, RowDiff, Rows, describe_row, note, programs,
 };
@@ -99,6 +100,14 @@ impl Resource for PodMap {
             rows(local, opt_outs, &pods),
             Tables::open(&cx.pinned.dir)?.pods,
         );
+        let served = Served::read(&cx.pinned.dir);
+        for (&first, pod) in pods.iter() {
+            for address in pod.lease.addresses(first) {
+                let reason = served.reason(opt_outs, (address, pod.device.index), &pod.lease);
+                rows.entry(address)
+                    .and_modify(|row| row.kernel_path = reason.is_some().into());
+            }
+        }
         // A pod may change its MAC. The program follows that once it has a row, and the host before.
         let mut without_row = Vec::new();
         for (&address, row) in &mut rows {
@@ -136,6 +145,23 @@ impl Resource for PodMap {
             diff,
             held,
         ))
+    }
+
+    async fn may_have_drifted(&self, cx: &Context) -> bool {
+        cx.pinned.has_other_subjects.swap(false, Ordering::Relaxed)
+    }
+
+    /// The path follows the policy thread's writes, which are no part of the plan.
+    fn is_own_change(cx: &Context, held: &Pod, wanted: &Pod) -> bool {
+        // The doctor must still see a pod that is on the fast path wrongly.
+        if cx.is_observer && held.kernel_path == 0 {
+            return false;
+        }
+        let kernel_path = wanted.kernel_path;
+        Pod {
+            kernel_path,
+            ..*held
+        } == *wanted
     }
 
     fn react(&self, change: &HostChange, _: &Rows<Self>) -> Reaction {

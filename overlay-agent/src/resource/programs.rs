@@ -8,11 +8,11 @@ use overlay_common::sweep;
 use tracing::Level;
 
 use super::pinned::{self, Pinned};
-use super::{Context, Failures, Kind, Resource, RowDiff, Rows, service_flows};
+use super::{Context, Failures, Kind, Resource, RowDiff, Rows, opt_outs, policy, service_flows};
 use crate::kernel::hooks::{self, Role, has_tcx};
 use crate::kernel::loader::{self, KernelTypes, Loaded};
 use crate::kernel::runtime::unblock;
-use crate::kernel::{maps, program_log, service_maps};
+use crate::kernel::{maps, policy_maps, program_log, service_maps};
 use crate::model::code::Code;
 use crate::model::desired::Feature;
 use crate::model::family::Family;
@@ -50,6 +50,7 @@ impl Resource for Programs {
         // The agent that a doctor looks at may be of a release that has none of these.
         let newer = [sweep::PROGRAM, maps::TAP_RINGS].map(|name| cx.pinned.dir.tables().join(name));
         let newer = (newer.into_iter()).chain(service_maps::all_pins(&cx.pinned.dir));
+        let newer = newer.chain(policy_maps::pinned(&cx.pinned.dir).map(|(_, path)| path));
         let families = cx.desired.local.iter().flat_map(Local::pod_families);
         let newer =
             (newer.map(Item::Pin).chain(families.map(Item::RoomFor))).filter(|_| !cx.is_observer);
@@ -80,6 +81,11 @@ impl Resource for Programs {
         let can_follow = pinned.running_tables().is_some();
         if !can_follow {
             retire(&pinned)?;
+        }
+        // New maps know no pod's rules.
+        if !policy_maps::are_complete(&pinned.dir) {
+            policy::rules::distrust_programs()?;
+            opt_outs::cover_running_pods(cx)?;
         }
         let refusal = cx.pinned.refusal.lock().clone();
         let why = match refusal {
@@ -145,7 +151,14 @@ fn load(pinned: &Pinned, with_xdp: bool, families: &[Family]) -> Result<()> {
     let debug_log = tracing::enabled!(target: "overlay_ebpf", Level::DEBUG);
     let mut types = pinned.types.lock();
     let types = types.get_or_insert_with(KernelTypes::read);
-    let mut loaded = Loaded::with_marks(types, &pinned.dir, debug_log, pinned.marks, families)?;
+    let mut loaded = Loaded::with_marks(
+        types,
+        &pinned.dir,
+        debug_log,
+        pinned.marks,
+        families,
+        pinned.has_policy,
+    )?;
     if with_xdp {
         let xdp = (loaded.load_xdp()).and_then(|()| loaded.pin(Role::Xdp, &pinned.dir));
         *pinned.xdp_refusal.lock() = xdp.err().map(|error| format!("{error:#}"));

@@ -22,9 +22,9 @@ pub const TABLE: &str = "inet overlay";
 
 /// The priorities that nft has these names for.
 const RAW: i32 = -300;
-const MANGLE: i32 = -150;
+pub const MANGLE: i32 = -150;
 const FILTER: i32 = 0;
-const SRCNAT: i32 = 100;
+pub const SRCNAT: i32 = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ruleset {
@@ -139,7 +139,7 @@ impl Inputs<'_> {
     }
 }
 
-fn set(stem: &str, family: Family) -> String {
+pub fn set(stem: &str, family: Family) -> String {
     format!("{stem}_{}", family.suffix())
 }
 

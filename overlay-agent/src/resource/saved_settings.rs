@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use super::{Context, Drift, Failures, Kind, Resource, RowDiff, Rows};
 use crate::model::options::{Options, SavedSettings};
+use crate::model::policy::mode::PolicyMode;
 use crate::state::Stored;
 
 pub static KIND: Kind = Kind {
@@ -22,6 +23,7 @@ impl Resource for SettingsFile {
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
         let settings = cx.desired.local.as_ref().map(|local| SavedSettings {
             pod_networks: local.networks.pods.clone(),
+            may_enforce: cx.options.network_policy != PolicyMode::Off,
             options: Options {
                 marks: Default::default(),
                 ..cx.options.clone()

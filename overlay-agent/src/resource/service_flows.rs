@@ -172,7 +172,7 @@ pub fn warn_if_lost(given_back: Result<()>) {
     }
 }
 
-fn timeouts() -> Timeouts {
+pub fn timeouts() -> Timeouts {
     let read = |name, default| Duration::from_secs(conntrack::setting(name).unwrap_or(default));
     Timeouts {
         udp: read("udp_timeout", 30),

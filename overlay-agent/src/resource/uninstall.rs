@@ -212,6 +212,7 @@ fn remove_files(paths: &Paths, footprint: &Footprint, others: &OtherNetworks) ->
     for path in [
         paths.state.settings(),
         paths.state.services(),
+        paths.state.policy(),
         paths.state.rejected_conflist(),
     ]
     .into_iter()

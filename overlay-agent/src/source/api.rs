@@ -117,7 +117,7 @@ pub(crate) fn watches(
         field_selector: None,
         label_selector: None,
         read: Box::new(|object: NodeObject| Some(object.node)),
-        listing: |cluster: &mut Cluster| &mut cluster.nodes,
+        listing: Box::new(|cluster: &mut Cluster| &mut cluster.nodes),
         when_stale: WhenStale::Keep,
     };
     let nodes = nodes.run(client.clone(), cluster.clone());
@@ -141,7 +141,7 @@ pub(crate) fn watches(
         read: Box::new(|map: DynamicObject| {
             Some(map.data["data"]["pod-network"].as_str()?.to_owned())
         }),
-        listing: |cluster: &mut Cluster| &mut cluster.added_networks,
+        listing: Box::new(|cluster: &mut Cluster| &mut cluster.added_networks),
         when_stale: WhenStale::Keep,
     };
     watches.add("configmaps", true, config_map);
@@ -162,7 +162,7 @@ pub(crate) fn watches(
             let value = pod.annotations().get(node::DATAPATH)?;
             value.trim().eq_ignore_ascii_case("kernel").then_some(())
         }),
-        listing: |cluster: &mut Cluster| &mut cluster.opted_out_pods,
+        listing: Box::new(|cluster: &mut Cluster| &mut cluster.opted_out_pods),
         when_stale: WhenStale::Keep,
     };
     watches.add("pods", own_node.is_some(), pods);
@@ -172,7 +172,7 @@ pub(crate) fn watches(
         field_selector: None,
         label_selector: None,
         read: Box::new(claims::read),
-        listing: |cluster: &mut Cluster| &mut cluster.claims,
+        listing: Box::new(|cluster: &mut Cluster| &mut cluster.claims),
         when_stale: WhenStale::Keep,
     };
     let wants_claims = own_node.is_none() || source == Some(SubnetSource::Allocate);
@@ -210,7 +210,7 @@ impl Watches<'_> {
             field_selector: None,
             label_selector: None,
             read: Box::new(|object: DynamicObject| calico::block(&object.data["spec"])),
-            listing: |cluster: &mut Cluster| &mut cluster.calico_blocks,
+            listing: Box::new(|cluster: &mut Cluster| &mut cluster.calico_blocks),
             when_stale: WhenStale::Keep,
         };
         self.add("ipamblocks", is_wanted, blocks);
@@ -219,7 +219,7 @@ impl Watches<'_> {
             field_selector: None,
             label_selector: None,
             read: Box::new(|object: DynamicObject| calico::affinity(&object.data["spec"])),
-            listing: |cluster: &mut Cluster| &mut cluster.calico_affinities,
+            listing: Box::new(|cluster: &mut Cluster| &mut cluster.calico_affinities),
             when_stale: WhenStale::Keep,
         };
         self.add("blockaffinities", is_wanted, affinities);
@@ -228,7 +228,7 @@ impl Watches<'_> {
             field_selector: None,
             label_selector: None,
             read: Box::new(|object: DynamicObject| calico::pool(&object.data["spec"])),
-            listing: |cluster: &mut Cluster| &mut cluster.calico_pools,
+            listing: Box::new(|cluster: &mut Cluster| &mut cluster.calico_pools),
             when_stale: WhenStale::Keep,
         };
         self.add("ippools", is_wanted, pools);

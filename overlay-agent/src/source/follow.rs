@@ -26,6 +26,7 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(3);
 const CATCH_UP: Duration = Duration::from_secs(1);
 
 type Apis<K> = Box<dyn Fn(&Client) -> Vec<Api<K>> + Send + Sync>;
+type Place<S, T> = Box<dyn Fn(&mut S) -> &mut Listing<T> + Send + Sync>;
 /// Returns whether it changed the listing.
 type Amend<T> = Box<dyn Fn(&mut Listing<T>) -> bool + Send + Sync>;
 
@@ -37,7 +38,7 @@ pub struct Follower<K, T, S = Cluster> {
     pub label_selector: Option<&'static str>,
     /// `None` leaves the object out.
     pub read: Box<dyn Fn(K) -> Option<T> + Send + Sync>,
-    pub listing: fn(&mut S) -> &mut Listing<T>,
+    pub listing: Place<S, T>,
     pub when_stale: WhenStale,
 }
 
@@ -67,6 +68,22 @@ where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
     T: PartialEq,
 {
+    /// One that follows every object, and keeps its last list when the watch fails.
+    pub fn keeping(
+        apis: impl Fn(&Client) -> Vec<Api<K>> + Send + Sync + 'static,
+        read: impl Fn(K) -> Option<T> + Send + Sync + 'static,
+        listing: impl Fn(&mut S) -> &mut Listing<T> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            apis: Box::new(apis),
+            field_selector: None,
+            label_selector: None,
+            read: Box::new(read),
+            listing: Box::new(listing),
+            when_stale: WhenStale::Keep,
+        }
+    }
+
     /// Publishes every change that `read` lets through; a status heartbeat is none.
     pub async fn run(self, client: Client, state: watch::Sender<S>) {
         self.run_amended(client, state, Box::new(|_| false)).await;

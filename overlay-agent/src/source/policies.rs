@@ -13,9 +13,7 @@ use super::follow::{Follower, WhenStale};
 use super::policy_kinds::{self, Served};
 use crate::model::cluster::{Cluster, Failure, Listing};
 use crate::model::other_policy::{ALL_NAMESPACES, OtherPolicy, PolicyKind};
-
-/// The API server keeps this label equal to a namespace's name. Any other label may change.
-const NAME_LABEL: &str = "kubernetes.io/metadata.name";
+use crate::model::policy::labels::NAME_LABEL;
 
 type Namespaces = BTreeSet<String>;
 
@@ -88,7 +86,7 @@ async fn publish(
         field_selector: None,
         label_selector: None,
         read: Box::new(|policy: DynamicObject| policy.namespace()),
-        listing: |cluster: &mut Cluster| &mut cluster.policies,
+        listing: Box::new(|cluster: &mut Cluster| &mut cluster.policies),
         when_stale: WhenStale::FailClosed {
             probe_node: node.to_owned(),
         },
@@ -136,7 +134,7 @@ async fn follow_kind(
             field_selector: None,
             label_selector: None,
             read: Box::new(|policy: DynamicObject| Some(covered_namespaces(&policy))),
-            listing: |listing: &mut Listing<Namespaces>| listing,
+            listing: Box::new(|listing: &mut Listing<Namespaces>| listing),
             when_stale: WhenStale::FailClosed {
                 probe_node: node.to_owned(),
             },

@@ -131,12 +131,7 @@ fn ports(all: Option<Vec<PortJson>>) -> Vec<Port> {
     let port = |port: PortJson| {
         Some(Port {
             name: port.name.unwrap_or_default().into(),
-            protocol: match port.protocol.as_deref().unwrap_or("TCP") {
-                "TCP" => Protocol::Tcp,
-                "UDP" => Protocol::Udp,
-                "SCTP" => Protocol::Sctp,
-                _ => return None,
-            },
+            protocol: Protocol::named(port.protocol.as_deref())?,
             number: u16::try_from(port.port?)
                 .ok()
                 .filter(|&number| number != 0)?,

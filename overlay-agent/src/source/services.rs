@@ -20,7 +20,7 @@ pub fn watches(client: &Client, node: &str, sources: &watch::Sender<Sources>) ->
         field_selector: None,
         label_selector: Some("!service.kubernetes.io/service-proxy-name"),
         read: Box::new(|object: ServiceObject| object.read().map(Arc::new)),
-        listing: |sources: &mut Sources| &mut sources.services,
+        listing: Box::new(|sources: &mut Sources| &mut sources.services),
         when_stale: WhenStale::Keep,
     };
     let own_name = node.to_owned();
@@ -29,7 +29,7 @@ pub fn watches(client: &Client, node: &str, sources: &watch::Sender<Sources>) ->
         field_selector: None,
         label_selector: Some("!service.kubernetes.io/headless"),
         read: Box::new(move |object: SliceObject| object.read(&own_name).map(Arc::new)),
-        listing: |sources: &mut Sources| &mut sources.slices,
+        listing: Box::new(|sources: &mut Sources| &mut sources.slices),
         when_stale: WhenStale::Keep,
     };
     let zone = Follower {
@@ -39,7 +39,7 @@ pub fn watches(client: &Client, node: &str, sources: &watch::Sender<Sources>) ->
         read: Box::new(|node: DynamicObject| {
             node.labels().get("topology.kubernetes.io/zone").cloned()
         }),
-        listing: |sources: &mut Sources| &mut sources.zone,
+        listing: Box::new(|sources: &mut Sources| &mut sources.zone),
         when_stale: WhenStale::Keep,
     };
     let mut listed = sources.subscribe();

@@ -18,6 +18,7 @@ use crate::model::lease::{Lease, PodSetup};
 use crate::model::limits;
 use crate::model::options::SavedSettings;
 use crate::model::paths::StateDir;
+use crate::model::policy::mode::SavedPolicy;
 use crate::model::services::ServiceList;
 use crate::model::status::Status;
 
@@ -52,6 +53,18 @@ impl SavedSettings {
     /// The defaults if there is no usable file, as under release 0.1.0's agent.
     pub fn read(state: &StateDir) -> Self {
         (Self::load(&state.settings()).ok().flatten()).unwrap_or_default()
+    }
+}
+
+impl Stored for SavedPolicy {
+    const VERSION: u32 = 1;
+    const DURABILITY: Durability = Durability::Synced;
+}
+
+impl SavedPolicy {
+    /// `None` if there is no usable file.
+    pub fn read(state: &StateDir) -> Option<Self> {
+        Self::load(&state.policy()).ok().flatten()
     }
 }
 

@@ -12,6 +12,7 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
+use super::failing::Failing;
 use super::supervisor::Supervisor;
 use crate::compile::service_table::ServiceTable;
 use crate::kernel::runtime::block_on;
@@ -81,18 +82,5 @@ impl Services {
         let problem = words.map(|(message, fix)| code.warning(message, fix));
         let is_own = |problem: &Problem| problem.code == code.name();
         (self.cluster).send_if_modified(|cluster| cluster.replace_problems(is_own, problem));
-    }
-}
-
-/// Logs an error once for as long as it lasts.
-#[derive(Default)]
-struct Failing(bool);
-
-impl Failing {
-    fn note<T>(&mut self, what: &str, outcome: Result<T>) -> Option<T> {
-        if let (Err(error), false) = (&outcome, std::mem::replace(&mut self.0, outcome.is_err())) {
-            tracing::warn!("cannot {what}: {error:#}; retrying");
-        }
-        outcome.ok()
     }
 }

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use futures::{Stream, StreamExt};
+use futures::{FutureExt, Stream, StreamExt};
 use hyper::Uri;
 use kube::Client;
 use tokio::net::lookup_host;
@@ -13,10 +13,11 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::supervisor::Supervisor;
-use super::{calico_token, claims, flanneld, node_status};
+use super::{calico_token, claims, flanneld, node_status, policy};
 use crate::kernel::netlink::Netlink;
 use crate::model::cluster::Cluster;
 use crate::model::config::{Config, SubnetSource};
+use crate::model::policy::mode::PolicyMode;
 use crate::model::services::Sources;
 use crate::model::status::Status;
 use crate::source;
@@ -25,6 +26,7 @@ use crate::source::changes::{self, HostChange};
 
 /// How often the route to the API server is looked up again.
 const ROUTE_PERIOD: Duration = Duration::from_secs(5);
+const MODE_PATIENCE: Duration = Duration::from_secs(10);
 const DNS_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Session {
@@ -53,6 +55,7 @@ impl Session {
         cluster: watch::Sender<Cluster>,
         status: watch::Receiver<Status>,
         services: Option<watch::Sender<Sources>>,
+        policy: policy::Channels,
     ) -> Result<()> {
         let netlink = Netlink::open()?;
         let mut address_changes = changes::subscribe(&changes::ADDRESSES)?;
@@ -67,6 +70,23 @@ impl Session {
                 (api::watches(&client, interest, &cluster).into_iter()).chain(of_services)
             {
                 tasks.spawn(&name, watch);
+            }
+            if policy.flag != PolicyMode::Off {
+                let (node, wanted) = (config.node_name.clone(), policy.wanted.subscribe());
+                let sources = policy.sources.clone();
+                let follow = source::policy::follow(
+                    client.clone(),
+                    node,
+                    cluster.subscribe(),
+                    sources,
+                    wanted,
+                );
+                tasks.spawn("watches for policy", follow);
+            }
+            if policy.flag == PolicyMode::Auto {
+                let seek =
+                    policy::mode::run(client.clone(), cluster.subscribe(), policy.sources.clone());
+                tasks.spawn("the mode of policy", seek);
             }
             if source == Some(SubnetSource::Allocate) {
                 let allocate = claims::run(client.clone(), config.clone(), cluster.clone());
@@ -83,8 +103,17 @@ impl Session {
             }
             let look = flanneld::run(client.clone(), config.clone(), cluster.clone());
             tasks.spawn("watch for flanneld", look);
-            let publish =
-                node_status::publish(client, status.clone(), cluster.subscribe(), &mut announced);
+            let publish = async {
+                // Another agent that finds no record takes a Node that runs overlay for an earlier release's.
+                let mut sources = policy.sources.subscribe();
+                let _ = timeout(
+                    MODE_PATIENCE,
+                    sources.wait_for(|all| all.has_sought_mode).map(drop),
+                )
+                .await;
+                node_status::publish(client, status.clone(), cluster.subscribe(), &mut announced)
+                    .await;
+            };
             // A connection from an address that the host has lost hangs, and reports nothing.
             let lost = source_address_lost(&self.server, &netlink, &mut address_changes);
             tokio::select! {

@@ -2,7 +2,7 @@
 
 use overlay_common::ip::IpHeader;
 use overlay_common::services::{Event, Reply, flag, gate};
-use overlay_common::wire::{Ethernet, Tcp};
+use overlay_common::wire::Ethernet;
 
 use super::flows::{self, port_is_used};
 use super::rewrite::{self, End};
@@ -71,7 +71,6 @@ pub fn undo<A: Family>(skb: &mut Skb, reply: &Shared<Reply>) -> bool {
 /// For a packet that XDP has admitted. False if it cannot be delivered.
 #[inline(always)]
 pub fn undo_if_ours<A: Family>(skb: &mut Skb) -> bool {
-    skb.pull(Ethernet::LEN + A::Header::LEN + Tcp::LEN);
     match Flow::<A>::of_frame(skb.bytes()).and_then(|flow| find(&flow)) {
         Some(reply) => undo::<A>(skb, reply),
         None => true,

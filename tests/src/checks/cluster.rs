@@ -27,14 +27,7 @@ impl Cluster {
         let cluster = CLUSTER.lock().unwrap_or_else(PoisonError::into_inner);
         let wipe = ["delete", "nodes,events", "--all", "--wait=false"];
         cluster.plane.kubectl(&wipe);
-        // The last test's machines may still be going away by themselves.
-        cluster.fabric.sh(
-            "for port in $(ip -o link show type veth | awk -F '[ @]' '{ print $2 }'); do
-                 ip link delete $port || true
-             done
-             ip neighbour flush all
-             nft flush ruleset",
-        );
+        cluster.fabric.unplug_all();
         cluster
     }
 

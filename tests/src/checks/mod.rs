@@ -7,6 +7,7 @@ mod counts;
 pub mod guards;
 pub mod live;
 pub mod paths;
+pub mod policy;
 pub mod services;
 pub mod soak;
 mod streams;

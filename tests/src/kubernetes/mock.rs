@@ -9,6 +9,7 @@ use std::thread;
 use serde_json::{Value, json};
 use socket2::SockRef;
 
+use super::api::plural;
 use crate::checks::PATIENCE;
 use crate::{Fabric, Namespace, NodeSpec, wait_for};
 
@@ -26,7 +27,7 @@ pub enum Answer {
     Silence,
 }
 
-/// Serves lists and silent watches of [`Self::KINDS`], and of Services once it has been given some.
+/// Serves lists and silent watches of [`Self::KINDS`], and of other kinds once it has been given some.
 /// Anything else is not found.
 pub struct MockApi {
     address: SocketAddr,
@@ -34,7 +35,7 @@ pub struct MockApi {
     kinds: Arc<Mutex<Kinds>>,
 }
 
-type Kinds = BTreeMap<&'static str, Kind>;
+type Kinds = BTreeMap<String, Kind>;
 
 #[derive(Default)]
 struct Kind {
@@ -58,7 +59,7 @@ impl MockApi {
 
     fn start_at(machine: &Namespace, address: SocketAddr, nodes: &[NodeSpec]) -> Self {
         let listener = machine.run(|| TcpListener::bind(address)).unwrap();
-        let kinds = Self::KINDS.map(|name| (name, Kind::default()));
+        let kinds = Self::KINDS.map(|name| (name.to_owned(), Kind::default()));
         let api = Self {
             address,
             listener: listener.try_clone().unwrap(),
@@ -100,7 +101,18 @@ impl MockApi {
             .map(|[service, slice]| (service, slice))
             .unzip();
         for (name, items) in [("services", lists.0), ("endpointslices", lists.1)] {
-            lock(&self.kinds).entry(name).or_default().items = items;
+            lock(&self.kinds).entry(name.into()).or_default().items = items;
+        }
+    }
+
+    /// As [`Self::set_nodes`], for any kinds.
+    pub fn add(&self, objects: &[Value]) {
+        for object in objects {
+            lock(&self.kinds)
+                .entry(plural(object))
+                .or_default()
+                .items
+                .push(object.clone());
         }
     }
 
@@ -160,7 +172,10 @@ fn serve(mut stream: TcpStream, kinds: &Mutex<Kinds>) -> io::Result<()> {
     };
     let refusal = |code| format!("{}{}", start(code), failure(code));
     let mut kinds = lock(kinds);
-    let found = (kinds.iter_mut()).find(|(name, _)| request.contains(&format!("/v1/{name}")));
+    let after = |start: &str| request.split_once(start)?.1.split(['/', '&', ' ']).next();
+    let (namespace, node) = (after("/namespaces/"), after("spec.nodeName%3D"));
+    let prefix = namespace.map_or("/v1".into(), |name| format!("/v1/namespaces/{name}"));
+    let found = (kinds.iter_mut()).find(|(name, _)| request.contains(&format!("{prefix}/{name}")));
     let Some((name, kind)) = found else {
         return stream.write_all(refusal(404).as_bytes());
     };
@@ -176,7 +191,11 @@ fn serve(mut stream: TcpStream, kinds: &Mutex<Kinds>) -> io::Result<()> {
         }
         Answer::Normal => {
             kind.lists += 1;
-            let mut list = json!({ "metadata": { "resourceVersion": "1" }, "items": kind.items });
+            let items = Vec::from_iter(kind.items.iter().filter(|item| {
+                namespace.is_none_or(|name| item["metadata"]["namespace"] == name)
+                    && node.is_none_or(|name| item["spec"]["nodeName"] == name)
+            }));
+            let mut list = json!({ "metadata": { "resourceVersion": "1" }, "items": items });
             // kube-proxy needs to be told what it asked for.
             if let Some(first) = kind.items.first() {
                 list["kind"] = format!("{}List", first["kind"].as_str().unwrap_or_default()).into();

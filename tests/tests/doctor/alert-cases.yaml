@@ -10,6 +10,10 @@ tests:
       - { series: 'overlay_peers_narrow{job="overlay"}', values: 0x30 1x30 }
       - { series: 'overlay_problems{job="overlay",code="NoPodCIDR"}', values: _x30 1x30 }
       - { series: 'overlay_drops_total{job="overlay",reason="unknown_node"}', values: 5x30 5+600x30 }
+      - { series: 'overlay_drops_total{job="overlay",reason="policy_denied"}', values: 5x30 5+600x30 }
+      - { series: 'overlay_policy_mode{job="overlay",instance="a",mode="audit"}', values: 0x30 1x30 }
+      - { series: 'overlay_policy_mode{job="overlay",instance="b",mode="enforce"}', values: 1x60 }
+      - { series: 'overlay_policy_closed_pods{job="overlay",instance="b"}', values: 0x30 1x30 }
       - { series: 'overlay_pod_addresses_used{job="overlay"}', values: 100x30 250x30 }
       - { series: 'overlay_pod_addresses_capacity{job="overlay"}', values: 253x30 253x30 }
       - { series: 'overlay_pod_network_addresses_used{job="overlay"}', values: 512x30 1024x30 }
@@ -30,6 +34,9 @@ tests:
           - { labels: '{alertname="OverlayNarrowPath"}', value: 1 }
           - { labels: '{alertname="OverlayProblem"}', value: 1 }
           - { labels: '{alertname="OverlayDrops"}', value: 1 }
+          - { labels: '{alertname="OverlayPolicyDenials"}', value: 1 }
+          - { labels: '{alertname="OverlayPolicyNotEnforced"}', value: 1 }
+          - { labels: '{alertname="OverlayPodsClosed"}', value: 1 }
           - { labels: '{alertname="OverlayNodeAddressesLow"}', value: 1 }
           - { labels: '{alertname="OverlayPodNetworkLow"}', value: 1 }
           - { labels: '{alertname="OverlayMapNearlyFull"}', value: 1 }

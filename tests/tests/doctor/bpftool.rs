@@ -5,7 +5,7 @@ use overlay_tests::{Connection, EchoServer, PodSpec, Protocol, ping};
 use crate::site::{assert_mentions, checkout_file, routed_pair};
 
 /// What each block must print, white space aside.
-const EXPECTED: [&[&str]; 10] = [
+const EXPECTED: [&[&str]; 11] = [
     &["peers_v4", "stack_flows_v4", "-overlay_wire"],
     &["sched_cls", "nameoverlay_wire"],
     &["-overlay_pod", "-overlay_stack", "-overlay_wire", "prog"],
@@ -14,8 +14,9 @@ const EXPECTED: [&[&str]; 10] = [
     &["\"endpoint\"", "198,51,100,13"],
     &["\"port\":8472", "198,51,100,13", "10,71,1,2", "\"ifindex\""],
     &["10,71,1,3"],
-    // A nodes file has no Services.
+    // A nodes file has no Services and no policies.
     &["[][][]"],
+    &["[][]"],
     &["\"packets\":1,", "\"bytes\":98"],
 ];
 

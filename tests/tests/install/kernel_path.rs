@@ -2,17 +2,17 @@
 
 use std::io::{Read, Write};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use overlay_tests::{
-    Connection, Datapath, EchoServer, Host, Node, NodeSpec, NumberedStream, PodSpec, Protocol,
-    checks, ping, transfer, wait_for, wait_until,
+    Connection, Datapath, EchoServer, Host, Node, NodeSpec, PodSpec, Protocol, checks, ping,
+    wait_for, wait_until,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::cluster::{Cluster, ECHO_PORT, RealNode, RealPod, TIMEOUT, Workload};
+use crate::cluster::{Cluster, ECHO_PORT, TIMEOUT, Workload};
 use crate::traffic::{Pods, assert_fast_path, assert_kernel_path, connects};
 
 const OPT_OUT: &str = "overlay.internal/datapath";
@@ -69,82 +69,6 @@ fn denied_packets(node: &Node) -> u64 {
         .flatten())
     .filter_map(|expression| expression["counter"]["packets"].as_u64())
     .sum()
-}
-
-pub fn assert_policy_reaches_netfilter(cluster: &Cluster, pods: &Pods) {
-    let Pods {
-        client,
-        neighbour,
-        server,
-    } = pods;
-    let [alder, birch] = &cluster.nodes;
-    let targets = [(alder, neighbour), (birch, server)];
-    for (node, pod) in targets {
-        deny(
-            node,
-            &format!("ip saddr {} ip daddr {}", client.address, pod.address),
-        );
-        transfer(client, pod.at(ECHO_PORT), 1000).expect("without a policy, the rule is skipped");
-    }
-
-    let delay = time_until_denied(cluster, client, targets);
-    cluster.passed(&format!(
-        "running pods were denied {delay:.0?} after the policy"
-    ));
-    assert!(delay < checks::live::BEFORE_AUDIT);
-    for (node, pod) in targets {
-        wait_for_path(node, pod, "kernel", "policy");
-    }
-    for (node, pod) in targets {
-        assert!(
-            !connects(client, pod.at(ECHO_PORT)),
-            "{} is not protected",
-            pod.name()
-        );
-        assert!(denied_packets(node) > 0);
-    }
-    transfer(neighbour, server.at(ECHO_PORT), 1_000_000).expect("what no rule denies passes");
-
-    withdraw_policy(cluster, pods);
-    for node in [alder, birch] {
-        node.sh("nft delete table ip enforcer");
-    }
-    assert_fast_path(alder, client, server);
-}
-
-/// Creates the policy under traffic, and returns how much longer a packet still got through.
-fn time_until_denied(
-    cluster: &Cluster,
-    from: &Host,
-    targets: [(&RealNode, &RealPod); 2],
-) -> Duration {
-    let streams = targets.map(|(_, pod)| (NumberedStream::start(from, pod), Instant::now()));
-    cluster.plane.create(&network_policy("default"));
-    let created = Instant::now();
-    for (node, pod) in targets {
-        wait_for_path(node, pod, "kernel", "");
-        let before = denied_packets(node);
-        wait_until("a denial", TIMEOUT, || denied_packets(node) > before);
-    }
-    let delays = streams.map(|(stream, began)| {
-        let report = stream.finish();
-        // One packet leaves each millisecond, and all after the first denial are lost.
-        let passed = report.sent - report.lost.len() as u32;
-        (began + Duration::from_millis(passed.into())).saturating_duration_since(created)
-    });
-    delays[0].max(delays[1])
-}
-
-fn withdraw_policy(cluster: &Cluster, pods: &Pods) {
-    let [alder, birch] = &cluster.nodes;
-    cluster.plane.delete("networkpolicy/guard");
-    for (node, pod) in [
-        (alder, &pods.client),
-        (alder, &pods.neighbour),
-        (birch, &pods.server),
-    ] {
-        wait_for_path(node, pod, "fast", "");
-    }
 }
 
 pub fn assert_annotations_opt_out(cluster: &Cluster, pods: &Pods) {
@@ -226,13 +150,13 @@ fn echo_mebibytes(connection: &Connection, count: usize) {
 }
 
 #[test]
-fn a_new_pod_under_a_policy_is_filtered_from_its_first_packet_with_the_agent_down() {
+fn another_enforcer_sees_a_new_pods_first_packet_with_the_agent_down() {
     let shared = checks::Cluster::borrow();
     let checks::Cluster { plane, fabric } = &*shared;
     let alder = fabric.add_node(&NodeSpec::alder());
     plane.create(&alder.spec.to_json());
     plane.create(&network_policy("kube-public"));
-    let mut agent = plane.start_agent(&alder, Datapath::Tc);
+    let mut agent = plane.start_agent_with(&alder, Datapath::Tc, &["--network-policy=off"]);
     agent.kill();
 
     let [free, target] = ["free", "target"].map(|name| alder.add_pod(name));
@@ -248,7 +172,12 @@ fn a_new_pod_under_a_policy_is_filtered_from_its_first_packet_with_the_agent_dow
     wait_for_path(&alder, &guarded, "kernel", "policy");
 
     let kubeconfig = plane.install_agent_kubeconfig(&alder);
-    agent.restart_with(&["--kubeconfig", kubeconfig, "--datapath", "kernel"]);
+    agent.restart_with(&[
+        "--kubeconfig",
+        kubeconfig,
+        "--datapath=kernel",
+        "--network-policy=off",
+    ]);
     wait_for_path(&alder, &free, "kernel", "datapath is kernel");
     let server = EchoServer::start(&target, 0);
     assert!(

@@ -8,10 +8,10 @@ use crate::artifacts::{NAMESPACE, deploy, fixture};
 use crate::cluster::{Cluster, RealNode};
 use crate::discovery::kubeadm_config;
 use crate::footprint::Footprint;
-use crate::kernel_path;
 use crate::releases::layouts;
 use crate::rollout::Rollout;
 use crate::traffic::Pods;
+use crate::{kernel_path, policy};
 
 #[test]
 fn the_manifest_installs_upgrades_and_uninstalls_under_iptables_kube_proxy() {
@@ -97,7 +97,8 @@ fn the_chart_installs_yields_to_policy_upgrades_and_uninstalls_under_nftables_ku
     pods.assert_ipv6_traffic(&cluster);
     cluster.passed("all traffic passes");
 
-    kernel_path::assert_policy_reaches_netfilter(&cluster, &pods);
+    policy::assert_upstream_situations(&cluster);
+    cluster.passed("policies are enforced");
     kernel_path::assert_annotations_opt_out(&cluster, &pods);
     kernel_path::assert_bandwidth_is_limited(&cluster, &pods);
     cluster.passed("the fast path yields");

@@ -10,6 +10,7 @@ mod kernel_path;
 mod lifecycle;
 mod manifests;
 mod migration;
+mod policy;
 mod releases;
 mod rollout;
 mod traffic;

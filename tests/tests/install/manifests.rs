@@ -83,7 +83,7 @@ fn the_charts_values_reach_the_daemonset() {
         "--namespace overlay-system --set image.repository=mine/overlay,image.tag=7 \
          --set 'podNetwork={10.1.0.0/16,10.2.0.0/16},extraArgs={--mtu=9000}' \
          --set subnetSource=allocate,iface=bond0,port=4789,directRouting=true,markMask=0x300,multicast=true,nonMasqueradeCidrs=192.0.2.0/24 --set-json vni=16000000 \
-         --set services=off,cniBinDir=/data/cni,stateDir=/data/overlay/,http.host=::,http.port=9000",
+         --set services=off,networkPolicy=audit,cniBinDir=/data/cni,stateDir=/data/overlay/,http.host=::,http.port=9000",
     );
     for line in [
         "image: mine/overlay:7",
@@ -96,6 +96,8 @@ fn the_charts_values_reach_the_daemonset() {
         "- name: OVERLAY_MULTICAST",
         "- name: OVERLAY_SERVICES",
         r#"value: "off""#,
+        "- name: OVERLAY_NETWORK_POLICY",
+        r#"value: "audit""#,
         "- name: OVERLAY_NON_MASQUERADE_CIDRS",
         r#"value: "0x300""#,
         r#"value: "bond0""#,

@@ -6,6 +6,7 @@ mod guest;
 mod ipsec;
 mod ipvs;
 mod paths;
+mod policy;
 mod site;
 mod underlays;
 

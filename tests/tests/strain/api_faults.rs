@@ -27,7 +27,15 @@ pub struct Site {
 
 impl Site {
     fn start(node: Node, kubeconfig: &str) -> Self {
-        let agent = Agent::start(&node, &["--kubeconfig", kubeconfig, "--datapath", "tc"]);
+        let agent = Agent::start(
+            &node,
+            &[
+                "--kubeconfig",
+                kubeconfig,
+                "--datapath=tc",
+                "--network-policy=off",
+            ],
+        );
         let pods = ["client", "server"].map(|name| node.add_pod(name));
         let site = Self { pods, agent, node };
         site.wait_for_path(Tc);

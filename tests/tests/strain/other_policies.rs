@@ -121,6 +121,7 @@ fn m10_each_kind_of_policy_takes_its_pods_off_the_fast_path_and_is_named() {
     site.assert_path(Kernel);
 
     // The last release knows no such kind, but starts from the saved files.
+    site.agent.remove_flag("--network-policy=off");
     site.agent.restart_as(Build::Released);
 }
 

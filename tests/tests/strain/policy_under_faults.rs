@@ -1,4 +1,5 @@
-//! A new NetworkPolicy takes running pods off the fast path, whatever else is wrong on their node.
+//! With `--network-policy off`, a new NetworkPolicy takes running pods off the fast path, whatever else
+//! is wrong on their node.
 
 use anyhow::ensure;
 use overlay_tests::checks::live::{exchange, side_by_side, wait_for_problem};
@@ -62,7 +63,11 @@ struct Site<'a> {
 impl<'a> Site<'a> {
     fn start(cluster: &'a Cluster, spec: &NodeSpec) -> Self {
         let (plane, node) = (&cluster.plane, cluster.fabric.add_node(spec));
-        let flags = ["--kubeconfig", plane.install_agent_kubeconfig(&node)];
+        let flags = [
+            "--kubeconfig",
+            plane.install_agent_kubeconfig(&node),
+            "--network-policy=off",
+        ];
         let (agent, iptables) = Wrapper::start_agent(&node, &flags, "iptables-nft");
         let [others, guarded] = ["unguarded", node.name()].map(|namespace| {
             ["client", "server"].map(|name| {

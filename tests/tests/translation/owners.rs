@@ -186,6 +186,8 @@ fn lasting_flows_survive_the_loss_of_every_pin() {
 #[test]
 fn flows_follow_their_pod_to_the_kernel_path_and_back() {
     let mut site = start_plain();
+    site.agents[0].set_flag("--network-policy", "off");
+    site.agents[0].restart();
     let services = expose_backends(&mut site, ECHO_PORT);
     let namespace = site.service_name("guarded");
     let spec = PodSpec {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum, value_parser};
-use overlay_agent::agent::{Marks, Options, ServiceMode};
+use overlay_agent::agent::{Marks, Options, PolicyMode, ServiceMode};
 use overlay_agent::model::config::{Config, Datapath, Masquerade, NicChoice, TunnelChoice, Vni};
 use overlay_agent::model::net_conf::NetConf;
 use overlay_agent::model::subnet::Subnet;
@@ -70,6 +70,10 @@ pub struct Flags {
     /// Who translates pods' traffic to Services. kube-proxy must run in either case
     #[arg(long, value_enum, default_value_t)]
     services: ServiceMode,
+
+    /// What becomes of NetworkPolicies and ClusterNetworkPolicies
+    #[arg(long, value_enum, default_value_t)]
+    network_policy: PolicyMode,
 
     /// The VXLAN network identifier, the same on every node [default: flannel's, if it ran on
     /// this node, else 1; 4096 with Calico]
@@ -162,6 +166,7 @@ impl Flags {
         options.non_masquerade = Subnet::union(self.non_masquerade_cidrs.iter().copied());
         options.multicast = self.multicast;
         options.services = self.services;
+        options.network_policy = self.network_policy;
         options
     }
 

@@ -1,6 +1,8 @@
 //! The parts of a rule, each in nft's words and as the expressions that the kernel runs. `+` joins
 //! them into a rule. The numbers of attributes are those of the kernel's nf_tables.h.
 
+pub(crate) mod keys;
+
 use std::fmt::Display;
 use std::net::IpAddr;
 use std::ops::{Add, RangeInclusive};
@@ -12,6 +14,7 @@ use netlink_packet_netfilter::nftables::{
 use rtnetlink::packet_core::DefaultNla;
 
 use crate::model::family::Family;
+use crate::model::services::Protocol;
 use crate::model::subnet::{Subnet, number};
 
 use Operator::{Equal, LessThan, NotEqual};
@@ -95,12 +98,16 @@ fn compare(operator: Operator, value: &[u8]) -> Expressions {
 }
 
 fn and(register: Register, mask: &[u8]) -> Expressions {
+    and_xor(register, mask, &vec![0; mask.len()])
+}
+
+fn and_xor(register: Register, mask: &[u8], xor: &[u8]) -> Expressions {
     Expressions::Bitwise(vec![
         Bitwise::SourceRegister(register),
         Bitwise::DestinationRegister(register),
         Bitwise::Length(mask.len() as u32),
         Bitwise::Mask(data(mask)),
-        Bitwise::Xor(data(&vec![0; mask.len()])),
+        Bitwise::Xor(data(xor)),
     ])
 }
 
@@ -126,6 +133,7 @@ pub(crate) enum Field {
     Source(Family),
     Destination(Family),
     SourcePort,
+    DestinationPort,
     UdpPort,
     /// Whole bytes, counted in bits from the start of the transport header.
     Raw {
@@ -140,6 +148,7 @@ impl Field {
             Self::Source(family) => format!("{} saddr", family.pick("ip", "ip6")),
             Self::Destination(family) => format!("{} daddr", family.pick("ip", "ip6")),
             Self::SourcePort => "th sport".into(),
+            Self::DestinationPort => "th dport".into(),
             Self::UdpPort => "udp dport".into(),
             Self::Raw { offset, bits } => format!("@th,{offset},{bits}"),
         }
@@ -148,7 +157,7 @@ impl Field {
     pub(super) fn length(self) -> u32 {
         match self {
             Self::Source(family) | Self::Destination(family) => family.pick(4, 16),
-            Self::SourcePort | Self::UdpPort => 2,
+            Self::SourcePort | Self::DestinationPort | Self::UdpPort => 2,
             Self::Raw { bits, .. } => bits / 8,
         }
     }
@@ -163,7 +172,7 @@ impl Field {
             Self::Source(family) => (IP, family.pick(12, 8)),
             Self::Destination(family) => (IP, family.pick(16, 24)),
             Self::SourcePort => (TRANSPORT, 0),
-            Self::UdpPort => (TRANSPORT, 2),
+            Self::DestinationPort | Self::UdpPort => (TRANSPORT, 2),
             Self::Raw { offset, .. } => (TRANSPORT, offset / 8),
         };
         Expressions::Payload(vec![
@@ -179,7 +188,7 @@ impl Field {
         Clause::new(format!("{} {words}", self.words()), code).needing(match self {
             Self::Source(family) | Self::Destination(family) => Some(Step::Family(family)),
             Self::UdpPort => Some(Step::Protocol(libc::IPPROTO_UDP as u8)),
-            Self::SourcePort | Self::Raw { .. } => None,
+            Self::SourcePort | Self::DestinationPort | Self::Raw { .. } => None,
         })
     }
 
@@ -262,12 +271,58 @@ pub(crate) fn family_is(family: Family) -> Clause {
     Clause::new(words, []).needing(Some(Step::Family(family)))
 }
 
+pub(crate) fn protocol_is(protocol: Protocol) -> Clause {
+    let words = format!("meta l4proto {protocol}").to_lowercase();
+    Clause::new(words, []).needing(Some(Step::Protocol(protocol.number())))
+}
+
+pub(crate) fn protocol_is_not(protocol: Protocol) -> Clause {
+    let code = [
+        meta(MetaKey::L4Proto),
+        compare(NotEqual, &[protocol.number()]),
+    ];
+    Clause::new(format!("meta l4proto != {protocol}").to_lowercase(), code)
+}
+
 pub(crate) fn is_tcp() -> Clause {
-    Clause::new("meta l4proto tcp", []).needing(Some(Step::Protocol(libc::IPPROTO_TCP as u8)))
+    protocol_is(Protocol::Tcp)
 }
 
 pub(crate) fn is_udp() -> Clause {
-    Clause::new("meta l4proto udp", []).needing(Some(Step::Protocol(libc::IPPROTO_UDP as u8)))
+    protocol_is(Protocol::Udp)
+}
+
+pub(crate) fn icmp_type_is_in(family: Family, types: RangeInclusive<u8>) -> Clause {
+    let (name, protocol) = family.pick(
+        ("icmp", libc::IPPROTO_ICMP),
+        ("icmpv6", libc::IPPROTO_ICMPV6),
+    );
+    let (first, last) = types.into_inner();
+    let code = [
+        Field::Raw { offset: 0, bits: 8 }.load(Reg1),
+        compare(Operator::GreatherThanEqual, &[first]),
+        compare(Operator::LessThanEqual, &[last]),
+    ];
+    (Clause::new(format!("{name} type {first}-{last}"), code))
+        .needing(Some(Step::Protocol(protocol as u8)))
+        .needing(Some(Step::Family(family)))
+}
+
+pub(crate) fn comes_from_group(group: u32, mask: u32) -> Clause {
+    device_group("iifgroup", MetaKey::Iifgroup, group, mask)
+}
+
+pub(crate) fn leaves_by_group(group: u32, mask: u32) -> Clause {
+    device_group("oifgroup", MetaKey::Oifgroup, group, mask)
+}
+
+fn device_group(name: &str, key: MetaKey, group: u32, mask: u32) -> Clause {
+    let code = [
+        meta(key),
+        and(Reg1, &mask.to_ne_bytes()),
+        compare(Equal, &group.to_ne_bytes()),
+    ];
+    Clause::new(format!("meta {name} & {mask} == {group}"), code)
 }
 
 /// A name that ends in `*` stands for all that begin so.
@@ -295,6 +350,7 @@ pub(crate) fn leaves_by(device: &str) -> Clause {
 mod fib {
     pub const INDEX: u32 = 1;
     pub const NAME: u32 = 2;
+    pub const TYPE: u32 = 3;
     pub const OF_SOURCE: u32 = 1;
     pub const OF_DESTINATION: u32 = 2;
     pub const BY_INPUT_DEVICE: u32 = 8;
@@ -322,6 +378,20 @@ pub(crate) fn destination_is_behind(device: &str) -> Clause {
     device_name("fib daddr oifname", look_up, Equal, device)
 }
 
+fn is_local(words: &str, end: u32) -> Clause {
+    let local = u32::from(libc::RTN_LOCAL).to_ne_bytes();
+    let code = [fib::look_up(fib::TYPE, end), compare(Equal, &local)];
+    Clause::new(format!("fib {words} type local"), code)
+}
+
+pub(crate) fn source_is_this_host() -> Clause {
+    is_local("saddr", fib::OF_SOURCE)
+}
+
+pub(crate) fn destination_is_this_host() -> Clause {
+    is_local("daddr", fib::OF_DESTINATION)
+}
+
 fn has_any_bit(words: impl Into<String>, load: Expressions, bits: u32) -> Clause {
     let (mask, none) = (bits.to_ne_bytes(), [0; 4]);
     Clause::new(words, [load, and(Reg1, &mask), compare(NotEqual, &none)])
@@ -332,9 +402,31 @@ pub(crate) fn has_mark(bits: u32) -> Clause {
     has_any_bit(words, meta(MetaKey::Mark), bits)
 }
 
+pub(crate) fn lacks_mark(bits: u32) -> Clause {
+    let code = [
+        meta(MetaKey::Mark),
+        and(Reg1, &bits.to_ne_bytes()),
+        compare(Equal, &[0; 4]),
+    ];
+    Clause::new(format!("meta mark & {bits} == 0"), code)
+}
+
+fn set_meta(key: MetaKey) -> Expressions {
+    Expressions::Meta(vec![Meta::Key(key), Meta::SourceRegister(Reg1)])
+}
+
+pub(crate) fn add_mark(bits: u32) -> Clause {
+    let or = and_xor(Reg1, &(!bits).to_ne_bytes(), &bits.to_ne_bytes());
+    let code = [meta(MetaKey::Mark), or, set_meta(MetaKey::Mark)];
+    Clause::new(format!("meta mark set meta mark | {bits}"), code)
+}
+
 pub(crate) fn clear_mark(bits: u32) -> Clause {
-    let set = Expressions::Meta(vec![Meta::Key(MetaKey::Mark), Meta::SourceRegister(Reg1)]);
-    let code = [meta(MetaKey::Mark), and(Reg1, &(!bits).to_ne_bytes()), set];
+    let code = [
+        meta(MetaKey::Mark),
+        and(Reg1, &(!bits).to_ne_bytes()),
+        set_meta(MetaKey::Mark),
+    ];
     Clause::new(format!("meta mark set meta mark & {}", !bits), code)
 }
 
@@ -349,6 +441,17 @@ pub(crate) fn is_valid_to_conntrack() -> Clause {
         "ct state != invalid",
         [conntrack(libc::NFT_CT_STATE), check],
     )
+}
+
+/// An ICMP error about a tracked connection, or one that a helper expects.
+pub(crate) fn is_related() -> Clause {
+    const RELATED: u32 = 4;
+    has_any_bit("ct state related", conntrack(libc::NFT_CT_STATE), RELATED)
+}
+
+pub(crate) fn is_reply() -> Clause {
+    let code = [conntrack(libc::NFT_CT_DIRECTION), compare(Equal, &[1])];
+    Clause::new("ct direction reply", code)
 }
 
 const SOURCE_NAT: u32 = 0x10;

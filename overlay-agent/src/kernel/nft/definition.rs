@@ -25,6 +25,41 @@ pub(crate) enum Members {
     Ranges(Family, Vec<Subnet>),
     /// The values of a [`Field::Raw`], each after a source address if there is a family.
     Raw(Option<Family>, Field),
+    /// Keys made of these types.
+    Keys(Vec<KeyType>, Use),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum KeyType {
+    Address(Family),
+    Protocol,
+    Port,
+    DeviceName,
+    /// As a packet's priority holds it.
+    Number,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Use {
+    Set,
+    /// To a [`KeyType::Number`].
+    Map,
+    MapOfRanges,
+    /// Packets add up to this many members, which expire.
+    Log(u32),
+}
+
+impl KeyType {
+    /// nft's name and number for it, and its length.
+    pub(super) fn parts(self) -> (&'static str, u32, u32) {
+        match self {
+            Self::Address(family) => family.pick(("ipv4_addr", 7, 4), ("ipv6_addr", 8, 16)),
+            Self::Protocol => ("inet_proto", 12, 1),
+            Self::Port => ("inet_service", 13, 2),
+            Self::DeviceName => ("ifname", 41, 16),
+            Self::Number => ("classid", 23, 4),
+        }
+    }
 }
 
 pub(crate) struct Chain {
@@ -72,6 +107,12 @@ impl Hook {
     }
 }
 
+impl Members {
+    pub(super) fn is_map(&self) -> bool {
+        matches!(self, Self::Keys(_, Use::Map | Use::MapOfRanges))
+    }
+}
+
 impl fmt::Display for Members {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
@@ -81,6 +122,17 @@ impl fmt::Display for Members {
                 match ranges.is_empty() {
                     true => Ok(()),
                     false => write!(f, " elements = {{ {} }};", listed(ranges)),
+                }
+            }
+            Self::Keys(types, purpose) => {
+                let types = Vec::from_iter(types.iter().map(|it| it.parts().0)).join(" . ");
+                match purpose {
+                    Use::Set => write!(f, "type {types};"),
+                    Use::Map => write!(f, "type {types} : classid;"),
+                    Use::MapOfRanges => write!(f, "type {types} : classid; flags interval;"),
+                    Use::Log(size) => {
+                        write!(f, "type {types}; size {size}; flags dynamic,timeout;")
+                    }
                 }
             }
             Self::Raw(None, field) => write!(f, "typeof {};", field.words()),
@@ -96,7 +148,8 @@ impl fmt::Display for Definition {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         writeln!(f, "table {} {{", self.table)?;
         for Set { name, members } in &self.sets {
-            writeln!(f, "    set {name} {{ {members} }}")?;
+            let kind = if members.is_map() { "map" } else { "set" };
+            writeln!(f, "    {kind} {name} {{ {members} }}")?;
         }
         for name in &self.counters {
             writeln!(f, "    counter {name} {{ }}")?;

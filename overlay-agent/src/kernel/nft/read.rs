@@ -1,6 +1,8 @@
 //! Reads nftables over netlink. `nft list` would first fetch every element of every set, and prints
 //! differently from one version to the next.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, bail};
 use netlink_packet_netfilter::nftables::{
     ChainAttribute, ChainMessage, Cmp, DataAttribute, ExpressionAttribute, Expressions,
@@ -179,6 +181,33 @@ pub(crate) struct Layout {
 pub(crate) struct SetKey {
     pub bytes: Vec<u8>,
     pub starts_range: bool,
+    /// What a map has for it.
+    pub value: Option<u32>,
+    pub expires_in: Option<Duration>,
+}
+
+impl Layout {
+    pub fn is_dormant(&self) -> bool {
+        self.is_dormant
+    }
+
+    pub fn chain_names(&self) -> Vec<String> {
+        self.chains
+            .iter()
+            .map(|chain| name_of(chain).into())
+            .collect()
+    }
+
+    /// With only the chains that have such a name.
+    pub fn with_chains(mut self, is_wanted: impl Fn(&str) -> bool) -> Self {
+        self.chains.retain(|chain| is_wanted(name_of(chain)));
+        self.rules.retain(|rule| is_wanted(rule.chain()));
+        self
+    }
+}
+
+fn name_of(chain: &[ChainAttribute]) -> &str {
+    find!(chain, ChainAttribute::Name(name) => name.as_str()).unwrap_or_default()
 }
 
 impl Table {
@@ -233,6 +262,12 @@ impl Table {
         Ok(rules.into_iter().map(Rule).collect())
     }
 
+    pub fn has_chain(&self, name: &str) -> Result<bool> {
+        let own = ChainAttribute::Table(self.name.clone());
+        Ok((chains(self.family)?.iter())
+            .any(|chain| chain.contains(&own) && name_of(chain) == name))
+    }
+
     pub fn set_names(&self) -> Result<Vec<String>> {
         let attributes = vec![SetAttribute::Table(self.name.clone())];
         let request = NfTablesMessage::GetSet(SetMessage { attributes });
@@ -251,11 +286,19 @@ impl Table {
         // These are from `nft_set_elem_list_attributes` and its kin in the kernel's nf_tables.h.
         const LIST_ELEMENTS: u16 = 3;
         const ELEM_KEY: u16 = 1;
+        const ELEM_DATA: u16 = 2;
         const ELEM_FLAGS: u16 = 3;
+        const ELEM_EXPIRATION: u16 = 5;
         const DATA_VALUE: u16 = 1;
         let key = |element: &[u8]| {
             let flags = attribute(element, ELEM_FLAGS).and_then(|flags| parse_u32_be(flags).ok());
+            let value = attribute(element, ELEM_DATA).and_then(|data| attribute(data, DATA_VALUE));
+            let left = attribute(element, ELEM_EXPIRATION).and_then(|it| parse_u64_be(it).ok());
             Some(SetKey {
+                value: value
+                    .and_then(|bytes| bytes.try_into().ok())
+                    .map(u32::from_ne_bytes),
+                expires_in: left.map(Duration::from_millis),
                 bytes: attribute(attribute(element, ELEM_KEY)?, DATA_VALUE)?.into(),
                 starts_range: flags.unwrap_or(0) & SetElementFlags::IntervalEnd.bits() == 0,
             })

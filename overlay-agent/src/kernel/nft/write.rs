@@ -7,8 +7,8 @@ use anyhow::{Context, Result};
 use netlink_packet_netfilter::nftables::{
     self, ChainAttribute, ChainMessage, DataAttribute, ExpressionAttribute, Expressions,
     HookNumber, ListAttribute, NfTablesMessage, RuleAttribute, RuleMessage, SetAttribute,
-    SetElementAttribute, SetElementFlags, SetElementList, SetElementMessage, SetFlags, SetMessage,
-    TableAttribute, TableMessage,
+    SetDescription, SetElementAttribute, SetElementFlags, SetElementList, SetElementMessage,
+    SetFlags, SetMessage, TableAttribute, TableFlags, TableMessage,
 };
 use netlink_packet_netfilter::none::ControlMessage;
 use netlink_packet_netfilter::{
@@ -23,9 +23,8 @@ use rtnetlink::sys::Socket;
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 use super::clause::Field;
-use super::definition::{Chain, Definition, Hook, Members, Set};
+use super::definition::{Chain, Definition, Hook, KeyType, Members, Set, Use};
 use super::{SetKey, Table, object};
-use crate::model::family::Family;
 use crate::model::steering::octets;
 use crate::model::subnet::{Subnet, number};
 
@@ -36,6 +35,8 @@ const ELEMENTS_PER_MESSAGE: usize = 512;
 pub(crate) enum Member {
     Value(Vec<u8>),
     Range(Subnet),
+    /// With what a map has for it.
+    Mapped(Box<Member>, u32),
 }
 
 /// Changes to one table, which apply whole or not at all.
@@ -102,6 +103,62 @@ impl Transaction {
 
     pub fn replace_table(&mut self, definition: &Definition) {
         self.delete_table();
+        self.add(definition);
+    }
+
+    /// Deletes these chains and sets. No other chain may name one.
+    pub fn delete(&mut self, chains: &[String], sets: &[String]) {
+        let table = self.table.name.clone();
+        for name in chains {
+            let attributes = vec![
+                RuleAttribute::Table(table.clone()),
+                RuleAttribute::Chain(name.clone()),
+            ];
+            let message = NfTablesMessage::DeleteRule(RuleMessage { attributes });
+            self.push(format!("empty the chain {name}"), message, 0);
+        }
+        for name in sets {
+            let attributes = vec![
+                SetAttribute::Table(table.clone()),
+                SetAttribute::Name(name.clone()),
+            ];
+            let message = NfTablesMessage::DeleteSet(SetMessage { attributes });
+            self.push(format!("delete the set {name}"), message, 0);
+        }
+        for name in chains {
+            let attributes = vec![
+                ChainAttribute::Table(table.clone()),
+                ChainAttribute::Name(name.clone()),
+            ];
+            let message = NfTablesMessage::DeleteChain(ChainMessage { attributes });
+            self.push(format!("delete the chain {name}"), message, 0);
+        }
+    }
+
+    /// Wakes the table if it is dormant. The kernel takes no new chain in the same transaction.
+    pub fn wake_table(&mut self) {
+        let mut message = self.table_message();
+        message
+            .attributes
+            .push(TableAttribute::Flags(TableFlags::empty()));
+        self.create(
+            format!("the table {}", self.table.name),
+            NfTablesMessage::NewTable(message),
+        );
+    }
+
+    pub fn empty_set(&mut self, set: &str) {
+        let mut message = self.elements(set, &[]);
+        message.attributes.pop();
+        self.push(
+            format!("empty the set {set}"),
+            NfTablesMessage::DeleteSetElement(message),
+            0,
+        );
+    }
+
+    /// The table, the sets and the counters may be there already.
+    pub fn add(&mut self, definition: &Definition) {
         self.add_table();
         definition.sets.iter().for_each(|set| self.add_set(set));
         (definition.counters.iter()).for_each(|name| self.add_counter(name));
@@ -112,18 +169,32 @@ impl Transaction {
 
     fn add_set(&mut self, Set { name, members }: &Set) {
         let (key_type, length) = key_of(members);
-        let is_interval = matches!(members, Members::Ranges(..));
-        let attributes = vec![
+        let flags = match members {
+            Members::Ranges(..) => SetFlags::Interval,
+            Members::Keys(_, Use::Map) => SetFlags::Map,
+            Members::Keys(_, Use::MapOfRanges) => SetFlags::Map | SetFlags::Interval,
+            Members::Keys(_, Use::Log(_)) => SetFlags::Timeout | SetFlags::Eval,
+            _ => SetFlags::empty(),
+        };
+        let mut attributes = vec![
             SetAttribute::Table(self.table.name.clone()),
             SetAttribute::Name(name.clone()),
-            SetAttribute::Flags(SetFlags::from_iter(
-                is_interval.then_some(SetFlags::Interval),
-            )),
+            SetAttribute::Flags(flags),
             SetAttribute::KeyType(key_type),
             SetAttribute::KeyLen(length),
             SetAttribute::Id(self.steps.len() as u32),
             SetAttribute::UserData(notes_for_nft(members)),
         ];
+        if members.is_map() {
+            let (_, number, length) = KeyType::Number.parts();
+            attributes.extend([
+                SetAttribute::DataType(number),
+                SetAttribute::DataLen(length),
+            ]);
+        }
+        if let &Members::Keys(_, Use::Log(size)) = members {
+            attributes.push(SetAttribute::Description(vec![SetDescription::Size(size)]));
+        }
         let message = NfTablesMessage::NewSet(SetMessage { attributes });
         self.create(format!("the set {name}"), message);
         if let Members::Ranges(_, ranges) = members {
@@ -196,7 +267,11 @@ impl Transaction {
 
     fn elements(&self, set: &str, members: &[Member]) -> SetElementMessage {
         let element = |key: SetKey| {
+            let value = key
+                .value
+                .map(|it| DataAttribute::Value(it.to_ne_bytes().into()));
             let mut attributes = vec![SetElementAttribute::Key(DataAttribute::Value(key.bytes))];
+            attributes.extend(value.map(SetElementAttribute::Data));
             if !key.starts_range {
                 attributes.push(SetElementAttribute::Flags(SetElementFlags::IntervalEnd));
             }
@@ -261,12 +336,19 @@ fn listed(expression: Expressions) -> ListAttribute<ExpressionAttribute> {
 }
 
 /// A range that takes in the last address has no end.
-fn keys(member: &Member) -> Vec<SetKey> {
+pub(crate) fn keys(member: &Member) -> Vec<SetKey> {
     let key = |bytes, starts_range| SetKey {
         bytes,
         starts_range,
+        value: None,
+        expires_in: None,
     };
     match member {
+        Member::Mapped(member, value) => {
+            let mut keys = keys(member);
+            keys[0].value = Some(*value);
+            keys
+        }
         Member::Value(bytes) => vec![key(bytes.clone(), true)],
         Member::Range(range) => {
             let first = octets(range.first());
@@ -282,8 +364,19 @@ fn keys(member: &Member) -> Vec<SetKey> {
 fn key_of(members: &Members) -> (u32, u32) {
     const INTEGER: u32 = 4;
     const BITS_PER_TYPE: u32 = 6;
-    let address = |family: Family| family.pick((7, 4), (8, 16));
+    let numbers = |(_, number, length)| (number, length);
+    let address = |family| numbers(KeyType::Address(family).parts());
     match *members {
+        Members::Keys(ref types, _) => {
+            let all = types.iter().map(|it| numbers(it.parts()));
+            let join = |(first, length): (u32, u32), (next, more): (u32, u32)| {
+                (
+                    first << BITS_PER_TYPE | next,
+                    length.next_multiple_of(4) + more.next_multiple_of(4),
+                )
+            };
+            all.reduce(join).unwrap_or_default()
+        }
         Members::Addresses(family) | Members::Ranges(family, _) => address(family),
         Members::Raw(None, field) => (INTEGER, field.length()),
         Members::Raw(Some(family), field) => {
@@ -309,6 +402,19 @@ fn notes_for_nft(members: &Members) -> Vec<u8> {
     };
     let expression = |kind, parts: Vec<u8>| [numbers(&[kind]), note(1, &parts)].concat();
     let order = |order: u32| note(BYTE_ORDER, &order.to_ne_bytes());
+    if let Members::Keys(types, _) = members {
+        const HOST_ENDIAN: u32 = 1;
+        const VALUE_BYTE_ORDER: u8 = 1;
+        let of_key = order(match types[..] {
+            [KeyType::Address(_)] => BIG_ENDIAN,
+            [_] => HOST_ENDIAN,
+            _ => 0,
+        });
+        let of_value = members
+            .is_map()
+            .then(|| note(VALUE_BYTE_ORDER, &HOST_ENDIAN.to_ne_bytes()));
+        return [of_key, of_value.unwrap_or_default()].concat();
+    }
     let &Members::Raw(family, Field::Raw { offset, bits }) = members else {
         return order(BIG_ENDIAN);
     };

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use crate::kernel::nft::clause::Field;
 use crate::kernel::nft::{Member, SetKey};
 use crate::model::family::Family;
-use crate::model::steering::octets;
+use crate::model::steering::{address_from as address, octets};
 use crate::model::subnet::{Subnet, number};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -92,12 +92,6 @@ impl Element {
             _ => keys.iter().map(element).collect(),
         }
     }
-}
-
-fn address(bytes: &[u8]) -> Option<IpAddr> {
-    let v4 = <[u8; 4]>::try_from(bytes).map(IpAddr::from);
-    v4.or_else(|_| <[u8; 16]>::try_from(bytes).map(IpAddr::from))
-        .ok()
 }
 
 /// Subnets of one family and prefix length share hashed sets.

@@ -11,6 +11,7 @@ mod meter;
 mod options;
 mod outside;
 mod pins;
+mod policy;
 mod programs;
 mod refusal;
 mod remote;
@@ -129,11 +130,12 @@ fn measure_in_the_lab(options: &Options, report: &mut Report) -> Result<()> {
     }
 
     type Measure = fn(&Options, &mut Report) -> Result<()>;
-    let others: [(Section, Measure); 6] = [
+    let others: [(Section, Measure); 7] = [
         (Section::Refusal, refusal::measure),
         (Section::Programs, programs::measure),
         (Section::Services, scale::services::measure),
         (Section::Connections, scale::connections::measure),
+        (Section::Policies, scale::policies::measure),
         (Section::Subnets, scale::subnets::measure),
         (Section::Add, scale::add::measure),
     ];

@@ -71,6 +71,9 @@ pub struct Scale {
     /// For how long it opens 5,000 more a second
     #[arg(long, default_value_t = 60, value_parser = value_parser!(u32).range(1..=600))]
     pub churn_seconds: u32,
+    /// Namespaces in the API, each with 50 Pods and 5 NetworkPolicies
+    #[arg(long, default_value_t = 1000, value_parser = value_parser!(u32).range(10..=2000))]
+    pub namespaces: u32,
     /// Subnets in the nodes file
     #[arg(long, default_value_t = 50_000, value_parser = value_parser!(u32).range(10..=65_000))]
     pub subnets: u32,
@@ -116,6 +119,8 @@ pub enum Section {
     Services,
     /// Many connections from one pod through a Service
     Connections,
+    /// Many Pods and NetworkPolicies on a real API server
+    Policies,
     /// Many subnets in a nodes file
     Subnets,
     /// CNI ADD on a full node

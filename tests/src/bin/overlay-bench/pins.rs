@@ -26,7 +26,12 @@ pub fn tables() -> PathBuf {
 pub fn map_bytes() -> Result<u64> {
     let mut total = 0;
     let flows = format!("{ROOT}/flows-v{FLOWS_VERSION}");
-    for directory in [tables(), flows.into(), NatMaps::directory().into()] {
+    for directory in [
+        tables(),
+        flows.into(),
+        NatMaps::directory().into(),
+        policy(),
+    ] {
         for pin in fs::read_dir(directory)? {
             let pin = pin?;
             if !pin.file_name().to_string_lossy().starts_with("overlay_") {
@@ -91,4 +96,8 @@ impl Frontends {
             |row: Frontend| row.since.max(slot(gate::MISSED_AT)) < slot(gate::SEEDED_AT);
         slot(gate::OPEN_UNTIL) != 0 && self.get(address).is_some_and(is_seeded)
     }
+}
+
+pub fn policy() -> PathBuf {
+    format!("{ROOT}/flows-v{}-policy", overlay_common::policy::VERSION).into()
 }

@@ -36,6 +36,12 @@ pub enum Row {
     Peers,
     /// As tc, with `--services` more Services in the maps
     Services,
+    /// As tc, with both pods isolated both ways and one rule that allows the traffic
+    Policy,
+    /// The same with 1,000 rules
+    ManyRules,
+    /// As tc, beside a pod that a policy isolates
+    Unselected,
     /// As tc, but to the Service's backend itself
     #[value(skip)]
     Straight,
@@ -75,6 +81,9 @@ impl Row {
             Self::Ipv6OverIpv4 => "overlay tc, IPv6 over IPv4",
             Self::Peers => "overlay tc, many peers",
             Self::Services => "overlay tc, many Services",
+            Self::Policy => "overlay tc, under policy",
+            Self::ManyRules => "overlay tc, under 1,000 rules",
+            Self::Unselected => "overlay tc, beside a policy",
             Self::Straight => "overlay tc, straight to the pod",
             Self::Released => "overlay tc, released",
             Self::KubeProxy => "hosts with kube-proxy",
@@ -84,12 +93,12 @@ impl Row {
 
     /// Cilium translates Services at the socket, which its shape does not.
     pub fn serves(self, route: Route) -> bool {
-        use Row::{Calico, Cilium, Flannel, Kernel, Released, Services, Straight, Tc, Xdp};
+        use Row::{Calico, Cilium, Flannel, Kernel, Policy, Released, Services, Straight, Tc, Xdp};
         match route {
             Route::PodToPod => !matches!(self, Services | Straight),
             Route::Service => matches!(
                 self,
-                Flannel | Calico | Tc | Xdp | Kernel | Services | Straight | Released
+                Flannel | Calico | Tc | Xdp | Kernel | Services | Policy | Straight | Released
             ),
             Route::SameNode => matches!(self, Flannel | Calico | Cilium | Tc),
         }
@@ -111,10 +120,15 @@ impl Row {
             Tc | Direct | Ipv6 | Ipv6OverIpv4 | Peers | Services | Straight | Released => {
                 Some(Datapath::Tc)
             }
+            _ if self.has_policy() => Some(Datapath::Tc),
             Self::Xdp => Some(Datapath::Xdp),
             Self::Kernel => Some(Datapath::Kernel),
             _ => None,
         }
+    }
+
+    pub fn has_policy(self) -> bool {
+        matches!(self, Self::Policy | Self::ManyRules | Self::Unselected)
     }
 
     pub fn build(self) -> Build {

@@ -1,15 +1,13 @@
 //! Two nodes joined by a veth and set up as one row, and the proof that traffic took its path.
 
 use anyhow::{Context, Result, ensure};
-use overlay_tests::{
-    Agent, Datapath, Flannel, Host, MockApi, NIC, NODES_FILE, Node, NodeSpec, Offloads, Pod,
-};
+use overlay_tests::{Agent, Datapath, Flannel, Host, MockApi, NIC, Node, NodeSpec, Offloads, Pod};
 
 use crate::kube_proxy::ProxyRules;
 use crate::options::Scale;
 use crate::row::{Route, Row};
 use crate::workload::Ends;
-use crate::{made_up, shapes};
+use crate::{made_up, policy, shapes};
 
 /// The share of packets that may miss the fast path in a row that is named for it.
 const SLOW_SHARE: f64 = 0.01;
@@ -22,7 +20,7 @@ pub struct Testbed {
     route: Route,
     nodes: [Node; 2],
     _pods: Vec<Pod>,
-    _agents: Vec<(Agent, Option<MockApi>)>,
+    _agents: Vec<(Agent, MockApi)>,
 }
 
 /// Packets that both nodes have counted.
@@ -56,13 +54,20 @@ impl Testbed {
         let homes = [0, usize::from(route != Route::SameNode)];
         let (mut pods, mut agents) = (Vec::new(), Vec::new());
         let mut add_pods = || {
-            pods.extend(homes.map(|home| nodes[home].add_pod("pod")));
-            [0, 1].map(|side| Host::clone(&pods[side]))
+            let added =
+                homes.map(|home| nodes[home].add_pod(&format!("pod-{}", nodes[home].name())));
+            let hosts = added.each_ref().map(|pod| Host::clone(pod));
+            pods.extend(added);
+            hosts
         };
         let [client, server] = match (row, row.datapath()) {
             (_, Some(datapath)) => {
                 agents = start_agents(row, datapath, &nodes, rules, scale);
-                add_pods()
+                let ends = add_pods();
+                if row.has_policy() {
+                    pods.extend(policy::finish(row, &nodes, &ends));
+                }
+                ends
             }
             (Row::KubeProxy | Row::Host, _) => nodes.each_ref().map(|node| Host::clone(node)),
             (Row::Calico, _) => shapes::calico(&nodes, homes),
@@ -81,7 +86,8 @@ impl Testbed {
         }
         let service = rules.filter(|_| route == Route::Service);
         let service = service.map(|rules| rules.leading_to(&server)).transpose()?;
-        if let Some(service) = service.filter(|_| matches!(row, Row::Tc | Row::Xdp | Row::Services))
+        if let Some(service) =
+            service.filter(|_| matches!(row, Row::Tc | Row::Xdp | Row::Services | Row::Policy))
         {
             nodes[0].wait_for_owner(service.ip(), None);
         }
@@ -159,7 +165,7 @@ impl Testbed {
         let is_fast = traffic.fast > 0 && traffic.handed_on.max(traffic.tunnel_device) <= allowance;
         let is_tunnelled = traffic.tunnel_device > 0;
         let as_claimed = match (self.route, self.row) {
-            (Route::Service, Row::Tc | Row::Xdp | Row::Services) => {
+            (Route::Service, Row::Tc | Row::Xdp | Row::Services | Row::Policy) => {
                 is_fast && traffic.translated > 0
             }
             (Route::Service, Row::Straight) => is_fast && traffic.translated == 0,
@@ -170,6 +176,7 @@ impl Testbed {
             (_, Row::Tc | Row::Ipv6 | Row::Ipv6OverIpv4 | Row::Peers | Row::Released) => {
                 is_fast && traffic.by_xdp + traffic.direct == 0
             }
+            (_, row) if row.has_policy() => is_fast,
             (_, Row::Direct) => is_fast && traffic.direct > 0,
             (_, Row::Xdp) => is_fast && traffic.by_xdp > 0,
             (_, Row::Flowtable) if long_lived => {
@@ -200,14 +207,14 @@ impl Traffic {
     }
 }
 
-/// With a Service, each agent reads a stand-in for the API server, which then stays idle.
+/// With a Service or a policy, each agent reads a stand-in for the API server, which then stays idle.
 fn start_agents(
     row: Row,
     datapath: Datapath,
     nodes: &[Node; 2],
     rules: Option<&ProxyRules>,
     scale: &Scale,
-) -> Vec<(Agent, Option<MockApi>)> {
+) -> Vec<(Agent, MockApi)> {
     let mut cluster: Vec<_> = nodes.iter().map(|node| node.spec.clone()).collect();
     match row {
         Row::Peers => cluster.extend((0..scale.nodes).map(made_up::node)),
@@ -220,22 +227,22 @@ fn start_agents(
     }
     let datapath = datapath.to_string();
     let start = |node: &Node| {
-        let api = rules.map(|rules| {
-            let api = MockApi::start_on(node, &cluster);
+        // With a nodes file, the programs would leave out what a cluster's pay for policy.
+        let api = MockApi::start_on(node, &cluster);
+        if let Some(rules) = rules {
             let others = (0..scale.services).take_while(|_| row == Row::Services);
             let own = rules.objects();
             let others = (others.map(|index| made_up::service(index, 0)))
                 .filter(|[other, _]| other["spec"]["clusterIP"] != own[0]["spec"]["clusterIP"]);
             api.set_services(others.chain([own.clone()]));
-            api
-        });
-        node.write_nodes_file(cluster.iter().map(NodeSpec::to_json));
-        let mut flags = match &api {
-            Some(api) => vec!["--kubeconfig", api.install_kubeconfig(node)],
-            None => vec!["--nodes-file", NODES_FILE],
-        };
+        }
+        let mut flags = vec!["--kubeconfig", api.install_kubeconfig(node)];
         flags.extend(["--datapath", &datapath]);
         flags.extend((row == Row::Direct).then_some("--direct-routing"));
+        if row.has_policy() {
+            api.add(&policy::objects(row, nodes));
+            flags.push("--network-policy=enforce");
+        }
         let mut agent = Agent::spawn_as(row.build(), node, &flags);
         agent.wait_ready();
         (agent, api)

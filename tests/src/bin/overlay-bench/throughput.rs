@@ -13,7 +13,7 @@ use crate::workload::Workload;
 
 /// The least multiple of a baseline that a row is to reach, in [`Workload::CLASSIC`]'s order.
 #[rustfmt::skip]
-const TARGETS: [(Route, Row, Row, &[f64]); 8] = [
+const TARGETS: [(Route, Row, Row, &[f64]); 12] = [
     (Route::PodToPod, Row::Tc, Row::Flannel, &[2.2, 2.0, 2.0, 1.8, 1.25]),
     (Route::PodToPod, Row::Tc, Row::Cilium, &[1.4, 1.35, 1.3, 1.3, 1.1]),
     (Route::PodToPod, Row::Tc, Row::KubeProxy, &[1.0, 1.0, 1.0, 0.9]),
@@ -22,10 +22,17 @@ const TARGETS: [(Route, Row, Row, &[f64]); 8] = [
     (Route::Service, Row::Tc, Row::Flannel, &[2.0, 1.9, 1.8, 1.6, 1.0]),
     (Route::Service, Row::Tc, Row::Straight, &[0.92, 0.92, 0.85, 0.92]),
     (Route::Service, Row::Services, Row::Tc, &[0.95; 4]),
+    (Route::PodToPod, Row::Policy, Row::Tc, &[0.9, 0.9, 0.8, 0.9]),
+    (Route::PodToPod, Row::ManyRules, Row::Policy, &[0.9; 4]),
+    (Route::PodToPod, Row::Unselected, Row::Tc, &[0.98; 4]),
+    (Route::Service, Row::Policy, Row::Flannel, &[1.8, 1.7, 1.5, 1.5]),
 ];
 
 /// Rows that are also shown as a multiple of another than the flannel shape.
-const PAIRS: [(Row, Row); 9] = [
+const PAIRS: [(Row, Row); 12] = [
+    (Row::Policy, Row::Tc),
+    (Row::ManyRules, Row::Policy),
+    (Row::Unselected, Row::Tc),
     (Row::Tc, Row::Straight),
     (Row::Services, Row::Tc),
     (Row::Tc, Row::Released),

@@ -36,7 +36,7 @@ pub struct Cluster {
     _scheduler: Daemon,
     pub plane: ControlPlane,
     pub visitor: Host,
-    fabric: Fabric,
+    pub fabric: Fabric,
     started: Instant,
 }
 

@@ -44,6 +44,18 @@ impl<'a> Workload<'a> {
         self
     }
 
+    /// It has the label `pod`, and names ports 80 and 81 as in `tcp-80`.
+    pub fn in_namespace(mut self, namespace: &str) -> Self {
+        let metadata = &mut self.0["metadata"];
+        (metadata["namespace"], metadata["labels"]["pod"]) =
+            (namespace.into(), metadata["name"].clone());
+        let ports = ["TCP", "UDP", "SCTP"].into_iter().flat_map(|protocol| {
+            [80, 81].map(|port| json!({ "name": format!("{protocol}-{port}").to_lowercase(), "protocol": protocol, "containerPort": port }))
+        });
+        self.0["spec"]["containers"][0]["ports"] = ports.collect();
+        self
+    }
+
     pub fn annotation(mut self, key: &str, value: &str) -> Self {
         self.0["metadata"]["annotations"][key] = value.into();
         self
@@ -82,13 +94,30 @@ impl Cluster {
         let items: Vec<_> = workloads.iter().map(|workload| &workload.0).collect();
         self.plane
             .create(&json!({ "apiVersion": "v1", "kind": "List", "items": items }));
-        self.wait(&["--for=condition=Ready", "pods", "--all"]);
+        self.wait(&["--for=condition=Ready", "pods", "--all", "--all-namespaces"]);
+        let all = self
+            .plane
+            .kubectl(&["get", "pods", "--all-namespaces", "--output=json"]);
+        let all: Value = all.parse().expect("JSON");
         workloads.map(|Workload(pod, node)| {
             let name = pod["metadata"]["name"].as_str().expect("a pod has a name");
-            let listed = "--output=jsonpath={.status.podIPs[*].ip}";
-            let listed = self.plane.kubectl(&["get", "pod", name, listed]);
-            let addresses =
-                Vec::from_iter(listed.split(' ').map(|ip| ip.parse().expect("a pod IP")));
+            let namespace = pod["metadata"]["namespace"].as_str().unwrap_or("default");
+            let is_it = |it: &&Value| {
+                it["metadata"]["name"] == name && it["metadata"]["namespace"] == namespace
+            };
+            let listed = all["items"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .find(is_it)
+                .expect("the pod");
+            let listed = listed["status"]["podIPs"].as_array().into_iter().flatten();
+            let addresses = Vec::from_iter(listed.map(|it| {
+                it["ip"]
+                    .as_str()
+                    .and_then(|ip| ip.parse().ok())
+                    .expect("a pod IP")
+            }));
             let host = node.pod_network(name, addresses[0]);
             RealPod {
                 _echo: EchoServer::start(&host, ECHO_PORT),

@@ -1,11 +1,11 @@
 //! The agent and the plugin in a large cluster and on a full node.
 
 pub mod add;
-mod api;
 mod builds;
 pub mod connections;
 mod moves;
 pub mod nodes;
+pub mod policies;
 pub mod services;
 pub mod subnets;
 
@@ -79,4 +79,13 @@ fn peak_rss_mebibytes(process: &Daemon) -> Result<f64> {
 
 fn map_mebibytes(node: &Node) -> Result<f64> {
     Ok(node.run(pins::map_bytes)? as f64 / MEBIBYTE)
+}
+
+/// The seconds from `start` until `is_done`, if that is within [`PATIENCE`].
+fn poll(start: Instant, pause: Duration, mut is_done: impl FnMut() -> bool) -> Option<f64> {
+    while !is_done() {
+        (start.elapsed() < PATIENCE).then_some(())?;
+        std::thread::sleep(pause);
+    }
+    Some(start.elapsed().as_secs_f64())
 }

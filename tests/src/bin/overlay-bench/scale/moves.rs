@@ -5,11 +5,10 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use overlay_tests::Node;
+use overlay_tests::{Api, Node};
 use serde_json::json;
 
 use super::PATIENCE;
-use super::api::Api;
 use crate::statistics::Distribution;
 use crate::{made_up, pins};
 

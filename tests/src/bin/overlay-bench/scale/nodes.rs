@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use overlay_tests::{
-    Agent, Build, ControlPlane, Daemon, Fabric, Node, NodeSpec, VXLAN_DEVICE, wait_until,
+    Agent, Api, Build, ControlPlane, Daemon, Fabric, Node, NodeSpec, VXLAN_DEVICE, wait_until,
 };
 use serde_json::json;
 
-use super::api::Api;
 use super::moves::Mover;
 use super::{PATIENCE, builds, map_mebibytes, peak_rss_mebibytes, side_by_side, start_agent};
 use crate::made_up;

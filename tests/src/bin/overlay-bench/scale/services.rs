@@ -4,10 +4,9 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use overlay_tests::{Agent, ControlPlane, Fabric, KubeProxy, Node, NodeSpec, ProxyMode};
+use overlay_tests::{Agent, Api, ControlPlane, Fabric, KubeProxy, Node, NodeSpec, ProxyMode};
 
-use super::api::Api;
-use super::{PATIENCE, map_mebibytes, peak_rss_mebibytes, side_by_side};
+use super::{PATIENCE, map_mebibytes, peak_rss_mebibytes, poll, side_by_side};
 use crate::made_up::{self, ENDPOINTS};
 use crate::options::{Options, Scale, Section};
 use crate::pins::Frontends;
@@ -67,15 +66,6 @@ pub fn measure(options: &Options, report: &mut Report) -> Result<()> {
     }
     report.tables.push(table);
     Ok(())
-}
-
-/// The seconds from `start` until `is_done`, if that is within [`PATIENCE`].
-fn poll(start: Instant, pause: Duration, mut is_done: impl FnMut() -> bool) -> Option<f64> {
-    while !is_done() {
-        (start.elapsed() < PATIENCE).then_some(())?;
-        sleep(pause);
-    }
-    Some(start.elapsed().as_secs_f64())
 }
 
 fn line(seconds: f64, rss: f64, delays: &Distribution) -> Vec<Figure> {
