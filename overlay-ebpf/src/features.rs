@@ -7,6 +7,8 @@ use overlay_common::address::Address;
 static HAS_PODS: [u8; 2] = [1; 2];
 #[unsafe(no_mangle)]
 static HAS_POLICY: u8 = 1;
+#[unsafe(no_mangle)]
+static HAS_DEBUG_LOG: u8 = 1;
 
 #[inline(always)]
 pub fn has_pods<A: Address>() -> bool {
@@ -18,4 +20,10 @@ pub fn has_pods<A: Address>() -> bool {
 pub fn has_policy() -> bool {
     // SAFETY: as above.
     unsafe { (&raw const HAS_POLICY).read_volatile() != 0 }
+}
+
+#[inline(always)]
+pub fn has_debug_log() -> bool {
+    // SAFETY: as above.
+    unsafe { (&raw const HAS_DEBUG_LOG).read_volatile() != 0 }
 }

@@ -57,6 +57,9 @@ static taps: Array<Tap, 2> = Array::new();
 static tap_rings: ArrayOfMaps<Ring, 2> = ArrayOfMaps::new();
 /// Its reader makes each, with a size of its own.
 pub type Ring = RingBuf<TapEvent, { 1 << 16 }>;
+/// Packets' outcomes and lengths.
+#[btf_map]
+static debug_log: RingBuf<[u32; 2], { 1 << 16 }> = RingBuf::new();
 
 /// Flows that must cross the host stack, and when each last left it.
 #[btf_map]
@@ -265,6 +268,12 @@ pub fn tap(index: u32) -> Option<&'static Shared<Tap>> {
 #[inline(always)]
 pub fn tap_ring(index: u32) -> Option<&'static Ring> {
     tap_rings.get(index)
+}
+
+/// A record that finds the ring full is lost.
+#[inline(always)]
+pub fn log(record: [u32; 2]) {
+    let _ = debug_log.output(record, 0);
 }
 
 /// `slot` is one of [`gate`]'s.

@@ -3,7 +3,6 @@
 use core::ffi::c_void;
 use core::mem::MaybeUninit;
 
-use aya_log_ebpf::debug;
 use overlay_common::outcome::{Action, Outcome};
 use overlay_common::policy::Refusal;
 use overlay_common::services::Event;
@@ -11,7 +10,7 @@ use overlay_common::tables::Count;
 use overlay_common::tap::{self, TapEvent};
 
 use crate::packet::{Packet, Skb};
-use crate::{kernel, maps};
+use crate::{features, kernel, maps};
 
 pub struct Report<L: Fn() -> u32> {
     pub outcome: Outcome,
@@ -46,10 +45,18 @@ impl<L: Fn() -> u32> Report<L> {
                 self.length_now,
                 self.came_tunnelled,
             );
-            // The level is a load-time constant, so with debug off the verifier removes this code.
-            debug!(context, "outcome {} for {} bytes", outcome as u32, length);
+            if features::has_debug_log() {
+                log(outcome as u32, length);
+            }
         }
     }
+}
+
+/// Not aya-log: it finds a record's size in a loop, which Linux 7 cannot follow in a program as
+/// large as ours.
+#[inline(never)]
+fn log(outcome: u32, length: u32) {
+    maps::log([outcome, length]);
 }
 
 /// Counts what became of a new flow to a Service.

@@ -4,7 +4,9 @@ use std::fmt::Display;
 use std::thread;
 use std::time::{Duration, Instant};
 
-const INTERVAL: Duration = Duration::from_millis(20);
+/// Most attempts start a program, so a long wait makes fewer and leaves the CPU to other tests.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
+const LONGEST_PAUSE: Duration = Duration::from_millis(200);
 
 /// Polls until `condition` holds. Panics, naming `what`, once `timeout` has passed.
 #[track_caller]
@@ -21,14 +23,14 @@ pub fn wait_for<T, E: Display>(
     timeout: Duration,
     mut attempt: impl FnMut() -> Result<T, E>,
 ) -> T {
-    let deadline = Instant::now() + timeout;
+    let began = Instant::now();
     loop {
         match attempt() {
             Ok(value) => return value,
-            Err(error) if Instant::now() >= deadline => {
+            Err(error) if began.elapsed() >= timeout => {
                 panic!("waited {timeout:?} for {what}: {error:#}")
             }
-            Err(_) => thread::sleep(INTERVAL),
+            Err(_) => thread::sleep((began.elapsed() / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)),
         }
     }
 }

@@ -77,7 +77,7 @@ impl Loaded {
         let _ = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY);
         ensure_bpffs(pins.root())?;
         ensure_programs_may_load()?;
-        let level = if debug_log { u8::MAX } else { 0 };
+        let has_debug_log = u8::from(debug_log);
         let marks = [marks.remap_port, marks.untranslated];
         let unused = Family::ALL
             .into_iter()
@@ -87,7 +87,7 @@ impl Loaded {
             .loader
             .take()
             .unwrap_or_else(loader_without_relocations);
-        loader.override_global("AYA_LOG_LEVEL", &level, true);
+        loader.override_global("HAS_DEBUG_LOG", &has_debug_log, true);
         loader.override_global("MARKS", &marks, true);
         if !has_cmpxchg() {
             loader.override_global("HAS_CMPXCHG", &0_u8, true);

@@ -151,15 +151,17 @@ impl Resource for PodMap {
         cx.pinned.has_other_subjects.swap(false, Ordering::Relaxed)
     }
 
-    /// The path follows the policy thread's writes, which are no part of the plan.
+    /// The path follows the policy thread's writes, which are no part of the plan. A namespace that
+    /// is being deleted loses its number before its veth.
     fn is_own_change(cx: &Context, held: &Pod, wanted: &Pod) -> bool {
         // The doctor must still see a pod that is on the fast path wrongly.
         if cx.is_observer && held.kernel_path == 0 {
             return false;
         }
-        let kernel_path = wanted.kernel_path;
+        let (kernel_path, netns_id) = (wanted.kernel_path, wanted.netns_id);
         Pod {
             kernel_path,
+            netns_id,
             ..*held
         } == *wanted
     }

@@ -54,9 +54,9 @@ impl Guest {
         let datapath = datapath_tests(&own);
         let (own, datapath) = (own.display(), datapath.display());
         let filter = env::var("OVERLAY_GUEST_TEST").unwrap_or_default();
-        // kube-proxy is slow to start here, so one guest runs it.
+        // These are slow, and need a guest for its modules and not for its version, so one runs each.
         let skipped = if self.attachment == "tcx" {
-            ""
+            "--skip ipsec:: --skip underlays::"
         } else {
             "--skip ipvs::"
         };

@@ -64,7 +64,7 @@ fn require_esp(own: &Member, other: &Member) {
 }
 
 #[test]
-#[ignore = "runs in the guests"]
+#[ignore = "runs in a guest"]
 fn m1_every_tunnel_packet_is_in_esp_once_a_policy_asks_for_it() {
     on_shared_network(|alder, birch| {
         let pairs = [(&*alder, &*birch), (&*birch, &*alder)];

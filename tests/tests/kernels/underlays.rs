@@ -267,7 +267,7 @@ fn uninstalling_leaves_no_qdisc_and_spares_a_foreign_filter(members: &mut [Membe
 }
 
 #[test]
-#[ignore = "runs in the guests"]
+#[ignore = "runs in a guest"]
 fn running_nodes_move_from_a_bond_to_ecmp_to_wireguard_and_uninstall() {
     let mut members = a_vlan_on_a_bond_keeps_the_fast_path_and_its_storage_vlans();
     a_recreated_vlan_is_taken_up_again(&members);

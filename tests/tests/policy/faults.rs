@@ -175,6 +175,10 @@ fn enforcement_outlasts_the_agent_the_api_the_rules_and_the_programs() {
     );
     rig.assert_in_force("rules that nft saved and loaded");
 
+    // The saved cluster may be older than the policy.
+    let mut saved = alder.json("cat /var/lib/overlay/cluster.json");
+    saved["policies"]["items"] = json!({});
+    alder.write("/var/lib/overlay/cluster.json", &saved.to_string());
     alder.sh("ip route add prohibit 192.0.2.1");
     rig.site.agents[0].restart();
     rig.assert_in_force("a start without the API");

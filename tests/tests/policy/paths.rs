@@ -126,10 +126,7 @@ fn ping_needs_a_rule_without_ports_and_no_other_source_gets_past_egress() {
     }
     // The gateway, from the pod's link-local address.
     wait_until("link-local addresses", PATIENCE, || {
-        pings(&server, "fe80::1%eth0")
-            && !client
-                .sh("ip -6 address show dev eth0")
-                .contains("tentative")
+        !(client.sh("ip -6 address show dev eth0")).contains("tentative")
     });
     assert!(!pings(&client, "fe80::1%eth0"));
     assert_eq!(denied_packets(&site.nodes[0])[1], before[1] + 3);

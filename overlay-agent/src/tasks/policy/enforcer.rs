@@ -206,7 +206,8 @@ impl Enforcer {
                             Namespaces::Matching(_) => None,
                         });
                 let all = std::collections::BTreeSet::from_iter(covered.iter().chain(named));
-                saved.namespaces = all.into_iter().cloned().collect();
+                saved.namespaces.retain(|_| !inputs.is_covered_current);
+                saved.namespaces.extend(all.into_iter().cloned());
             }
             (_, None) if had_file => {}
             (_, None) if inputs.is_covered_refused => {

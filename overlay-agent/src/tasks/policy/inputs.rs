@@ -21,6 +21,8 @@ pub struct Inputs {
     pub mode_problem: Option<Problem>,
     /// `None` while it is unknown.
     pub covered: Option<BTreeSet<String>>,
+    /// It is from the API server, and not from a file that may be older than the rules.
+    pub is_covered_current: bool,
     /// It is unknown, and not merely on its way.
     pub is_covered_refused: bool,
     policies: [Held<Policy>; 2],
@@ -55,6 +57,8 @@ impl Inputs {
         {
             (self.covered, is_new) = (Some(covered.cloned().collect()), true);
         }
+        let is_current = sources.covered.is_current();
+        is_new |= std::mem::replace(&mut self.is_covered_current, is_current) != is_current;
         self.is_covered_refused = self.covered.is_none() && sources.covered.failure.is_some();
 
         let none = Listing::empty();

@@ -140,8 +140,8 @@ impl Follower<'_> {
         let is_listed =
             sources.is_some_and(|sources| self.adopt(&sources.borrow_and_update(), &mut table));
         let paused = (services.disabled)
-            .or(pods.is_none().then_some(Reason::NoFastPath))
-            .or((!is_listed).then_some(Reason::NotListed));
+            .or((!is_listed).then_some(Reason::NotListed))
+            .or(pods.is_none().then_some(Reason::NoFastPath));
         self.is_list_saved &= std::mem::replace(&mut self.paused, paused) == paused;
 
         let mut changed = BTreeSet::new();

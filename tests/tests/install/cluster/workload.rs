@@ -92,9 +92,11 @@ impl Cluster {
     /// Returns once all are ready.
     pub fn run_pods<const N: usize>(&self, workloads: [Workload; N]) -> [RealPod; N] {
         let items: Vec<_> = workloads.iter().map(|workload| &workload.0).collect();
-        self.plane
-            .create(&json!({ "apiVersion": "v1", "kind": "List", "items": items }));
-        self.wait(&["--for=condition=Ready", "pods", "--all", "--all-namespaces"]);
+        let list = json!({ "apiVersion": "v1", "kind": "List", "items": items });
+        self.plane.create(&list);
+        // Only for these: other pods may be on their way out.
+        let wait = ["wait", "--timeout=120s", "--for=condition=Ready", "-f-"];
+        self.plane.kubectl_with_input(&wait, &list.to_string());
         let all = self
             .plane
             .kubectl(&["get", "pods", "--all-namespaces", "--output=json"]);
