@@ -9,6 +9,7 @@ use overlay_common::policy::NO_CLASS;
 use super::Numbers;
 use super::plan::Plan;
 use crate::model::family::Family;
+use crate::model::policy::labels::Labels;
 use crate::model::policy::rows::{Changes, Row, Rows};
 use crate::model::policy::{Holder, Peer};
 use crate::model::services::Port;
@@ -34,7 +35,6 @@ pub struct Classes {
     /// By their leases, which outrank anything that the API says.
     local: BTreeMap<IpAddr, Option<Arc<Holder>>>,
     outdated: BTreeSet<Subnet>,
-    is_all_outdated: bool,
     numbers: Numbers<Traits>,
     /// How many rows have each class.
     users: HashMap<u32, usize>,
@@ -43,17 +43,27 @@ pub struct Classes {
 impl Classes {
     /// Returns whether addresses must be told apart in other ways than before.
     pub fn adopt(&mut self, plan: &Plan, before: &Plan) -> bool {
-        let has_other_terms = plan.peers != before.peers || plan.port_names != before.port_names;
-        if has_other_terms {
+        let (blocks, selectors): (Vec<_>, Vec<_>) = (plan.peers)
+            .symmetric_difference(&before.peers)
+            .partition(|peer| matches!(peer, Peer::Block { .. }));
+        let has_other_peers = !blocks.is_empty() || !selectors.is_empty();
+        let has_other_ports = plan.port_names != before.port_names;
+        if has_other_peers {
             self.peers
                 .by_value
                 .retain(|peer, _| plan.peers.contains(peer));
             plan.peers.iter().for_each(|peer| _ = self.peers.of(peer));
-            self.ranges = ranges(&self.peers.by_value);
         }
-        if has_other_terms || plan.namespaces != before.namespaces {
-            self.selectors.clear();
-            self.is_all_outdated = true;
+        if !blocks.is_empty() {
+            self.cut_ranges();
+        }
+        if has_other_ports || !selectors.is_empty() || plan.namespaces != before.namespaces {
+            self.outdate_namespaces(|holder| {
+                let labels = plan.labels_of(&holder.namespace);
+                has_other_ports
+                    || labels != before.labels_of(&holder.namespace)
+                    || selectors.iter().any(|peer| is_near(peer, holder, &labels))
+            });
         }
         let subjects = plan.subjects.iter().map(|(subject, _)| subject);
         let local = subjects.flat_map(|it| {
@@ -68,7 +78,32 @@ impl Classes {
                 .chain(self.local.keys())
                 .map(|&it| Subnet::single(it)),
         );
-        has_other_terms
+        has_other_peers || has_other_ports
+    }
+
+    fn cut_ranges(&mut self) {
+        let old = std::mem::replace(&mut self.ranges, ranges(&self.peers.by_value));
+        for (these, others) in [(&old, &self.ranges), (&self.ranges, &old)] {
+            let changed = these.iter().filter(|(at, it)| others.get(at) != Some(it));
+            for (_, &(range, _)) in changed {
+                let inside = self.remote.range(range.first()..=range.last());
+                let inside = inside.map(|(&address, _)| Subnet::single(address));
+                self.outdated.extend(inside.chain([range]));
+            }
+        }
+    }
+
+    /// `has_changed` is asked about one holder in each namespace.
+    fn outdate_namespaces(&mut self, has_changed: impl Fn(&Holder) -> bool) {
+        self.selectors.clear();
+        let mut answers = HashMap::new();
+        for (&address, holders) in &self.remote {
+            for holder in holders {
+                if *(answers.entry(&holder.namespace)).or_insert_with(|| has_changed(holder)) {
+                    self.outdated.insert(Subnet::single(address));
+                }
+            }
+        }
     }
 
     pub fn replace_peer(&mut self, old: Option<Arc<Holder>>, new: Option<Arc<Holder>>) {
@@ -99,20 +134,8 @@ impl Classes {
 
     /// Returns whether a class has come or gone.
     pub fn compile(&mut self, plan: &Plan, rows: &mut Rows, changes: &mut Changes) -> bool {
-        let mut outdated = Vec::from_iter(std::mem::take(&mut self.outdated));
-        if std::mem::take(&mut self.is_all_outdated) {
-            let held = rows.range(Row::Class(Subnet::everything(Family::V4))..);
-            outdated.extend(held.map_while(|(row, _)| match row {
-                Row::Class(range) => Some(*range),
-                _ => None,
-            }));
-            outdated.extend(self.remote.keys().map(|&address| Subnet::single(address)));
-            outdated.extend(self.ranges.values().map(|&(range, _)| range));
-            outdated.sort();
-            outdated.dedup();
-        }
         let last_number = self.numbers.last;
-        for range in outdated {
+        for range in std::mem::take(&mut self.outdated) {
             let class = self
                 .traits_of(range, plan)
                 .map(|traits| self.numbers.of(&traits));
@@ -169,11 +192,8 @@ impl Classes {
     fn matching(&mut self, holder: &Holder, address: IpAddr, plan: &Plan) -> Vec<u32> {
         let labels = plan.labels_of(&holder.namespace);
         if !self.selectors.contains_key(&holder.namespace) {
-            let near = self.peers.by_value.iter().filter(|(peer, _)| match peer {
-                Peer::Pods(pods) => pods.namespaces.include(&holder.namespace, &labels),
-                Peer::Nodes(_) => holder.is_node(),
-                Peer::Block { .. } => false,
-            });
+            let all = self.peers.by_value.iter();
+            let near = all.filter(|(peer, _)| is_near(peer, holder, &labels));
             let near = near.map(|(peer, &number)| (peer.clone(), number)).collect();
             self.selectors.insert(holder.namespace.clone(), near);
         }
@@ -208,6 +228,15 @@ impl Classes {
         let all = self.numbers.by_value.iter();
         all.map(|(traits, &class)| (class, traits))
             .chain([(NO_CLASS, &NONE)])
+    }
+}
+
+/// Whether the peer is a selector that can match anything in the holder's namespace.
+fn is_near(peer: &Peer, holder: &Holder, namespace: &Labels) -> bool {
+    match peer {
+        Peer::Pods(pods) => pods.namespaces.include(&holder.namespace, namespace),
+        Peer::Nodes(_) => holder.is_node(),
+        Peer::Block { .. } => false,
     }
 }
 

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
+use proptest::sample::select;
 
 use super::Compiler;
 use super::plan::{Plan, Subject};
-use crate::model::policy::labels::{Selector, Term};
+use crate::model::policy::labels::{Labels, Selector, Term};
 use crate::model::policy::ports::{EVERYTHING, PortSet, Undecided};
 use crate::model::policy::rows::{Row, Rows, allows};
 use crate::model::policy::{
@@ -27,22 +28,30 @@ fn address(number: u8) -> IpAddr {
 
 fn holder(number: u8, label: u8) -> Arc<Holder> {
     Arc::new(Holder {
-        namespace: "shop".into(),
+        namespace: if number < 4 { "shop" } else { "bank" }.into(),
         labels: [("app", label.to_string())].into_iter().collect(),
         addresses: [address(number)].into(),
         ..Holder::default()
     })
 }
 
-fn pods(label: Option<u8>) -> Pods {
+fn selector(label: Option<u8>) -> Selector {
     let term = label.map(|label| Term {
         key: "app".into(),
         values: Some(vec![label.to_string()]),
         is_negated: false,
     });
+    Selector(term.into_iter().collect())
+}
+
+/// With no label for their namespace, they are the shop's.
+fn pods(namespace: Option<u8>, label: Option<u8>) -> Pods {
     Pods {
-        namespaces: Namespaces::Named("shop".into()),
-        pods: Selector(term.into_iter().collect()),
+        namespaces: match namespace {
+            Some(_) => Namespaces::Matching(selector(namespace)),
+            None => Namespaces::Named("shop".into()),
+        },
+        pods: selector(label),
     }
 }
 
@@ -50,7 +59,7 @@ fn policy() -> impl Strategy<Value = Arc<Policy>> {
     let range =
         || (0..8u8, 28..=32u8).prop_map(|(at, bits)| Subnet::around(address(at), bits).unwrap());
     let peer = prop_oneof![
-        option::of(0..3u8).prop_map(|label| Peer::Pods(pods(label))),
+        (option::of(0..2u8), option::of(0..3u8)).prop_map(|(of, it)| Peer::Pods(pods(of, it))),
         (range(), vec(range(), 0..2)).prop_map(|(cidr, except)| Peer::Block { cidr, except }),
     ];
     let port = (80..82u16).prop_map(|port| Ports::Range(Protocol::Tcp, port..=port));
@@ -68,7 +77,7 @@ fn policy() -> impl Strategy<Value = Arc<Policy>> {
             name: String::new(),
             tier: Tier::NetworkPolicy,
             priority: 0,
-            subject: pods(label),
+            subject: pods(None, label),
             rules: [Some(rules), None],
             flaws: Vec::new(),
         })
@@ -79,12 +88,14 @@ fn policy() -> impl Strategy<Value = Arc<Policy>> {
 enum Edit {
     Policy(u8, Option<Arc<Policy>>),
     Pod(u8, Option<u8>),
+    Namespace(&'static str, u8),
 }
 
 #[derive(Default)]
 struct World {
     policies: BTreeMap<u8, Arc<Policy>>,
     pods: BTreeMap<u8, Arc<Holder>>,
+    namespaces: BTreeMap<String, Arc<Labels>>,
 }
 
 impl World {
@@ -100,13 +111,18 @@ impl World {
             pod: Some(pod.clone()),
             is_closed: false,
         });
-        Plan::new(self.policies.values(), BTreeMap::new(), subjects.collect()).into()
+        let namespaces = self.namespaces.clone();
+        Plan::new(self.policies.values(), namespaces, subjects.collect()).into()
     }
 
     fn apply(&mut self, edit: Edit, compiler: &mut Compiler) {
         match edit {
             Edit::Policy(number, Some(policy)) => _ = self.policies.insert(number, policy),
             Edit::Policy(number, None) => _ = self.policies.remove(&number),
+            Edit::Namespace(name, label) => {
+                let labels = [("app", label.to_string())].into_iter().collect();
+                self.namespaces.insert(name.into(), Arc::new(labels));
+            }
             Edit::Pod(number, label) => {
                 let (old, new) = (
                     self.pods.remove(&number),
@@ -160,7 +176,8 @@ proptest! {
         edits in vec(prop_oneof![
             (0..3u8, option::weighted(0.8, policy())).prop_map(|(at, it)| Edit::Policy(at, it)),
             (0..6u8, option::weighted(0.8, 0..3u8)).prop_map(|(at, it)| Edit::Pod(at, it)),
-        ], 1..16),
+            (select(&["shop", "bank"][..]), 0..2u8).prop_map(|(name, it)| Edit::Namespace(name, it)),
+        ], 1..32),
     ) {
         let (mut world, mut compiler, mut kernel) = (World::default(), Compiler::default(), Rows::new());
         for edit in edits {
