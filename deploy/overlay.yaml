@@ -300,7 +300,7 @@ spec:
           resources:
             requests:
               cpu: 50m
-              memory: 64Mi
+              memory: 128Mi
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             allowPrivilegeEscalation: false
@@ -336,3 +336,49 @@ spec:
               mountPath: /run/xtables.lock
             - name: calico-ipam
               mountPath: /var/run/calico
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: overlay-own-node
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [nodes/status]
+        operations: [UPDATE]
+      - apiGroups: [overlay.internal]
+        apiVersions: ["*"]
+        resources: [subnetclaims]
+        operations: [CREATE, UPDATE, DELETE]
+  matchConditions:
+    - name: is-an-agent-in-a-pod
+      expression: >-
+        request.userInfo.username == "system:serviceaccount:overlay-system:overlay" &&
+        has(request.userInfo.extra) && "authentication.kubernetes.io/node-name" in request.userInfo.extra
+  variables:
+    - name: node
+      expression: request.userInfo.extra["authentication.kubernetes.io/node-name"][0]
+    - name: target
+      expression: "oldObject != null ? oldObject : object"
+    - name: owner
+      expression: >-
+        request.kind.kind == "Node" ? variables.target.metadata.name : variables.target.spec.node
+    # The garbage collector deletes the others when their Node goes.
+    - name: removesUnownedClaim
+      expression: request.operation == "DELETE" && !has(oldObject.metadata.ownerReferences)
+  validations:
+    - expression: variables.owner == variables.node || variables.removesUnownedClaim
+      messageExpression: >-
+        "the agent on " + variables.node + " may not change what belongs to " +
+        string(variables.owner) + "; if it should be that node's agent, correct its --node-name"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: overlay-own-node
+spec:
+  policyName: overlay-own-node
+  validationActions: [Deny]

@@ -38,6 +38,9 @@ services: auto
 # enforced already selects running pods, and otherwise enforces.
 networkPolicy: auto
 
+# Let each agent write only its own Node and SubnetClaims. See docs/security.md.
+admissionPolicy: true
+
 # Destinations that are not masqueraded, and so see pods' own addresses.
 nonMasqueradeCidrs: []
 
@@ -61,10 +64,11 @@ http:
   host: 127.0.0.1
   port: 9473
 
+# The kernel charges the eBPF maps to the agent, and they grow with connections. Set no memory limit.
 resources:
   requests:
     cpu: 50m
-    memory: 64Mi
+    memory: 128Mi
 
 nodeSelector:
   kubernetes.io/os: linux

@@ -19,6 +19,7 @@ use crate::model::code::Code;
 use crate::model::config::Config;
 use crate::model::host::Host;
 use crate::model::node::Node;
+use crate::model::problem::Problem;
 use crate::source::claims;
 use crate::source::node_json::NodeObject;
 
@@ -28,6 +29,8 @@ const RETRY: Duration = Duration::from_secs(1);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How far the watch may lag behind this agent's own write.
 const MAX_WATCH_LAG: Duration = Duration::from_secs(60);
+/// How long the garbage collector may take to delete the claims of a Node that is gone.
+const COLLECTION: Duration = Duration::from_secs(10);
 
 pub async fn run(client: Client, config: Config, cluster: watch::Sender<Cluster>) {
     let store = Store::new(&config.paths.state);
@@ -78,6 +81,14 @@ async fn take_step(
         }
     };
     let name = Claim::name_for(subnet);
+    let has_moved = |cluster: &Cluster| {
+        cluster
+            .claims
+            .items
+            .as_ref()
+            .and_then(|claims| claims.get(&name))
+            != before
+    };
     let written = timeout(WRITE_TIMEOUT, write(client, &step, &name, &node)).await;
     let max_lag = match written.context("the API server did not answer")? {
         Ok(true) => MAX_WATCH_LAG,
@@ -92,18 +103,29 @@ async fn take_step(
             sleep(POLL / 4).await;
             RETRY * 2
         }
+        // The admission policy leaves another node's claim to the garbage collector.
+        Err(kube::Error::Api(status)) if status.code == 422 && matches!(step, Step::Release(_)) => {
+            return Ok(
+                match timeout(COLLECTION, cluster.wait_for(has_moved)).await {
+                    Ok(_) => step,
+                    Err(_) => Step::Wait(Some(uncollected(&name))),
+                },
+            );
+        }
         Err(error) => return Err(error.into()),
-    };
-    let has_moved = |cluster: &Cluster| {
-        cluster
-            .claims
-            .items
-            .as_ref()
-            .and_then(|claims| claims.get(&name))
-            != before
     };
     let _ = timeout(max_lag, cluster.wait_for(has_moved)).await;
     Ok(step)
+}
+
+fn uncollected(claim: &str) -> Problem {
+    Code::CannotClaim.warning(
+        format!("the SubnetClaim {claim} outlives its Node, and no block is claimed until it goes"),
+        format!(
+            "check that kube-controller-manager runs its garbage collector, or run `kubectl delete \
+             subnetclaim {claim}`"
+        ),
+    )
 }
 
 fn decide(

@@ -24,8 +24,12 @@ pub struct Api {
 
 impl Api {
     pub fn open(fabric: &Fabric, plane: &ControlPlane) -> Self {
+        Self::open_as(fabric, plane.install_admin_kubeconfig(fabric))
+    }
+
+    pub fn open_as(fabric: &Fabric, kubeconfig: &str) -> Self {
         let mut command = fabric.command("kubectl");
-        command.args(["--kubeconfig", plane.install_admin_kubeconfig(fabric)]);
+        command.args(["--kubeconfig", kubeconfig]);
         command.args(["proxy", &format!("--port={PORT}")]);
         let mut proxy = Daemon::spawn("kubectl proxy", command);
         proxy.wait_for_log("Starting to serve", PATIENCE);

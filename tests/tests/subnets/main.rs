@@ -1,6 +1,7 @@
 //! Where nodes' subnets come from: podCIDRs, the agents' own claims, and Calico's blocks. Also the
 //! move from flannel and back, and the peers of other networks.
 
+mod admission;
 mod allocate;
 mod calico;
 mod calico_ipam;
