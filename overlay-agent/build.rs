@@ -1,7 +1,10 @@
 //! Builds the eBPF object that the agent embeds.
 
-use std::path::PathBuf;
+use std::error::Error;
+use std::path::{Path, PathBuf};
 use std::{env, fs, process};
+
+use object::build::elf::{Builder, SectionData};
 
 #[path = "../overlay-ebpf/recipe.rs"]
 mod recipe;
@@ -20,11 +23,29 @@ fn main() {
     let target_dir =
         env::var_os("OVERLAY_EBPF_TARGET_DIR").map_or_else(|| out_dir.join("ebpf"), PathBuf::from);
     let copied = recipe::build(&workspace, &target_dir).and_then(|object| {
-        fs::copy(&object, out_dir.join("overlay.bpf.o"))
+        copy_without_dwarf(&object, &out_dir.join("overlay.bpf.o"))
             .map_err(|error| format!("cannot copy {}: {error}", object.display()))
     });
     if let Err(message) = copied {
         eprintln!("error: {message}");
         process::exit(1);
     }
+}
+
+/// The linker needs DWARF to make BTF, and leaves it in. It is most of the object, and aya would
+/// parse its relocations at each start.
+fn copy_without_dwarf(from: &Path, to: &Path) -> Result<(), Box<dyn Error>> {
+    let (whole, mut stripped) = (fs::read(from)?, Vec::new());
+    let mut object = Builder::read(&*whole)?;
+    for section in &mut object.sections {
+        section.delete = [&b".debug_"[..], b".rel.debug_"]
+            .iter()
+            .any(|prefix| section.name.starts_with(prefix));
+    }
+    // LLVM keeps the sections' names with the symbols', and this writer keeps them apart.
+    let names = object.sections.add();
+    (names.name, names.sh_type) = (".shstrtab".into(), object::elf::SHT_STRTAB);
+    names.data = SectionData::SectionString;
+    object.write(&mut stripped)?;
+    Ok(fs::write(to, stripped)?)
 }

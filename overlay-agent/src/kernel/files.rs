@@ -1,7 +1,7 @@
 //! Files that other processes read while we write them.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Seek};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -52,6 +52,25 @@ pub fn replace_if(
     if holds(path, content).unwrap_or(false) {
         return Ok(false);
     }
+    write_anew(path, content, mode, durability, may_replace)
+}
+
+/// As [`replace`], for content that is too large to hold in memory.
+pub(crate) fn replace_with_copy(path: &Path, mut source: &File, mode: u32) -> Result<bool> {
+    if has_bytes(path, source, source.metadata()?.len()).unwrap_or(false) {
+        return Ok(false);
+    }
+    source.rewind()?;
+    write_anew(path, source, mode, Durability::Synced, || true)
+}
+
+fn write_anew(
+    path: &Path,
+    mut content: impl Read,
+    mode: u32,
+    durability: Durability,
+    may_replace: impl FnOnce() -> bool,
+) -> Result<bool> {
     let draft = draft_of(path);
     let write = || {
         fs::create_dir_all(path.parent().unwrap_or(path))?;
@@ -60,7 +79,7 @@ pub fn replace_if(
         // A FIFO by that name must fail, not wait for a reader.
         let mut file = options.custom_flags(libc::O_NONBLOCK).open(&draft)?;
         file.set_permissions(fs::Permissions::from_mode(mode))?;
-        file.write_all(content)?;
+        io::copy(&mut content, &mut file)?;
         if durability == Durability::Synced {
             file.sync_all()?;
         }
@@ -86,19 +105,22 @@ pub(crate) fn draft_of(path: &Path) -> PathBuf {
 }
 
 pub fn holds(path: &Path, content: &[u8]) -> io::Result<bool> {
+    has_bytes(path, content, content.len() as u64)
+}
+
+fn has_bytes(path: &Path, mut content: impl Read, length: u64) -> io::Result<bool> {
     let mut file = super::input::open(path)?;
-    if file.metadata()?.len() != content.len() as u64 {
+    if file.metadata()?.len() != length {
         return Ok(false);
     }
-    let mut buffer = [0; 1 << 15];
-    for chunk in content.chunks(buffer.len()) {
-        let held = &mut buffer[..chunk.len()];
-        file.read_exact(held)?;
-        if held != chunk {
-            return Ok(false);
+    let (mut wanted, mut held) = ([0; 1 << 15], [0; 1 << 15]);
+    loop {
+        let count = content.read(&mut wanted)?;
+        file.read_exact(&mut held[..count])?;
+        if count == 0 || held[..count] != wanted[..count] {
+            return Ok(count == 0);
         }
     }
-    Ok(true)
 }
 
 /// False for a file that is missing, or that a crash or a full disk left empty.

@@ -120,6 +120,11 @@ impl Loaded {
             loader.map_pin_path(name, path);
         }
         let object = loader.load(OBJECT).context("cannot create the maps")?;
+        #[cfg(target_env = "gnu")]
+        // SAFETY: it only gives back free memory, of which aya's parsing leaves megabytes.
+        unsafe {
+            libc::malloc_trim(0);
+        }
         let mut loaded = Self { object };
         let names = Role::TC.map(Role::program);
         for name in names.into_iter().chain([sweep::PROGRAM, services::PROGRAM]) {

@@ -7,7 +7,7 @@ use std::{env, fs};
 use anyhow::{Context as _, Result};
 
 use super::{Context, Failures, Kind, Resource, RowDiff, Rows, hooks, programs, state_dir};
-use crate::kernel::files::{self, Durability};
+use crate::kernel::files;
 use crate::kernel::runtime::unblock;
 use crate::model::footprint::Footprint;
 use crate::model::paths::{PLUGIN_NAME, Paths};
@@ -88,9 +88,9 @@ pub fn install_plugins(paths: &Paths) -> Result<usize> {
 }
 
 fn copy(source: &Path, target: &Path) -> Result<usize> {
-    let binary = fs::read(source).with_context(|| {
+    let binary = fs::File::open(source).with_context(|| {
         let (source, target) = (source.display(), target.display());
         format!("cannot read {source}; put the plugin there or at {target}")
     })?;
-    files::replace(target, &binary, 0o755, Durability::Synced).map(usize::from)
+    files::replace_with_copy(target, &binary, 0o755).map(usize::from)
 }
