@@ -15,9 +15,12 @@ pub const QUICK: [&str; 3] = ["--test=datapath", "--lib", "--bins"];
 const BENCH: &str = "--test=bench";
 const INSTALL: &str = "--test=install";
 const POLICY: &str = "--test=policy";
+const STRAIN: &str = "--test=strain";
 const UPGRADE: &str = "--test=upgrade";
 /// Those that mostly wait for deadlines, and so get a lane beside the busy ones.
-const IDLE: [&str; 1] = ["--test=strain"];
+const IDLE: [&str; 1] = [STRAIN];
+/// Those that run the last release's binaries.
+const WITH_RELEASE: [&str; 5] = [BENCH, "--test=cni", POLICY, STRAIN, UPGRADE];
 /// The longest go first, so that the lanes end together. Building for a suite counts as its time.
 const LONGEST: [&str; 13] = [
     "--test=kernels",
@@ -74,7 +77,7 @@ pub fn prepare(arguments: &[impl AsRef<str>]) -> Result<()> {
     if may_select(arguments, INSTALL) {
         fixtures::prepare(&Profile::Debug.directory())?;
     }
-    if [UPGRADE, BENCH, POLICY]
+    if WITH_RELEASE
         .iter()
         .any(|suite| may_select(arguments, suite))
     {
@@ -104,6 +107,20 @@ fn passes(prefix: &[String], suite: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// With a warm cache, a suite that is missing from the list would pass.
+    #[test]
+    fn every_suite_that_runs_the_last_release_has_it_built() {
+        let mut grep = std::process::Command::new("grep");
+        grep.args(["-rlE", "Build::Released|--released"])
+            .current_dir(workspace::root().join("tests/tests"));
+        let files = crate::process::output(&mut grep).unwrap();
+        let suites = files
+            .lines()
+            .filter_map(|file| file.split(['/', '.']).next());
+        let suites = std::collections::BTreeSet::from_iter(suites.map(|it| format!("--test={it}")));
+        assert_eq!(Vec::from_iter(suites), WITH_RELEASE);
+    }
 
     #[test]
     fn fixtures_are_built_only_for_arguments_that_can_reach_their_suite() {
