@@ -38,6 +38,15 @@ services: auto
 # enforced already selects running pods, and otherwise enforces.
 networkPolicy: auto
 
+# off, migrate or wireguard. Change a running cluster by way of migrate. See docs/encryption.md.
+encryption: "off"
+
+# WireGuard's UDP port; over IPv6 it takes the next. Empty means flannel's, else 51820.
+wireguardPort: ""
+
+# A Secret in overlay-system whose `key` is a preshared key for WireGuard. Empty means none.
+presharedKeySecret: ""
+
 # Let each agent write only its own Node and SubnetClaims. See docs/security.md.
 admissionPolicy: true
 

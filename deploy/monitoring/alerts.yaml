@@ -110,3 +110,17 @@ groups:
         annotations:
           summary: "Something on {{ $labels.instance }} keeps changing overlay's devices, routes or rules."
           description: "The agent's log says what it put back."
+      - alert: OverlayNoHandshake
+        expr: overlay_wireguard_peers_without_handshake > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "WireGuard on {{ $labels.instance }} has never reached {{ $value }} nodes."
+          description: "`overlayctl doctor` there tells a blocked port from a wrong key."
+      - alert: OverlayEncryptionNotRequired
+        expr: overlay_encryption_mode{mode="migrate"} == 1
+        for: 6h
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} still accepts pod traffic in clear."
+          description: "Finish the change with --encryption wireguard, or off."

@@ -23,6 +23,7 @@ pub use crate::model::policy::mode::PolicyMode;
 pub use crate::model::services::ServiceMode;
 use crate::model::services::{Reason, Sources};
 use crate::model::status::Status;
+pub use crate::model::wireguard::{Encryption, Secret};
 use crate::probe;
 use crate::reconcile::{self, Inputs};
 use crate::resource::pinned::Pinned;

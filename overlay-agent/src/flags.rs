@@ -3,16 +3,18 @@
 use std::path::{Path, PathBuf, absolute};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, ensure};
 use clap::{Args, ValueEnum, value_parser};
 
 use crate::model::config::{Addressing, SubnetSource};
-use crate::model::net_conf::NetConf;
+use crate::model::net_conf::{NetConf, WireGuardConf};
+use crate::model::options::Options;
 use crate::model::paths::{
     DEFAULT_CNI_BIN_DIR, DEFAULT_CNI_CONF_DIR, DEFAULT_PIN_DIR, DEFAULT_STATE_DIR,
     DEFAULT_SYSCTL_DIR, Paths, PinDir, StateDir,
 };
 use crate::model::subnet::Subnet;
+use crate::model::wireguard::{self, Secret};
 use crate::model::{limits, text};
 use crate::source::api::Access;
 use crate::source::origin::NodeSource;
@@ -168,8 +170,29 @@ pub fn start_logging(level: &str, as_json: bool) -> Result<()> {
 
 /// For `overlay-agent`'s `main`; not part of the library.
 #[doc(hidden)]
-pub fn read_net_conf(path: &Path) -> Result<NetConf> {
-    NetConf::parse(&text_file::read_argument(path, limits::CONFIG)?)
+pub fn read_net_conf(path: &Path, options: &mut Options) -> Result<NetConf> {
+    let json = text_file::read_argument(path, limits::CONFIG)?;
+    if let Some(conf) = WireGuardConf::parse(&json)? {
+        ensure!(
+            options.encryption.is_required(),
+            "Backend.Type is \"wireguard\", and overlay would send in clear; pass --encryption wireguard"
+        );
+        ensure!(
+            !conf.shares_a_device,
+            "overlay cannot talk to Backend.Mode other than \"separate\" with IPv6; move flannel to that first"
+        );
+        options.wireguard_port = options.wireguard_port.or(conf.port);
+        let preshared = conf.preshared_key.map(|text| text.parse()).transpose();
+        let preshared = preshared.map_err(|why| anyhow!("Backend.PSK is unusable: {why}"))?;
+        options.preshared_key = options.preshared_key.or(preshared);
+    }
+    NetConf::parse_with(&json, wireguard::BACKEND)
+}
+
+/// For `overlay-agent`'s `main`; not part of the library.
+#[doc(hidden)]
+pub fn read_secret(path: &Path) -> Result<Secret> {
+    (text_file::read_argument(path, limits::CONFIG)?.parse()).map_err(anyhow::Error::msg)
 }
 
 /// Prints an error on one line, with its causes.

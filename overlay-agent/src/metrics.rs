@@ -1,6 +1,7 @@
 //! Prometheus metrics. No label names a peer or a pod, so their number does not grow with the
 //! cluster. The names are a stable interface.
 
+mod encryption;
 mod policy;
 mod services;
 
@@ -160,9 +161,11 @@ impl Collector for AtScrape {
             .addresses()
             .unwrap_or_default()
             .len();
+        let encryption = encryption::Reading::take(&self.state);
         let (mut out, status) = (Families(encoder), self.status.borrow());
         node_metrics(&mut out, &status, pods)?;
         peer_metrics(&mut out, &status, &self.health.borrow())?;
+        encryption.encode(&mut out, &status)?;
         let tables = Tables::open(&status.pin_dir).ok();
         packet_metrics(&mut out, tables.as_ref(), &nft_drops)?;
         policy::encode(&mut out, &nft_drops)?;

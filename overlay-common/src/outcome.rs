@@ -82,7 +82,7 @@ outcomes! {
     RewriteFailed, "rewrite_failed", Drop, "the headers could not be written after the packet was resized";
 
     FlowMapFull, "flow_map_full", Note, "a translated flow could not be recorded, so its pod moved to the kernel path";
-    KernelPathPeer, "kernel_path_peer", Kernel, "to a node behind a device without Ethernet headers, or to flannel over IPv6";
+    KernelPathPeer, "kernel_path_peer", Kernel, "to a node behind a device without Ethernet headers, to Calico by IPIP, or to flannel over IPv6";
     DirectOut, "direct_out", Fast, "from a pod to a node on the same link, with no tunnel";
     DirectIn, "direct_in", Fast, "from a node on the same link to a pod, with no tunnel";
 }

@@ -57,7 +57,8 @@ pub struct Peer {
     pub mtu: u16,
     /// One of the constants below.
     pub kind: u32,
-    /// For [`Self::DIRECT`], the device on the link that both nodes share.
+    /// For [`Self::DIRECT`], the device on the link that both nodes share. For [`Self::KERNEL`], a
+    /// WireGuard device, or zero.
     pub link: u32,
     pub endpoint_v6: Ipv6,
 }
@@ -67,10 +68,17 @@ impl Peer {
     pub const TUNNEL: u32 = 1;
     /// This node. The entry hides any shorter prefix, and no tunnel packet may claim a source in it.
     pub const LOCAL: u32 = 2;
-    /// Another node, to which only the kernel's VXLAN device can send.
+    /// Another node, to which only one of the kernel's tunnel devices can send. A release that knows
+    /// no WireGuard leaves these to the host's routes, and so sends nothing in clear.
     pub const KERNEL: u32 = 3;
     /// Another node on the same link, reached with no tunnel.
     pub const DIRECT: u32 = 4;
+
+    /// Whether the programs can send to it.
+    #[inline(always)]
+    pub const fn has_fast_path(&self) -> bool {
+        self.kind != Self::LOCAL && (self.kind != Self::KERNEL || self.link != 0)
+    }
 
     #[inline(always)]
     pub const fn is_over_v6(&self) -> bool {

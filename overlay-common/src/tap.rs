@@ -28,8 +28,16 @@ pub struct TapEvent {
     pub outcome: u32,
     pub length: u32,
     pub copied: u32,
-    /// Not zero if the frame has its tunnel headers on.
+    /// One of the constants below.
     pub is_tunnelled: u32,
+}
+
+impl TapEvent {
+    pub const FRAME: u32 = 0;
+    /// The frame has its tunnel headers on.
+    pub const IN_VXLAN: u32 = 1;
+    /// It has no Ethernet header.
+    pub const BARE_IP: u32 = 2;
 }
 
 crate::map_types!(Tap = 16, TapEvent = 24);

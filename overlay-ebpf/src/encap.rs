@@ -1,4 +1,5 @@
-//! Sends a pod's packet out of the NIC: in tunnel headers, or as it is to a node on the same link.
+//! Sends a pod's packet to another node: in tunnel headers, through WireGuard, or as it is to a node
+//! on the same link.
 
 use overlay_common::address::{Ipv4, Ipv6};
 use overlay_common::ecn;
@@ -22,7 +23,7 @@ pub fn send<A: Family>(
     route: &Shared<Route<A>>,
 ) -> Result<Verdict, Outcome> {
     if route.peer().get().kind == Peer::KERNEL {
-        return Err(Outcome::KernelPathPeer);
+        return encrypt(skb, flow, route);
     }
     let settings = maps::node_settings().ok_or(Outcome::NoUnderlayRoute)?;
     // The first packet of each tick goes through the neighbour table, which keeps the kernel
@@ -43,6 +44,25 @@ pub fn send<A: Family>(
         _ => neighbour.transmit(),
     };
     Ok(Verdict { outcome, code })
+}
+
+/// WireGuard finds the peer by the destination, and drops a packet for which it has none.
+#[inline(always)]
+fn encrypt<A: Family>(
+    skb: &mut Skb,
+    flow: &Flow<A>,
+    route: &Shared<Route<A>>,
+) -> Result<Verdict, Outcome> {
+    if route.peer().get().link == 0 {
+        return Err(Outcome::KernelPathPeer);
+    }
+    // WireGuard checks no MTU. The peer's is checked here, and already allows for the path.
+    route.path_mtu().set(u16::MAX);
+    route_directly(skb, flow, route)?;
+    Ok(Verdict {
+        outcome: Outcome::Encap,
+        code: kernel::transmit(route.peer().get().link),
+    })
 }
 
 #[inline(always)]

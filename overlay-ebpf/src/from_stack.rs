@@ -12,21 +12,49 @@ use crate::services::{self, irregular, requests};
 use crate::transport::{Flow, Layout};
 use crate::{dials, features, kernel, marks, policy, route, stack_flows};
 
-/// The `tc_index` of a packet that the fast path itself sends out of the NIC.
+/// The `tc_index` of a packet that the fast path itself sends out of the NIC or into WireGuard.
 pub const NOT_FROM_STACK: u32 = 0x6f76;
 
 /// At a pod's veth or a VXLAN device.
 #[inline(always)]
 pub fn at_own_device(skb: &mut Skb) -> Result<(), Outcome> {
-    let mark = skb.mark();
-    // The tunnel packet would inherit the marks.
-    skb.set_mark(mark & !(marks::untranslated() | marks::remap_port()));
-    let is_untranslated = mark & marks::untranslated() != 0;
+    let is_untranslated = clear_marks(skb);
     match skb.ethertype() {
         ETHERTYPE_IPV4 => undo_or_record::<Ipv4>(skb, is_untranslated),
         ETHERTYPE_IPV6 => undo_or_record::<Ipv6>(skb, is_untranslated),
         _ => Ok(()),
     }
+}
+
+/// At a WireGuard or IPIP device, where a packet has no Ethernet header.
+#[inline(always)]
+pub fn at_ip_tunnel(skb: &mut Skb) -> Result<(), Outcome> {
+    if is_from_fast_path(skb) || clear_marks(skb) {
+        return Ok(());
+    }
+    match skb.ethertype() {
+        ETHERTYPE_IPV4 if features::has_pods::<Ipv4>() => record::<Ipv4, 0>(skb),
+        ETHERTYPE_IPV6 if features::has_pods::<Ipv6>() => record::<Ipv6, 0>(skb),
+        _ => Ok(()),
+    }
+}
+
+/// A tunnel packet would inherit them. True if netfilter is known to have left the packet alone.
+#[inline(always)]
+fn clear_marks(skb: &Skb) -> bool {
+    let mark = skb.mark();
+    skb.set_mark(mark & !(marks::untranslated() | marks::remap_port()));
+    mark & marks::untranslated() != 0
+}
+
+/// It takes the sign off.
+#[inline(always)]
+fn is_from_fast_path(skb: &Skb) -> bool {
+    let is_signed = skb.tc_index() == NOT_FROM_STACK;
+    if is_signed {
+        skb.set_tc_index(0);
+    }
+    is_signed
 }
 
 #[inline(always)]
@@ -38,21 +66,20 @@ fn undo_or_record<A: Family>(skb: &mut Skb, is_untranslated: bool) -> Result<(),
         .is_none_or(|flow| services::port_is_used(flow.destination()));
     match may_be_ours && irregular::from_stack::<A>(skb, is_untranslated) || is_untranslated {
         true => Ok(()),
-        false => record::<A>(skb),
+        false => record::<A, { Ethernet::LEN }>(skb),
     }
 }
 
 /// At the NIC, with direct routing. Most of what passes is not ours.
 #[inline(always)]
 pub fn at_nic(skb: &mut Skb) -> Result<(), Outcome> {
-    if skb.tc_index() == NOT_FROM_STACK {
-        skb.set_tc_index(0);
+    if is_from_fast_path(skb) {
         return Ok(());
     }
     match skb.ethertype() {
         _ if skb.mark() & marks::untranslated() != 0 => Ok(()),
-        ETHERTYPE_IPV4 if is_between_pods::<Ipv4>(skb) => record::<Ipv4>(skb),
-        ETHERTYPE_IPV6 if is_between_pods::<Ipv6>(skb) => record::<Ipv6>(skb),
+        ETHERTYPE_IPV4 if is_between_pods::<Ipv4>(skb) => record::<Ipv4, { Ethernet::LEN }>(skb),
+        ETHERTYPE_IPV6 if is_between_pods::<Ipv6>(skb) => record::<Ipv6, { Ethernet::LEN }>(skb),
         _ => Ok(()),
     }
 }
@@ -70,14 +97,15 @@ fn is_between_pods<A: Family>(skb: &mut Skb) -> bool {
         && route::to(&ip.destination(), kernel::now()).is_ok()
 }
 
+/// The IP header is at `START`.
 #[inline(never)]
-fn record<A: Family>(skb: &mut Skb) -> Result<(), Outcome> {
-    let Some((offset, protocol)) = find_transport::<A>(skb) else {
+fn record<A: Family, const START: usize>(skb: &mut Skb) -> Result<(), Outcome> {
+    let Some((offset, protocol)) = find_transport::<A>(skb, START) else {
         return Ok(());
     };
     skb.pull(offset + Tcp::LEN);
     let bytes = skb.bytes();
-    let Some(ip) = bytes.at::<A::Header>(Ethernet::LEN) else {
+    let Some(ip) = bytes.at::<A::Header>(START) else {
         return Ok(());
     };
     let Ok(flow) = Flow::<A>::read(bytes, offset, ip, protocol) else {
@@ -107,14 +135,14 @@ fn record<A: Family>(skb: &mut Skb) -> Result<(), Outcome> {
 /// The offset and protocol of the transport header. Unlike the fast path, this takes options and
 /// first fragments: the reply may have neither.
 #[inline(always)]
-fn find_transport<A: Family>(skb: &mut Skb) -> Option<(usize, u8)> {
-    let plain = Ethernet::LEN + A::Header::LEN;
+fn find_transport<A: Family>(skb: &mut Skb, start: usize) -> Option<(usize, u8)> {
+    let plain = start + A::Header::LEN;
     skb.pull(plain);
-    let ip: &A::Header = skb.bytes().at(Ethernet::LEN)?;
+    let ip: &A::Header = skb.bytes().at(start)?;
     if ip.has_transport_next() {
         return Some((plain, ip.protocol()));
     }
     let mut layout = Layout::default();
-    (layout.read::<A>(skb, Ethernet::LEN) && !layout.is_later_fragment)
+    (layout.read::<A>(skb, start) && !layout.is_later_fragment)
         .then_some((layout.transport as usize, layout.protocol))
 }

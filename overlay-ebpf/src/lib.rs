@@ -14,6 +14,7 @@ mod features;
 mod forward;
 mod from_pod;
 mod from_stack;
+mod ip_tunnel;
 mod kernel;
 mod maps;
 mod marks;
@@ -34,6 +35,7 @@ use overlay_common::address::{Ipv4, Ipv6};
 use overlay_common::outcome::{Action, Outcome};
 use overlay_common::sweep::DONE;
 use overlay_common::tables::Settings;
+use overlay_common::tap::TapEvent;
 use overlay_common::wire::{ETHERTYPE_IPV4, ETHERTYPE_IPV6};
 
 use crate::maps::Family;
@@ -58,17 +60,23 @@ impl Verdict {
         code: i32::MAX,
     };
 
+    /// `came_as` is the packet's framing when it arrived.
     #[inline(always)]
-    fn conclude(self, skb: &Skb, length: u32, came_tunnelled: bool) -> i32 {
+    fn conclude(self, skb: &Skb, length: u32, came_as: u32) -> i32 {
         if self.code == Self::REFUSED.code {
             return SHOT;
         }
         let (outcome, length_now) = (self.outcome, || skb.length());
+        let framing = || match outcome {
+            Outcome::Encap if skb.tc_index() != from_stack::NOT_FROM_STACK => TapEvent::IN_VXLAN,
+            _ if outcome.action() == Action::Fast => TapEvent::FRAME,
+            _ => came_as,
+        };
         Report {
             outcome,
             length,
             length_now,
-            came_tunnelled,
+            framing,
         }
         .send(skb);
         self.code
@@ -94,7 +102,7 @@ pub fn overlay_pod(context: TcContext) -> i32 {
     let mut skb = Skb::new(context);
     let length = skb.length();
     let verdict = from_pod::handle(&mut skb).unwrap_or_else(Verdict::from);
-    verdict.conclude(&skb, length, false)
+    verdict.conclude(&skb, length, TapEvent::FRAME)
 }
 
 /// TC ingress of the NIC.
@@ -111,15 +119,33 @@ pub fn overlay_wire(context: TcContext) -> i32 {
         ETHERTYPE_IPV6 => from_wire::<Ipv6>(&mut skb, settings),
         _ => return NEXT,
     };
-    let (result, is_tunnelled) = match arrival {
+    let (result, came_as) = match arrival {
         Arrival::Uncounted(code) => return code,
-        Arrival::Tunnelled(result) => (result, true),
-        Arrival::Direct(result) => (result, false),
+        Arrival::Tunnelled(result) => (result, TapEvent::IN_VXLAN),
+        Arrival::Direct(result) => (result, TapEvent::FRAME),
     };
-    let result = result.inspect_err(|&outcome| stack_flows::mark_hand_off(&skb, outcome));
+    arrive(&skb, result, length, came_as)
+}
+
+/// TC ingress of the WireGuard and IPIP devices.
+#[classifier]
+pub fn overlay_ip_in(context: TcContext) -> i32 {
+    let mut skb = Skb::new(context);
+    let length = skb.length();
+    let result = match skb.ethertype() {
+        ETHERTYPE_IPV4 => ip_tunnel::receive::<Ipv4>(&mut skb),
+        ETHERTYPE_IPV6 => ip_tunnel::receive::<Ipv6>(&mut skb),
+        _ => return NEXT,
+    };
+    arrive(&skb, result, length, TapEvent::BARE_IP)
+}
+
+#[inline(always)]
+fn arrive(skb: &Skb, result: Result<Verdict, Outcome>, length: u32, came_as: u32) -> i32 {
+    let result = result.inspect_err(|&outcome| stack_flows::mark_hand_off(skb, outcome));
     result
         .unwrap_or_else(Verdict::from)
-        .conclude(&skb, length, is_tunnelled)
+        .conclude(skb, length, came_as)
 }
 
 enum Arrival {
@@ -155,11 +181,15 @@ pub fn overlay_xdp(context: XdpContext) -> u32 {
         _ => return XDP_PASS,
     };
     let length_now = || buffer.length();
+    let framing = || match outcome {
+        Outcome::DecapXdp => TapEvent::FRAME,
+        _ => TapEvent::IN_VXLAN,
+    };
     Report {
         outcome,
         length,
         length_now,
-        came_tunnelled: true,
+        framing,
     }
     .send(&buffer);
     code
@@ -174,7 +204,7 @@ pub fn overlay_stack(context: TcContext) -> i32 {
         return SHOT;
     }
     let result = from_stack::at_own_device(&mut skb);
-    leave_stack(&skb, result)
+    leave_stack(&skb, result, TapEvent::FRAME)
 }
 
 /// TC egress of the NIC, where they also leave it with direct routing.
@@ -182,14 +212,22 @@ pub fn overlay_stack(context: TcContext) -> i32 {
 pub fn overlay_direct(context: TcContext) -> i32 {
     let mut skb = Skb::new(context);
     let result = from_stack::at_nic(&mut skb);
-    leave_stack(&skb, result)
+    leave_stack(&skb, result, TapEvent::FRAME)
+}
+
+/// TC egress of the WireGuard and IPIP devices, likewise.
+#[classifier]
+pub fn overlay_ip_out(context: TcContext) -> i32 {
+    let mut skb = Skb::new(context);
+    let result = from_stack::at_ip_tunnel(&mut skb);
+    leave_stack(&skb, result, TapEvent::BARE_IP)
 }
 
 #[inline(always)]
-fn leave_stack(skb: &Skb, result: Result<(), Outcome>) -> i32 {
+fn leave_stack(skb: &Skb, result: Result<(), Outcome>, came_as: u32) -> i32 {
     match result {
         Ok(()) => NEXT,
-        Err(outcome) => Verdict::from(outcome).conclude(skb, skb.length(), false),
+        Err(outcome) => Verdict::from(outcome).conclude(skb, skb.length(), came_as),
     }
 }
 

@@ -14,8 +14,8 @@ use aya_ebpf::bindings::{
 };
 use aya_ebpf::helpers::{
     bpf_csum_level, bpf_csum_update, bpf_l3_csum_replace, bpf_l4_csum_replace, bpf_skb_adjust_room,
-    bpf_skb_load_bytes, bpf_skb_pull_data, bpf_skb_store_bytes, bpf_xdp_adjust_head,
-    bpf_xdp_get_buff_len, bpf_xdp_load_bytes,
+    bpf_skb_change_head, bpf_skb_load_bytes, bpf_skb_pull_data, bpf_skb_store_bytes,
+    bpf_xdp_adjust_head, bpf_xdp_get_buff_len, bpf_xdp_load_bytes,
 };
 use aya_ebpf::programs::{TcContext, XdpContext};
 use overlay_common::address::{Address, Ipv4, Ipv6, Mac};
@@ -333,6 +333,13 @@ impl Skb {
         unsafe {
             bpf_skb_adjust_room(self.0, overhead::<Outer>() as i32, BPF_ADJ_ROOM_MAC, flags) == 0
         }
+    }
+
+    /// For a packet that begins with its IP header.
+    #[inline(always)]
+    pub fn grow_for_ethernet(&mut self) -> bool {
+        // SAFETY: the context is valid.
+        unsafe { bpf_skb_change_head(self.0, Ethernet::LEN as u32, 0) == 0 }
     }
 
     /// Removes the tunnel headers after the Ethernet header.

@@ -12,39 +12,28 @@ use overlay_common::tap::{self, TapEvent};
 use crate::packet::{Packet, Skb};
 use crate::{features, kernel, maps};
 
-pub struct Report<L: Fn() -> u32> {
+pub struct Report<L: Fn() -> u32, F: Fn() -> u32> {
     pub outcome: Outcome,
     /// As the packet arrived.
     pub length: u32,
-    /// Asked only while someone is watching.
+    /// These two are asked only while someone is watching.
     pub length_now: L,
-    pub came_tunnelled: bool,
+    /// One of [`TapEvent`]'s constants.
+    pub framing: F,
 }
 
-impl<L: Fn() -> u32> Report<L> {
+impl<L: Fn() -> u32, F: Fn() -> u32> Report<L, F> {
     #[inline(always)]
     pub fn send(self, context: &impl Packet) {
         let Self {
             outcome, length, ..
         } = self;
         count(outcome as u32, length);
+        let (slot, length_now, framing) = (outcome as u32, self.length_now, self.framing);
         if outcome.action() == Action::Fast {
-            let is_tunnelled = outcome == Outcome::Encap;
-            copy(
-                context,
-                tap::CAPTURE,
-                outcome as u32,
-                self.length_now,
-                is_tunnelled,
-            );
+            copy(context, tap::CAPTURE, slot, length_now, framing);
         } else {
-            copy(
-                context,
-                tap::TRACE,
-                outcome as u32,
-                self.length_now,
-                self.came_tunnelled,
-            );
+            copy(context, tap::TRACE, slot, length_now, framing);
             if features::has_debug_log() {
                 log(outcome as u32, length);
             }
@@ -64,14 +53,26 @@ fn log(outcome: u32, length: u32) {
 pub fn service_event(skb: &Skb, event: Event) {
     count(event.slot(), skb.length());
     if event.is_hand_off() {
-        copy(skb, tap::TRACE, event.slot(), || skb.length(), false);
+        copy(
+            skb,
+            tap::TRACE,
+            event.slot(),
+            || skb.length(),
+            || TapEvent::FRAME,
+        );
     }
 }
 
 #[inline(always)]
 pub fn refusal(skb: &Skb, refusal: Refusal) {
     count(refusal.slot(), skb.length());
-    copy(skb, tap::TRACE, refusal.slot(), || skb.length(), false);
+    copy(
+        skb,
+        tap::TRACE,
+        refusal.slot(),
+        || skb.length(),
+        || TapEvent::FRAME,
+    );
 }
 
 /// `slot` is the counter that says why.
@@ -81,7 +82,7 @@ fn copy<P: Packet>(
     index: u32,
     slot: u32,
     length: impl Fn() -> u32,
-    is_tunnelled: bool,
+    framing: impl Fn() -> u32,
 ) {
     let is_on = |until| until != 0 && until > kernel::now();
     let Some(tap) = maps::tap(index).filter(|tap| is_on(tap.get().until)) else {
@@ -93,7 +94,7 @@ fn copy<P: Packet>(
         outcome: slot,
         length,
         copied: length.min(tap.get().snap_length as u32),
-        is_tunnelled: is_tunnelled.into(),
+        is_tunnelled: framing(),
     };
     put_in_ring::<P>(context.as_ptr(), index, &event);
 }

@@ -3,6 +3,12 @@ image: {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppV
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- end }}
 
+{{/* Empty if the agent does not encrypt. YAML reads an unquoted off as false. */}}
+{{- define "overlay.encryption" -}}
+{{- $mode := .Values.encryption | default "off" | toString }}
+{{- if and (ne $mode "off") (not .Values.uninstall) }}{{ $mode }}{{ end }}
+{{- end }}
+
 {{- define "overlay.placement" -}}
 hostNetwork: true
 priorityClassName: {{ .Values.priorityClassName }}
@@ -69,6 +75,16 @@ volumeMounts:
   - name: calico-ipam
     mountPath: /var/run/calico
   {{- end }}
+  {{- if include "overlay.encryption" . }}
+  - name: flannel-key
+    mountPath: /run/flannel
+    readOnly: true
+  {{- if .Values.presharedKeySecret }}
+  - name: preshared-key
+    mountPath: /etc/overlay/preshared
+    readOnly: true
+  {{- end }}
+  {{- end }}
 {{- end }}
 
 {{/* A mount point cannot be removed, so the uninstaller mounts the directory above. */}}
@@ -110,6 +126,18 @@ volumes:
   # calico-ipam fails unless it can write there.
   - name: calico-ipam
     emptyDir: {}
+  {{- end }}
+  {{- if include "overlay.encryption" . }}
+  - name: flannel-key
+    hostPath:
+      path: /run/flannel
+      type: DirectoryOrCreate
+  {{- with .Values.presharedKeySecret }}
+  - name: preshared-key
+    secret:
+      secretName: {{ quote . }}
+      defaultMode: 0400
+  {{- end }}
   {{- end }}
 {{- end }}
 

@@ -18,7 +18,9 @@
         - name: agent
           {{- include "overlay.image" . | nindent 10 }}
           command: [overlay-agent]
-          {{- with .Values.extraArgs }}
+          {{- /* A flag, so that an image without encryption stops, and does not send in clear. */}}
+          {{- $encryption := include "overlay.encryption" . }}
+          {{- with concat (ternary (list) (list (print "--encryption=" $encryption)) (empty $encryption)) (.Values.extraArgs | default (list)) }}
           args:
             {{- toYaml . | nindent 12 }}
           {{- end }}
@@ -37,13 +39,17 @@
             {{- end }}
             - name: OVERLAY_HTTP_ADDRESS
               value: {{ printf (ternary "[%s]:%v" "%s:%v" (contains ":" .Values.http.host)) .Values.http.host .Values.http.port | quote }}
-            {{- range list "apiServer" "podNetwork" "subnetSource" "iface" "vni" "port" "directRouting" "nonMasqueradeCidrs" "multicast" "markMask" }}
+            {{- range list "apiServer" "podNetwork" "subnetSource" "iface" "vni" "port" "directRouting" "nonMasqueradeCidrs" "multicast" "markMask" "wireguardPort" }}
             {{- $name := snakecase . | upper }}
             {{- with get $.Values . }}
             - name: OVERLAY_{{ $name }}
               {{- /* A values file's numbers are floats, and large ones would print with an exponent. */}}
               value: {{ ternary (int64 .) . (kindIs "float64" .) | join "," | quote }}
             {{- end }}
+            {{- end }}
+            {{- if and $encryption .Values.presharedKeySecret }}
+            - name: OVERLAY_PRESHARED_KEY_FILE
+              value: /etc/overlay/preshared/key
             {{- end }}
             {{- include "overlay.directories" . | nindent 12 }}
           {{- /* Without a host, the kubelet asks the node's address. */}}

@@ -8,9 +8,11 @@ use overlay_agent::agent::block_on;
 use overlay_agent::apply::uninstall;
 use overlay_agent::ctl::drops::Drops;
 use overlay_agent::ctl::explain::{Explanation, Query};
+use overlay_agent::ctl::moves::Predecessors;
 use overlay_agent::ctl::peers::Peers;
 use overlay_agent::ctl::pods::Pods;
 use overlay_agent::ctl::render::{Format, emit, print, show};
+use overlay_agent::ctl::rotate_key::Rotation;
 use overlay_agent::ctl::route::Route;
 use overlay_agent::ctl::services::Services;
 use overlay_agent::ctl::status::NodeStatus;
@@ -88,8 +90,11 @@ enum Command {
     },
     /// List each node's pod subnets, and any pod with an address outside them; needs no root
     Subnets(Survey),
-    /// Preview each node's pod subnet before installing; changes nothing and needs no root
+    /// Preview each node's pod subnet, and how it moves from flannel or Calico; changes nothing and
+    /// needs no root
     Plan(Survey),
+    /// Replace this node's WireGuard key
+    RotateKey,
     /// Remove overlay from this host; stop the agent first
     Uninstall {
         /// Keep running afterwards, so that a DaemonSet does not restart the container
@@ -232,10 +237,12 @@ async fn run(flags: Flags) -> Result<ExitCode> {
             addressing,
         }) => {
             let survey = survey::take(cluster.source()).await?;
+            let predecessors = Predecessors::find(&survey).await;
             let mut preview = plan::preview(survey, addressing.into_addressing()).await?;
             plan::add_host_problems(&mut preview);
-            print(&preview, format)?;
+            print(&predecessors.beside(preview), format)?;
         }
+        Command::RotateKey => print(&Rotation::run(state).await?, format)?,
         Command::Uninstall { stay } => {
             for note in uninstall::run(&paths).await? {
                 emit(&note, Format::Table)?;

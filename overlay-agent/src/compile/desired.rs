@@ -4,9 +4,11 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use super::encryption::Keys;
 use super::revision::{Fingerprints, Revision};
+use super::transports::{self, Abilities, Chosen};
 use super::underlay::{self, PathMtus};
-use super::{compile, local};
+use super::{compile_within, local};
 use crate::model::cluster::Cluster;
 use crate::model::code::Code;
 use crate::model::config::{Config, SubnetSource};
@@ -16,6 +18,7 @@ use crate::model::lease::Delegate;
 use crate::model::opt_out::OptOuts;
 use crate::model::plan::{Peer, Plan};
 use crate::model::tables::MANY_PEERS;
+use crate::model::transport::Remote;
 
 /// What the sources know of this host.
 #[derive(Default)]
@@ -25,20 +28,36 @@ pub struct Snapshot {
     pub delegate: Option<Delegate>,
     pub routes: Ways,
     pub path_mtus: PathMtus,
+    pub keys: Keys,
 }
 
 /// A plan that has not been fitted to the host's routes.
 pub struct Unrouted {
     plan: Plan,
+    abilities: Abilities,
+    chosen: Chosen,
     opt_outs: Option<OptOuts>,
     fingerprints: Fingerprints,
     /// Where `plan` has only the peers that changed: all of them.
-    all_peers: Option<Vec<Arc<Peer>>>,
+    all_peers: Option<Vec<Arc<Remote>>>,
+}
+
+fn compile(
+    abilities: Abilities,
+    config: &Config,
+    cluster: &Cluster,
+    snapshot: &Snapshot,
+) -> (Plan, Chosen) {
+    let (own, Snapshot { host, keys, .. }) = (&config.node_name, snapshot);
+    let mut plan = compile_within(abilities, config, cluster, host);
+    let chosen = transports::choose(&mut plan, own, abilities, keys, cluster, host);
+    (plan, chosen)
 }
 
 impl Unrouted {
     pub fn whole(config: &Config, cluster: &Cluster, snapshot: &Snapshot) -> Self {
-        let plan = compile(config, cluster, &snapshot.host);
+        let abilities = Abilities::of(&config.node_name, snapshot.keys.encryption, cluster);
+        let (plan, chosen) = compile(abilities, config, cluster, snapshot);
         Self {
             opt_outs: (cluster.is_complete() || cluster.policies.has_answered())
                 .then(|| local::opt_outs(cluster)),
@@ -47,6 +66,8 @@ impl Unrouted {
                 false => Fingerprints::default(),
             },
             plan,
+            abilities,
+            chosen,
             all_peers: None,
         }
     }
@@ -69,14 +90,15 @@ impl Unrouted {
             cluster,
             &snapshot.path_mtus,
         )?;
-        let (plan, mut peers) = (
-            compile(config, &revision.excerpt, &snapshot.host),
-            before.peers.clone(),
-        );
+        let abilities = Abilities::of(&config.node_name, snapshot.keys.encryption, cluster);
+        let (plan, chosen) = compile(abilities, config, &revision.excerpt, snapshot);
+        let mut peers = before.peers.clone();
         revision
             .merge_into(&plan.peers, &mut peers, cluster)
             .then(|| Self {
                 plan,
+                abilities,
+                chosen,
                 opt_outs: before.opt_outs.clone(),
                 fingerprints: revision.fingerprints,
                 all_peers: Some(peers),
@@ -98,12 +120,18 @@ impl Unrouted {
         snapshot: &Snapshot,
         before: &Desired,
     ) -> Option<(Desired, Fingerprints)> {
-        underlay::refine(
+        underlay::refine_within(
+            self.abilities,
             &mut self.plan,
             &snapshot.host,
             &snapshot.routes,
             &snapshot.path_mtus,
         );
+        transports::drop_unlinked(&mut self.plan, &self.chosen);
+        let Chosen {
+            own: transports,
+            peers: mut choices,
+        } = self.chosen;
         let Plan {
             local,
             peers,
@@ -127,20 +155,28 @@ impl Unrouted {
                 "name an Ethernet device with --iface; or pass --datapath kernel to accept this",
             ));
         }
-        let share = |peer: Peer| match before
-            .peers
-            .binary_search_by(|other| other.name.cmp(&peer.name))
-        {
-            Ok(place) if *before.peers[place] == peer => before.peers[place].clone(),
-            // A clone has no spare capacity, which would double its size.
-            _ => Arc::new(peer.clone()),
+        if !transports.has_vxlan() {
+            features.remove(&Feature::Xdp);
+        }
+        let share = |peer: Peer| {
+            let choice = choices.remove(&peer.name).unwrap_or_default();
+            let remote = Remote { peer, choice };
+            match (before.peers).binary_search_by(|other| other.name.cmp(&remote.name)) {
+                Ok(place) if *before.peers[place] == remote => before.peers[place].clone(),
+                // A clone has no spare capacity, which would double its size.
+                _ => Arc::new(remote.clone()),
+            }
         };
         let mut peers = Vec::from_iter(peers.into_iter().map(share));
         peers.shrink_to_fit();
         if let Some(mut all) = self.all_peers {
-            (local == before.local && problems.iter().all(|problem| problem.peer.is_none()))
-                .then_some(())?;
+            let is_same_node = (&local, &transports) == (&before.local, &before.transports);
+            (is_same_node && problems.iter().all(|problem| problem.peer.is_none())).then_some(())?;
             for peer in peers {
+                let key = |remote: &Remote| remote.choice.offer.as_ref().map(|offer| offer.key);
+                if key(&peer).is_some() && all.iter().any(|other| key(other) == key(&peer)) {
+                    return None;
+                }
                 let place = all
                     .binary_search_by(|other| other.name.cmp(&peer.name))
                     .ok()?;
@@ -159,6 +195,7 @@ impl Unrouted {
                 .filter(|_| uses_calico || needs_tunnel_address),
             local,
             peers,
+            transports,
             opt_outs: self.opt_outs,
             features,
             overruled_by: None,

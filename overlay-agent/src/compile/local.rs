@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use super::member::{Wire, advertised_address, internal_ips, optional_address};
 use super::nic;
+use super::transports::Abilities;
 use crate::model::calico;
 use crate::model::cluster::{Cluster, Failure};
 use crate::model::code::Code;
@@ -62,11 +63,35 @@ pub fn predecessor(host: &Host, node: Option<&Node>, source: SubnetSource) -> Op
         predecessor.tunnel.vni = Some(Vni::new(data.vni?).filter(|&vni| vni != Vni::FLANNEL)?);
         Some(predecessor)
     };
+    // These leave no device that tells which NIC they used.
+    let without_vxlan = || {
+        let node = node.filter(|node| !node.runs_overlay)?;
+        let keys = match source {
+            SubnetSource::Calico => node
+                .annotation(calico::IPIP_TUNNEL_ADDRESS)
+                .map(|_| [calico::ADDRESS; 2]),
+            _ => (node
+                .flannel_backend()
+                .filter(|&backend| backend != flannel::VXLAN))
+            .map(|_| Family::ALL.map(|family| flannel::keys(family).public_ip)),
+        }?;
+        let [address, address_v6] = Family::ALL.map(|family| {
+            let text = node.annotation(keys[family as usize])?.split('/').next()?;
+            let address = text.parse().ok().filter(|&address| family.has(address));
+            address.filter(|own| !internal_ips.contains(own))
+        });
+        Some(Predecessor {
+            address,
+            address_v6,
+            ..Predecessor::default()
+        })
+    };
     let on_host = || host.devices.iter().find_map(from_device);
     host.footprint
         .predecessor
         .or_else(on_host)
         .or_else(from_annotation)
+        .or_else(without_vxlan)
 }
 
 fn device_name(source: SubnetSource, vni: Vni, underlay: Family) -> String {
@@ -81,6 +106,7 @@ pub struct LocalInputs<'a> {
     config: &'a Config,
     node: &'a Node,
     wire: Wire,
+    abilities: Abilities,
     predecessor: Option<Predecessor>,
     /// One of each family that could carry a tunnel, IPv4 first, with the address to publish.
     nics: Vec<(Nic, IpAddr)>,
@@ -92,12 +118,14 @@ impl<'a> LocalInputs<'a> {
         node: &'a Node,
         host: &Host,
         wire: Wire,
+        abilities: Abilities,
         predecessor: Option<Predecessor>,
     ) -> Result<Self, Problem> {
         let mut inputs = Self {
             config,
             node,
             wire,
+            abilities,
             predecessor,
             nics: Vec::new(),
         };
@@ -213,7 +241,7 @@ impl<'a> LocalInputs<'a> {
             .tunnel
             .or(self.predecessor.unwrap_or_default().tunnel);
         // Loopback's MTU is larger than any IP packet.
-        let overhead = tunnel.underlay().overhead();
+        let overhead = self.abilities.overhead(tunnel.underlay());
         let underlay = tunnel.nic.mtu.min(chosen.mtu.unwrap_or(u16::MAX.into()));
         let mtu = underlay.saturating_sub(overhead);
         if mtu >= smallest {
@@ -221,7 +249,7 @@ impl<'a> LocalInputs<'a> {
         }
         Err(Code::MtuTooSmall.error(
             format!(
-                "the MTU of {underlay} on {} is too small: after the VXLAN headers, pods would get only {mtu}",
+                "the MTU of {underlay} on {} is too small: after the tunnel's headers, pods would get only {mtu}",
                 tunnel.nic.name
             ),
             format!("raise that interface's MTU, and --mtu if it is set, to at least {}", smallest + overhead),

@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 
 use super::assignment::{Assignment, reserved_range};
+use super::transports::{Abilities, pool_without_vxlan};
 use crate::model::calico;
 use crate::model::cluster::Cluster;
 use crate::model::code::Code;
@@ -18,6 +19,7 @@ use crate::model::plan::{End, Peer};
 use crate::model::problem::{Problem, Severity};
 use crate::model::subnet::Subnet;
 use crate::model::text::{command_word, is_clipped};
+use crate::model::wireguard;
 
 /// What both ends of a tunnel must agree on.
 #[derive(Clone, Copy)]
@@ -47,9 +49,8 @@ impl Wire {
             port: chosen.port.unwrap_or(port),
             direct_routing: config.direct_routing
                 || match source {
-                    SubnetSource::Calico => {
-                        cluster.calico_pools.values().any(|pool| pool.cross_subnet)
-                    }
+                    SubnetSource::Calico => (cluster.calico_pools.values())
+                        .any(|pool| pool.cross_subnet && pool.uses_vxlan),
                     _ => cluster
                         .declared
                         .as_ref()
@@ -69,7 +70,7 @@ pub fn local(
 ) -> Result<Peer, Problem> {
     let subnets = assignment.of(node)?;
     if assignment.source == SubnetSource::Calico {
-        let address = calico_tunnel_address(node).or(host.footprint.tunnel_address);
+        let address = calico_tunnel_address(node, host.footprint.tunnel_address);
         let mac = announced_mac(node, assignment.source, Family::V4)
             .unwrap_or_else(|| Mac::for_calico_node(&node.name));
         return Ok(calico_member(
@@ -110,7 +111,18 @@ fn needed_ends(mut ends: Vec<End>, subnets: &[Subnet]) -> Vec<End> {
     ends
 }
 
+/// It refuses a node that speaks no VXLAN.
 pub fn peer(
+    node: &Node,
+    assignment: &Assignment,
+    wire: Wire,
+    cluster: &Cluster,
+) -> Result<Peer, Problem> {
+    peer_within(Abilities::default(), node, assignment, wire, cluster)
+}
+
+pub(super) fn peer_within(
+    abilities: Abilities,
     node: &Node,
     assignment: &Assignment,
     wire: Wire,
@@ -122,11 +134,12 @@ pub fn peer(
     };
     Ok(Peer {
         allows_direct: wire.direct_routing && takes_direct,
-        ..tunnelled_peer(node, assignment, wire, cluster)?
+        ..tunnelled_peer(abilities, node, assignment, wire, cluster)?
     })
 }
 
 fn tunnelled_peer(
+    abilities: Abilities,
     node: &Node,
     assignment: &Assignment,
     wire: Wire,
@@ -139,14 +152,14 @@ fn tunnelled_peer(
     let subnets = assignment.of(node)?;
     check_port(node, wire)?;
     if wire.source == SubnetSource::Calico {
-        check_calico_pools(node, &subnets, cluster)?;
+        check_calico_pools(node, &subnets, cluster, abilities)?;
         let endpoint = match node.annotation(calico::ADDRESS) {
             Some(cidr) => {
                 annotated_address(node, calico::ADDRESS, cidr.split('/').next(), Family::V4)?
             }
             None => internal_ips(node)?[0],
         };
-        let (mac, address) = (calico_mac(node)?, calico_tunnel_address(node));
+        let (mac, address) = (calico_mac(node)?, calico_tunnel_address(node, None));
         return Ok(calico_member(
             node,
             subnets,
@@ -155,7 +168,7 @@ fn tunnelled_peer(
         ));
     }
     let ends = match node.has_flannel_annotations() {
-        true => announced_ends(node, wire.vni)?,
+        true => announced_ends(node, wire.vni, abilities)?,
         false if node.is_windows => return Err(not_ready(name)),
         // As its agent will announce them, so that a nodes file needs no annotations.
         false => needed_ends(expected_ends(node, wire)?, &subnets),
@@ -237,7 +250,7 @@ fn unicast(text: &str) -> Option<IpAddr> {
         .then_some(address)
 }
 
-fn bad_annotation(node: &Node, key: &str, why: &str) -> Problem {
+pub(super) fn bad_annotation(node: &Node, key: &str, why: &str) -> Problem {
     let name = &node.name;
     Code::BadAnnotation.error(
         format!("node {name}'s annotation {key} is invalid: {why}"),
@@ -330,7 +343,7 @@ fn expected_ends(node: &Node, wire: Wire) -> Result<Vec<End>, Problem> {
     }
 }
 
-fn announced_ends(node: &Node, vni: Vni) -> Result<Vec<End>, Problem> {
+fn announced_ends(node: &Node, vni: Vni, abilities: Abilities) -> Result<Vec<End>, Problem> {
     let is_announced = |family| {
         let keys = flannel::keys(family);
         let mut values = [keys.public_ip, keys.backend_data]
@@ -343,28 +356,48 @@ fn announced_ends(node: &Node, vni: Vni) -> Result<Vec<End>, Problem> {
         .into_iter()
         .filter(|&family| family.pick(is_announced(family) || !has_v6, has_v6));
     families
-        .map(|family| announcement(node, family, vni))
+        .map(|family| announcement(node, family, vni, abilities))
         .collect()
 }
 
-fn announcement(node: &Node, family: Family, vni: Vni) -> Result<End, Problem> {
+fn announcement(
+    node: &Node,
+    family: Family,
+    vni: Vni,
+    abilities: Abilities,
+) -> Result<End, Problem> {
     let (name, keys) = (&node.name, flannel::keys(family));
     let text = |key| node.annotation(key).unwrap_or_default();
     let backend = text(flannel::BACKEND_TYPE);
-    if backend != flannel::VXLAN {
-        return Err(Code::BadAnnotation.error(format!(
-                "node {name} uses the flannel backend {backend:?}, but overlay needs \"vxlan\" (annotation {})",
-                flannel::BACKEND_TYPE
-            ),
-            format!("run overlay, or flannel with the vxlan backend, on {name}"),
-        ));
-    }
+    let has_vxlan = match backend {
+        flannel::VXLAN => true,
+        // overlay keeps a VXLAN device, whatever it calls itself for flannel's sake.
+        flannel::HOST_GW if node.runs_overlay => true,
+        flannel::HOST_GW if abilities.is_host_gw => false,
+        wireguard::BACKEND if abilities.knows_all_transports => false,
+        _ => {
+            let own = if abilities.is_host_gw {
+                flannel::HOST_GW
+            } else {
+                flannel::VXLAN
+            };
+            return Err(Code::BadAnnotation.error(format!(
+                    "node {name} uses the flannel backend {backend:?}, but this node uses {own:?} (annotation {})",
+                    flannel::BACKEND_TYPE
+                ),
+                format!("run overlay, or flannel with the {own} backend, on {name}"),
+            ));
+        }
+    };
     let endpoint = annotated_address(
         node,
         keys.public_ip,
         node.annotation(keys.public_ip),
         family,
     )?;
+    if !has_vxlan {
+        return Ok(End::new(endpoint, Mac::for_node(name)));
+    }
     let data = BackendData::parse(text(keys.backend_data))
         .map_err(|why| bad_annotation(node, keys.backend_data, &why))?;
     if let Some(theirs) = data.vni.filter(|&theirs| theirs != u64::from(vni.get())) {
@@ -425,8 +458,10 @@ fn mismatch(node: &Node, code: Code, setting: &str, theirs: u64, ours: u64) -> P
     )
 }
 
-fn calico_tunnel_address(node: &Node) -> Option<IpAddr> {
-    node.annotation(calico::TUNNEL_ADDRESS).and_then(unicast)
+/// `leased` is one that the agent got from the IPAM plugin.
+fn calico_tunnel_address(node: &Node, leased: Option<IpAddr>) -> Option<IpAddr> {
+    let announced = |key| node.annotation(key).and_then(unicast);
+    (announced(calico::TUNNEL_ADDRESS).or(leased)).or(announced(calico::IPIP_TUNNEL_ADDRESS))
 }
 
 fn calico_mac(node: &Node) -> Result<Mac, Problem> {
@@ -441,14 +476,16 @@ fn calico_mac(node: &Node) -> Result<Mac, Problem> {
     mac.ok_or_else(|| bad_annotation(node, calico::TUNNEL_MAC, &why()))
 }
 
-/// A node that still runs Calico speaks VXLAN only for pools that ask for it.
-fn check_calico_pools(node: &Node, subnets: &[Subnet], cluster: &Cluster) -> Result<(), Problem> {
-    let runs_calico = node.annotation(calico::ADDRESS).is_some() && !node.runs_overlay;
-    let mut pools = cluster
-        .calico_pools
-        .iter()
-        .filter(|(_, p)| runs_calico && !p.uses_vxlan);
-    let Some((name, pool)) = pools.find(|(_, p)| subnets.iter().any(|&s| p.subnet.covers(s)))
+/// A node that still runs Calico has a tunnel only for pools that ask for one.
+fn check_calico_pools(
+    node: &Node,
+    subnets: &[Subnet],
+    cluster: &Cluster,
+    abilities: Abilities,
+) -> Result<(), Problem> {
+    let pool = pool_without_vxlan(node, subnets, cluster);
+    let Some((name, pool)) =
+        pool.filter(|(_, pool)| !(pool.uses_ipip && abilities.knows_all_transports))
     else {
         return Ok(());
     };

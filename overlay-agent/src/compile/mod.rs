@@ -7,6 +7,7 @@ pub mod assignment;
 mod capacity;
 pub(crate) mod changes;
 pub(crate) mod desired;
+pub(crate) mod encryption;
 pub(crate) mod host_rules;
 mod local;
 mod marks;
@@ -23,12 +24,14 @@ pub(crate) mod service_table;
 pub(crate) mod services;
 #[cfg(test)]
 mod tests;
+pub(crate) mod transports;
 pub mod underlay;
 
 use self::assignment::Assignment;
 use self::local::LocalInputs;
 use self::member::Wire;
 use self::ownership::Owners;
+use self::transports::Abilities;
 pub use crate::compat::compile::{diff, ruleset, tables};
 use crate::model::cluster::Cluster;
 use crate::model::code::Code;
@@ -39,7 +42,12 @@ use crate::model::plan::Plan;
 use crate::model::problem::Problem;
 use crate::model::subnet::listed;
 
+/// For VXLAN and direct routing alone, which is all that a [`Plan`] can describe.
 pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
+    compile_within(Abilities::default(), config, cluster, host)
+}
+
+fn compile_within(abilities: Abilities, config: &Config, cluster: &Cluster, host: &Host) -> Plan {
     let mut plan = Plan {
         problems: cluster.problems.clone(),
         ..Plan::default()
@@ -59,17 +67,17 @@ pub fn compile(config: &Config, cluster: &Cluster, host: &Host) -> Plan {
     let source = assignment.source;
     let own = cluster.node(&config.node_name);
     let predecessor = local::predecessor(host, own, source);
-    let wire = Wire::resolve(config, predecessor, source, cluster);
+    let wire = abilities.adjust(Wire::resolve(config, predecessor, source, cluster));
     let inputs = own
         .ok_or_else(|| node_not_found(&config.node_name, cluster))
-        .and_then(|node| LocalInputs::new(config, node, host, wire, predecessor));
+        .and_then(|node| LocalInputs::new(config, node, host, wire, abilities, predecessor));
     plan.problems.extend(inputs.as_ref().err().cloned());
 
     let mut owners = Owners::new(host, &networks, cluster);
     for node in in_conflict_order(cluster) {
         let is_local = node.name == config.node_name;
         let member = match (is_local, &inputs) {
-            (false, _) => member::peer(node, &assignment, wire, cluster),
+            (false, _) => member::peer_within(abilities, node, &assignment, wire, cluster),
             (true, Ok(inputs)) => assignment
                 .await_every_family(node, &networks)
                 .and_then(|()| member::local(node, &assignment, &inputs.public_addresses(), host)),

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use super::transports::Abilities;
 use crate::model::family::Family;
 use crate::model::host::{Device, Host, Way, Ways};
 use crate::model::node;
@@ -20,6 +21,16 @@ pub type PathMtus = BTreeMap<IpAddr, u32>;
 type Devices<'a> = BTreeMap<u32, &'a Device>;
 
 pub fn refine(plan: &mut Plan, host: &Host, ways: &Ways, measured: &PathMtus) {
+    refine_within(Abilities::default(), plan, host, ways, measured);
+}
+
+pub(super) fn refine_within(
+    abilities: Abilities,
+    plan: &mut Plan,
+    host: &Host,
+    ways: &Ways,
+    measured: &PathMtus,
+) {
     let Some(local) = &mut plan.local else {
         return;
     };
@@ -56,20 +67,20 @@ pub fn refine(plan: &mut Plan, host: &Host, ways: &Ways, measured: &PathMtus) {
                 .chain(way.mtu)
                 .chain(measured.get(&end.address).copied());
             end.mtu = limits
-                .map(|outer| inner_mtu(outer, end.underlay()))
+                .map(|outer| inner_mtu(outer, abilities.overhead(end.underlay())))
                 .chain(end.mtu)
                 .min();
         }
     }
-    fit_to_uplinks(local, used, &devices);
+    fit_to_uplinks(local, used, &devices, abilities);
     for end in plan.peers.iter_mut().flat_map(|peer| &mut peer.ends) {
         end.mtu = end.mtu.filter(|&mtu| mtu < local.mtu);
     }
 }
 
-fn inner_mtu(outer: u32, underlay: Family) -> u32 {
+fn inner_mtu(outer: u32, overhead: u32) -> u32 {
     outer
-        .saturating_sub(underlay.overhead())
+        .saturating_sub(overhead)
         .max(Family::V4.smallest_mtu())
 }
 
@@ -99,7 +110,12 @@ fn shared_link(local: &Local, end: &End, way: &Way, devices: &Devices) -> Option
     (way.is_on_link && is_mutual && devices.get(&index)?.is_ethernet).then_some(index)
 }
 
-fn fit_to_uplinks(local: &mut Local, mut used: BTreeSet<u32>, devices: &Devices) {
+fn fit_to_uplinks(
+    local: &mut Local,
+    mut used: BTreeSet<u32>,
+    devices: &Devices,
+    abilities: Abilities,
+) {
     let smallest = local
         .pod_families()
         .map(Family::smallest_mtu)
@@ -113,7 +129,8 @@ fn fit_to_uplinks(local: &mut Local, mut used: BTreeSet<u32>, devices: &Devices)
     {
         let narrowest = used.iter().map(|index| devices[index].mtu).min();
         let limit = narrowest.or((tunnel.nic.index == LOOPBACK).then_some(USUAL_MTU));
-        let limit = limit.map(|outer| inner_mtu(outer, tunnel.underlay()).max(smallest));
+        let limit = limit
+            .map(|outer| inner_mtu(outer, abilities.overhead(tunnel.underlay())).max(smallest));
         local.mtu = local.mtu.min(limit.unwrap_or(u32::MAX));
     }
     local

@@ -17,7 +17,7 @@ use crate::kernel::nft;
 use crate::model::paths::StateDir;
 use crate::model::policy::mode::Mode;
 use crate::resource::policy::denials;
-use crate::resource::ruleset::TABLE;
+use crate::resource::ruleset::{TABLE, UNENCRYPTED};
 
 /// The latest so many are shown as text.
 const FLOWS_SHOWN: usize = 50;
@@ -75,7 +75,15 @@ impl Drops {
             }
         };
         let drops = counters::all().filter(|counter| counter.action == Action::Drop);
-        Ok(Self(drops.map(row).collect()))
+        let in_clear = by_rules.get(UNENCRYPTED).map(|count| Row {
+            reason: UNENCRYPTED,
+            packets: count.packets,
+            bytes: count.bytes,
+            kernel_path_packets: count.packets,
+            meaning: "came in VXLAN, or would have left in clear, where only WireGuard is allowed",
+            flows: Vec::new(),
+        });
+        Ok(Self(drops.map(row).chain(in_clear).collect()))
     }
 }
 

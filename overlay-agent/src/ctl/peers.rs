@@ -6,10 +6,13 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::render::{View, or_dash, table};
+use crate::kernel::wireguard;
 use crate::model::health::Reach;
 use crate::model::mac::Mac;
 use crate::model::paths::StateDir;
 use crate::model::subnet::{Subnet, listed};
+use crate::model::transport::{SavedTransports, Transport};
+use crate::model::wireguard::PublicKey;
 
 #[derive(Serialize)]
 pub struct Peers(Vec<Row>);
@@ -24,6 +27,11 @@ struct Row {
     endpoints: Vec<IpAddr>,
     /// Whether some of its subnets are reached with no tunnel.
     direct: bool,
+    transport: Option<Transport>,
+    /// If both nodes have WireGuard.
+    public_key: Option<PublicKey>,
+    /// Only root can read it.
+    handshake_seconds_ago: Option<u64>,
     /// `routed` or `skipped`.
     state: &'static str,
     health: Reach,
@@ -41,9 +49,19 @@ impl Peers {
         let (status, health) = (super::saved_status(state)?, super::saved_health(state));
         let local = status.local.as_ref();
         let problems = status.peer_problems();
+        let saved = SavedTransports::read(state);
+        let devices = saved.own.offer.map(|_| wireguard::peers_by_underlay());
         let routed = status.peers.iter().map(|peer| {
             let probed = health.of(&peer.name);
-            let unreachable = local.and_then(|l| probed.problem(&peer.name, &status.node, l.port));
+            let unreachable =
+                local.and_then(|l| saved.problem(&probed, &peer.name, &status.node, l.port));
+            let choice = saved.choice(&peer.name);
+            let public_key = choice.offer.as_ref().map(|offer| offer.key);
+            let known = devices
+                .iter()
+                .flatten()
+                .filter_map(|peers| peers.get(&public_key?));
+            let handshake = known.map(|peer| peer.last_handshake).min().flatten();
             let problem = problems
                 .get(peer.name.as_str())
                 .copied()
@@ -54,10 +72,11 @@ impl Peers {
                 endpoint: Some(peer.ends[0].address),
                 vtep_mac: Some(peer.ends[0].mac),
                 endpoints: peer.ends.iter().map(|end| end.address).collect(),
-                direct: peer
-                    .subnets
-                    .iter()
-                    .any(|subnet| peer.link_for(subnet.family()).is_some()),
+                direct: choice.summary(peer) == Transport::Direct,
+                transport: Some(choice.summary(peer)),
+                public_key,
+                handshake_seconds_ago: handshake
+                    .map(|at| at.elapsed().unwrap_or_default().as_secs()),
                 state: "routed",
                 health: probed.reach,
                 round_trip_micros: probed.round_trip_micros,
@@ -99,6 +118,15 @@ impl View for Peers {
                 or_dash(listed(round_trip)),
                 match &row.problem {
                     Some(problem) => format!("{}: {problem}", row.state),
+                    None if row.transport == Some(Transport::Wireguard) => {
+                        "routed through WireGuard".to_owned()
+                    }
+                    None if row.public_key.is_some() => {
+                        "routed in clear, until a WireGuard handshake".to_owned()
+                    }
+                    None if row.transport == Some(Transport::Ipip) => {
+                        "routed through IPIP".to_owned()
+                    }
                     None if row.direct => "routed directly".to_owned(),
                     None => row.state.to_owned(),
                 },

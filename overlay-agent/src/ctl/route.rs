@@ -16,6 +16,8 @@ use crate::model::health::Health;
 use crate::model::paths::StateDir;
 use crate::model::plan::{Local, Peer, Tunnel};
 use crate::model::subnet::{Subnet, listed};
+use crate::model::transport::{SavedTransports, Transport};
+use crate::model::{calico, wireguard};
 
 #[derive(Serialize)]
 pub struct Route {
@@ -41,6 +43,7 @@ struct Explainer<'a> {
     names: &'a Names,
     local: &'a Local,
     health: Health,
+    transports: SavedTransports,
     route: Route,
 }
 
@@ -75,6 +78,7 @@ impl Route {
             names: &names,
             local,
             health: super::saved_health(state),
+            transports: SavedTransports::read(state),
             route: Self {
                 source,
                 destination,
@@ -178,7 +182,8 @@ impl<'a> Explainer<'a> {
     }
 
     fn peer(&mut self, peer: &Peer) {
-        let probed = self.health.of(&peer.name).problem(
+        let probed = self.transports.problem(
+            &self.health.of(&peer.name),
             &peer.name,
             &self.names.status.node,
             self.local.port,
@@ -203,9 +208,15 @@ impl<'a> Explainer<'a> {
             End::Remote(peer, subnet) => {
                 let (name, end) = (&peer.name, peer.end_for(subnet.family()));
                 let nic = &self.tunnel_to(end.underlay()).nic.name;
-                let how = match peer.link_for(subnet.family()) {
-                    Some(_) => "with no tunnel".to_owned(),
-                    None => format!("only in VXLAN from {}", end.address),
+                let how = match self
+                    .transports
+                    .choice(name)
+                    .transport(peer, subnet.family())
+                {
+                    Transport::Direct => "with no tunnel".to_owned(),
+                    Transport::Vxlan => format!("only in VXLAN from {}", end.address),
+                    Transport::Ipip => format!("in IPIP from {}", end.address),
+                    Transport::Wireguard => "through WireGuard, with that node's key".to_owned(),
                 };
                 self.step(
                     Path::Fast,
@@ -267,25 +278,37 @@ impl<'a> Explainer<'a> {
             ),
             End::Remote(peer, subnet) => {
                 let (name, end) = (&peer.name, peer.end_for(subnet.family()));
-                let (tunnel, is_direct) = (
-                    self.tunnel_to(end.underlay()),
-                    peer.link_for(subnet.family()).is_some(),
-                );
-                let (path, by) = match is_fast && (is_direct || !end.kernel_path) {
-                    true => (Path::Fast, "eBPF"),
-                    false if is_direct => (Path::Kernel, "the host"),
-                    false => (Path::Kernel, tunnel.device.as_str()),
+                let tunnel = self.tunnel_to(end.underlay());
+                let transport = self
+                    .transports
+                    .choice(name)
+                    .transport(peer, subnet.family());
+                let (path, by) = match transport {
+                    Transport::Ipip => (Path::Kernel, calico::IPIP_DEVICE),
+                    Transport::Vxlan if !is_fast || end.kernel_path => {
+                        (Path::Kernel, tunnel.device.as_str())
+                    }
+                    _ if is_fast => (Path::Fast, "eBPF"),
+                    _ => (Path::Kernel, "the host"),
                 };
                 self.step(
                     Path::Fast,
                     format!("{destination} is in {subnet} of node {name}"),
                 );
-                let how = match is_direct {
-                    true => format!(
+                let how = match transport {
+                    Transport::Ipip => {
+                        format!("adds IPIP from {} to {}", tunnel.nic.address, end.address)
+                    }
+                    Transport::Wireguard => format!(
+                        "gives it to {}, which encrypts it for {}",
+                        wireguard::device_name(end.underlay()),
+                        end.address
+                    ),
+                    Transport::Direct => format!(
                         "sends it out of {} to {} with no tunnel",
                         tunnel.nic.name, end.address
                     ),
-                    false => format!(
+                    Transport::Vxlan => format!(
                         "adds VXLAN (VNI {}) from {} to {}",
                         local.vni,
                         tunnel.nic.address,

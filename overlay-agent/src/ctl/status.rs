@@ -14,9 +14,12 @@ use crate::kernel::maps::Tables;
 use crate::model::code::Code;
 use crate::model::config::{Datapath, SubnetSource, Vni};
 use crate::model::paths::{PinDir, StateDir};
+use crate::model::plan::Local;
 use crate::model::policy::mode::{Mode, SavedPolicy};
 use crate::model::problem::Problem;
 use crate::model::subnet::{Subnet, listed};
+use crate::model::transport::SavedTransports;
+use crate::model::wireguard::{self, Encryption, PublicKey};
 use crate::state::lock;
 
 #[derive(Serialize)]
@@ -35,6 +38,8 @@ pub struct NodeStatus {
     tunnel: Option<Tunnel>,
     /// `None` while it is not decided.
     network_policy: Option<Mode>,
+    encryption: Encryption,
+    wireguard: Option<WireGuard>,
     peers: usize,
     pods: usize,
     pod_capacity: u128,
@@ -62,6 +67,32 @@ struct Tunnel {
 }
 
 #[derive(Serialize)]
+struct WireGuard {
+    public_key: PublicKey,
+    /// Over each underlay.
+    listens_on: Vec<SocketAddr>,
+    encrypted_peers: usize,
+    /// What this node's entry in a nodes file needs.
+    annotations: BTreeMap<String, String>,
+}
+
+impl WireGuard {
+    fn of(local: &Local, saved: &SavedTransports) -> Option<Self> {
+        let offer = saved.own.offer?;
+        let mut annotations = local.annotations.clone();
+        annotations.retain(|key, _| key == wireguard::OFFER || key == wireguard::MODE);
+        let sockets = (local.tunnels.iter())
+            .map(|tunnel| SocketAddr::new(tunnel.nic.address, offer.ports.over(tunnel.underlay())));
+        Some(Self {
+            public_key: offer.key,
+            listens_on: sockets.collect(),
+            encrypted_peers: saved.peers.values().filter(|it| it.is_encrypted()).count(),
+            annotations,
+        })
+    }
+}
+
+#[derive(Serialize)]
 pub(super) struct Counter {
     action: &'static str,
     pub packets: u64,
@@ -72,7 +103,7 @@ impl NodeStatus {
     pub fn read(state: &StateDir) -> Result<Self> {
         let status = super::saved_status(state)?;
         let agent_running = lock::is_running(state);
-        let local = status.local.as_ref();
+        let (local, transports) = (status.local.as_ref(), SavedTransports::read(state));
         Ok(Self {
             ready: agent_running && status.is_ready(),
             agent_running,
@@ -126,6 +157,8 @@ impl NodeStatus {
                 mtu: local.mtu,
             }),
             network_policy: SavedPolicy::read(state).and_then(|saved| saved.mode),
+            encryption: transports.own.encryption,
+            wireguard: local.and_then(|local| WireGuard::of(local, &transports)),
             peers: status.peers.len(),
             pods: Store::new(state).leases()?.len(),
             counters: counters(&status.pin_dir)?,
@@ -175,13 +208,40 @@ impl NodeStatus {
                     "Interface",
                     format!("{}, which {}", tunnel.interface, tunnel.interface_reason),
                 ),
-                ("Tunnel", format!("{sockets}, VNI {vni}, pod MTU {mtu}")),
+                (
+                    "Tunnel",
+                    match self.encryption.is_required() {
+                        true => format!("WireGuard alone, pod MTU {mtu}"),
+                        false => format!("{sockets}, VNI {vni}, pod MTU {mtu}"),
+                    },
+                ),
                 ("Public address", listed(behind_nat)),
                 (
                     "Direct routing",
                     listed(tunnel.direct_routing.then_some("to nodes on the same link")),
                 ),
                 ("Pods", format!("{} of {capacity}", self.pods)),
+            ]);
+        }
+        if let Some(wireguard) = &self.wireguard {
+            let (mode, encrypted, all) = (
+                self.encryption.name(),
+                wireguard.encrypted_peers,
+                self.peers,
+            );
+            facts.extend([
+                (
+                    "Encryption",
+                    format!("{mode}; {encrypted} of {all} peers are reached through WireGuard"),
+                ),
+                (
+                    "WireGuard",
+                    format!(
+                        "{}, key {}",
+                        listed(&wireguard.listens_on),
+                        wireguard.public_key
+                    ),
+                ),
             ]);
         }
         facts.push(("NetworkPolicy", listed(self.network_policy)));

@@ -5,13 +5,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use kube::Client;
 use kube::api::{DynamicObject, ListParams};
+use serde_json::Value;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::model::cluster::{Cluster, Failure};
 use crate::source::api::{self, Interest};
-use crate::source::node_list;
 use crate::source::origin::NodeSource;
+use crate::source::{calico, discovery, node_list};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -55,6 +56,35 @@ pub async fn take(source: NodeSource) -> Result<Survey> {
 }
 
 impl Survey {
+    /// Its `net-conf.json`, or nothing where that cannot be read.
+    pub(super) async fn flannels_configuration(&self) -> String {
+        for (client, namespace) in self
+            .client
+            .iter()
+            .flat_map(|it| [(it, "kube-flannel"), (it, "kube-system")])
+        {
+            match discovery::entry(client, namespace, "kube-flannel-cfg", "net-conf.json").await {
+                Ok(json) if !json.is_empty() => return json,
+                _ => {}
+            }
+        }
+        String::new()
+    }
+
+    /// The spec of Calico's object of that kind which is named `default`, or null.
+    pub(super) async fn calicos_default(&self, plural: &str) -> Value {
+        for api in self
+            .client
+            .iter()
+            .flat_map(|client| calico::apis(client, plural))
+        {
+            if let Ok(mut object) = api.get("default").await {
+                return object.data["spec"].take();
+            }
+        }
+        Value::Null
+    }
+
     /// Visits the matching pods, a page at a time. A node list has none.
     pub async fn each_pod(
         &self,

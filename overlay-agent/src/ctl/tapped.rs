@@ -35,7 +35,7 @@ pub struct Selection {
 pub struct Packet<'a> {
     pub time: SystemTime,
     pub outcome: Meaning,
-    /// The start of the frame that a pod sent or would get.
+    /// The start of the frame that a pod sent or would get. A traced packet may begin with its IP header.
     pub frame: &'a [u8],
     /// Of that whole frame. Zero for a flow that nftables denied, of which there is no copy.
     pub length: u32,
@@ -151,7 +151,7 @@ impl<'a> Packet<'a> {
     fn new(event: &TapEvent, bytes: &'a [u8], boot: SystemTime) -> Option<Self> {
         let is_over_v6 = bytes.get(12..14) == Some(&ETHERTYPE_IPV6.to_ne_bytes());
         let underlay = if is_over_v6 { Family::V6 } else { Family::V4 };
-        let outer = if event.is_tunnelled != 0 {
+        let outer = if event.is_tunnelled == TapEvent::IN_VXLAN {
             underlay.overhead() as usize
         } else {
             0
@@ -161,7 +161,12 @@ impl<'a> Packet<'a> {
             time: boot + Duration::from_nanos(event.time),
             outcome: counters::all().find(|counter| counter.slot == event.outcome)?,
             length: event.length.saturating_sub(outer as u32),
-            flow: Flow::of(frame),
+            flow: match event.is_tunnelled {
+                TapEvent::BARE_IP => LaxSlicedPacket::from_ip(frame)
+                    .ok()
+                    .and_then(Flow::of_packet),
+                _ => Flow::of(frame),
+            },
             sender: Flow::of(bytes)
                 .filter(|_| outer > 0)
                 .map(|flow| flow.source),
@@ -185,7 +190,10 @@ impl<'a> Packet<'a> {
 
 impl Flow {
     fn of(frame: &[u8]) -> Option<Self> {
-        let packet = LaxSlicedPacket::from_ethernet(frame).ok()?;
+        Self::of_packet(LaxSlicedPacket::from_ethernet(frame).ok()?)
+    }
+
+    fn of_packet(packet: LaxSlicedPacket) -> Option<Self> {
         let (source, destination, protocol) = match &packet.net? {
             LaxNetSlice::Ipv4(ip) => (
                 ip.header().source_addr().into(),

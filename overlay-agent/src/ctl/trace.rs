@@ -94,7 +94,8 @@ impl Line {
             flow: flow.cloned(),
             sender: packet.sender,
             length: packet.length,
-            is_arp: packet.frame.get(12..14) == Some(&ETHERTYPE_ARP.to_ne_bytes()),
+            is_arp: packet.flow.is_none()
+                && packet.frame.get(12..14) == Some(&ETHERTYPE_ARP.to_ne_bytes()),
         })
     }
 

@@ -14,6 +14,7 @@ use crate::model::plan::Local;
 use crate::model::policy::mode::SavedPolicy;
 use crate::model::status::Status;
 use crate::model::subnet::listed;
+use crate::model::transport::SavedTransports;
 use crate::resource::pinned::Pinned;
 use crate::resource::policy::rules;
 use crate::resource::ruleset::TABLE;
@@ -32,11 +33,9 @@ pub async fn find(paths: &Paths, status: &Status, local: &Local) -> Result<Vec<F
     let mut machine = Machine::new(config, Arc::new(Pinned::new(pins, None)))?;
     machine.is_observer = true;
     machine.options = SavedSettings::read(&machine.config.paths.state).options;
-    machine.set_desired(Desired::running(
-        local.clone(),
-        status.peers.clone(),
-        status.datapath,
-    ));
+    let desired = Desired::running(local.clone(), status.peers.clone(), status.datapath);
+    machine
+        .set_desired(desired.with_transports(SavedTransports::read(&machine.config.paths.state)));
 
     let running = super::connected_pods(&machine.netlink, &machine.store).await?;
     let cx = Context::with_pods(&Arc::new(machine), running);

@@ -16,6 +16,7 @@ use crate::model::problem::{Problem, Severity};
 use crate::model::status::Status;
 use crate::model::subnet::{counted, listed};
 use crate::model::text::command_word;
+use crate::model::transport::Transports;
 use crate::resource::{flanneld, forward_rules, pods};
 
 pub async fn nic(netlink: &Netlink, nic: &Nic) -> Result<Option<Finding>> {
@@ -73,8 +74,9 @@ pub fn flanneld(status: &Status) -> Option<Finding> {
     Some(problem.shown_by("a process of that name shares this node's network namespace"))
 }
 
-pub fn firewall(local: &Local) -> Vec<Finding> {
-    let (commands, mut problems) = forward_rules::drift(Some(local), true).unwrap_or_default();
+pub fn firewall(local: &Local, transports: &Transports) -> Vec<Finding> {
+    let (commands, mut problems) =
+        forward_rules::drift_with(Some(local), transports, true).unwrap_or_default();
     if let Some((backend, _)) = commands
         .iter()
         .find(|(_, command)| command.starts_with("-A"))

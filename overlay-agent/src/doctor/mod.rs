@@ -2,6 +2,7 @@
 //! depend on it. Nothing here changes the host's configuration.
 
 mod drift;
+mod handshakes;
 mod host;
 pub(crate) mod old_rules;
 mod pod_paths;
@@ -24,6 +25,7 @@ use crate::model::paths::Paths;
 use crate::model::plan::Local;
 use crate::model::problem::{Problem, Severity};
 use crate::model::status::Status;
+use crate::model::transport::SavedTransports;
 use crate::probe;
 use crate::resource::pods::{self, KnownLeases, RunningPods};
 use crate::state::Stored;
@@ -129,7 +131,9 @@ async fn examine_node(paths: &Paths, status: &Status, report: &mut Report) -> Re
     let look = async || {
         let mut found = drift::find(paths, status, local).await?;
         found.extend(drift::policy_rules(paths)?);
-        found.extend(host::firewall(local));
+        let saved = SavedTransports::read(&paths.state);
+        found.extend(handshakes::unannounced_key(status, &saved));
+        found.extend(host::firewall(local, &saved.own));
         found.extend(host::cni_files(paths)?);
         found.extend(host::leases(&netlink, paths).await?);
         anyhow::Ok(found)
@@ -171,8 +175,24 @@ async fn examine_node(paths: &Paths, status: &Status, report: &mut Report) -> Re
             health.peers.entry(name).or_insert(found);
         }
     }
-    findings.extend(reported::of_peers(status, local, &health));
-    findings.extend(transports::test(status, local, &health).await);
+    let saved = SavedTransports::read(&paths.state);
+    let mut of_peers = reported::of_peers(status, local, &saved, &health);
+    match handshakes::examine(status, local, &saved, &health).await {
+        Ok(causes) => {
+            let is_explained = |found: &Finding| {
+                causes
+                    .iter()
+                    .any(|cause| cause.problem.peer == found.problem.peer)
+            };
+            of_peers.retain(|found| {
+                found.problem.code != Code::TunnelBlocked.name() || !is_explained(found)
+            });
+            findings.extend(causes);
+        }
+        Err(_) => (report.not_checked).push("WireGuard's handshakes, which needs raw sockets"),
+    }
+    findings.extend(of_peers);
+    findings.extend(transports::test(status, local, &saved, &health).await);
     // An error that is already named would explain whatever fails here.
     if !(findings.iter())
         .any(|found| found.problem.severity == Severity::Error && found.problem.peer.is_none())

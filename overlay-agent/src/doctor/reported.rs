@@ -10,6 +10,7 @@ use crate::model::paths::Paths;
 use crate::model::plan::Local;
 use crate::model::problem::Severity;
 use crate::model::status::Status;
+use crate::model::transport::{SavedTransports, Transport};
 use crate::resource::forward_rules::DROPS_FORWARDING;
 
 /// How long a repair is worth mentioning.
@@ -67,7 +68,12 @@ pub fn recent_repair(status: &Status) -> Option<Finding> {
 }
 
 /// A peer that pods cannot reach is an error here, though it never makes this node unready.
-pub fn of_peers(status: &Status, local: &Local, health: &Health) -> Vec<Finding> {
+pub fn of_peers(
+    status: &Status,
+    local: &Local,
+    saved: &SavedTransports,
+    health: &Health,
+) -> Vec<Finding> {
     let skipped: BTreeSet<&str> = status.skipped_peers().map(|(name, _)| name).collect();
     let mut explained = BTreeSet::new();
     let mut findings = Vec::new();
@@ -105,7 +111,12 @@ pub fn of_peers(status: &Status, local: &Local, health: &Health) -> Vec<Finding>
                 "VXLAN test packets of that size are answered, and packets one byte larger are not"
             }
         };
-        let problem = probed.problem(&peer.name, &status.node, local.port);
+        let evidence = match saved.choice(&peer.name).tunnel {
+            Transport::Wireguard => evidence.replace("VXLAN", "WireGuard"),
+            Transport::Ipip => evidence.replace("VXLAN", "IPIP"),
+            Transport::Vxlan | Transport::Direct => evidence.to_owned(),
+        };
+        let problem = saved.problem(&probed, &peer.name, &status.node, local.port);
         findings.extend(problem.map(|problem| problem.shown_by(evidence)));
     }
     findings

@@ -17,6 +17,7 @@ use crate::model::health::{Health, Reach};
 use crate::model::plan::{Local, Peer};
 use crate::model::status::Status;
 use crate::model::text::command_word;
+use crate::model::transport::SavedTransports;
 
 /// The fault would be in this node's NIC, so a few peers tell as much as all.
 const PEERS_TRIED: usize = 3;
@@ -25,11 +26,16 @@ pub const CLOSED_PORT: u16 = 9;
 const ATTEMPTS: usize = 3;
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub async fn test(status: &Status, local: &Local, health: &Health) -> Vec<Finding> {
-    let answering = status
-        .peers
-        .iter()
-        .filter(|peer| health.of(&peer.name).reach == Reach::Up);
+/// No NIC computes a checksum for what is inside WireGuard.
+pub async fn test(
+    status: &Status,
+    local: &Local,
+    saved: &SavedTransports,
+    health: &Health,
+) -> Vec<Finding> {
+    let answering = status.peers.iter().filter(|peer| {
+        health.of(&peer.name).reach == Reach::Up && !saved.choice(&peer.name).is_encrypted()
+    });
     let tests = answering
         .take(PEERS_TRIED)
         .map(|peer| test_peer(local, peer));

@@ -24,11 +24,11 @@ use crate::model::paths::PinDir;
 pub enum Role {
     /// Ingress of a pod's veth.
     Pod,
-    /// Ingress of the NIC.
+    /// Ingress of the NIC, and of the WireGuard and IPIP devices.
     Wire,
     /// Egress of a pod's veth and of the VXLAN device.
     Stack,
-    /// Egress of the NIC, with direct routing.
+    /// Egress of the NIC, with direct routing, and of the WireGuard and IPIP devices.
     Direct,
     Xdp,
 }
@@ -53,6 +53,12 @@ impl Role {
             false => TcAttachType::Ingress,
         }
     }
+
+    /// The programs that take these roles on a device without Ethernet headers.
+    pub(crate) const ON_IP_DEVICES: [(Self, &str); 2] = [
+        (Self::Wire, "overlay_ip_in"),
+        (Self::Direct, "overlay_ip_out"),
+    ];
 
     pub fn program(self) -> &'static str {
         match self {
@@ -129,8 +135,13 @@ impl Hook {
     /// Puts the pinned program on this hook of the device called `name`. An existing link has its
     /// program swapped in one step. True if the hook had none of ours.
     pub fn attach(self, name: &str, pins: &PinDir) -> Result<bool> {
+        self.attach_program(self.role.program(), name, pins)
+    }
+
+    /// The link's pin is named after the role, so that an earlier release finds and removes it.
+    pub(crate) fn attach_program(self, program: &str, name: &str, pins: &PinDir) -> Result<bool> {
         let attach = || {
-            let mut program = Program::open(self.role, pins)?;
+            let mut program = Program::open(self.role, &pins.tables().join(program))?;
             if let (Program::Tc(program), false) = (&mut program, has_tcx()) {
                 fs::create_dir_all(self.pin(pins))?;
                 return clsact::attach(program, name, self.role.direction());
@@ -146,7 +157,7 @@ impl Hook {
             program.link(self, name)?.pin(self.pin(pins))?;
             anyhow::Ok(true)
         };
-        attach().with_context(|| format!("cannot attach {} to {name}", self.role.program()))
+        attach().with_context(|| format!("cannot attach {program} to {name}"))
     }
 
     pub fn pin(self, pins: &PinDir) -> PathBuf {
@@ -200,8 +211,7 @@ enum Program {
 }
 
 impl Program {
-    fn open(role: Role, pins: &PinDir) -> Result<Self> {
-        let path = pins.tables().join(role.program());
+    fn open(role: Role, path: &Path) -> Result<Self> {
         Ok(match role {
             Role::Xdp => Self::Xdp(Xdp::from_pin(path, XdpAttachType::Interface)?),
             _ => Self::Tc(SchedClassifier::from_pin(path)?),

@@ -136,6 +136,16 @@ impl Loaded {
         Ok(loaded)
     }
 
+    /// Loads and pins the programs for devices without Ethernet headers.
+    pub(crate) fn pin_for_ip_devices(&mut self, pins: &PinDir) -> Result<()> {
+        for (_, name) in Role::ON_IP_DEVICES {
+            let program: &mut SchedClassifier = self.program(name)?.try_into()?;
+            program.load().map_err(|error| refused(name, error))?;
+            self.pin_in(&pins.tables(), name)?;
+        }
+        Ok(())
+    }
+
     pub fn load_xdp(&mut self) -> Result<()> {
         self.xdp()?
             .load()

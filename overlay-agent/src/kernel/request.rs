@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, bail};
 use rtnetlink::packet_core::{
-    NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkDeserializable, NetlinkHeader, NetlinkMessage,
-    NetlinkPayload, NetlinkSerializable,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkBuffer, NetlinkDeserializable, NetlinkHeader,
+    NetlinkMessage, NetlinkPayload, NetlinkSerializable,
 };
 use rtnetlink::sys::Socket;
 
@@ -11,6 +11,10 @@ use rtnetlink::sys::Socket;
 pub enum Answers {
     One,
     Dump,
+    /// The first of a dump.
+    First,
+    /// Only whether it was done.
+    Acknowledgement,
 }
 
 /// Calls `visit` for each answer, without holding them all in memory.
@@ -21,12 +25,18 @@ pub fn send<M: NetlinkSerializable + NetlinkDeserializable>(
     mut visit: impl FnMut(M),
 ) -> Result<()> {
     send_undecoded(protocol, message, answers, &mut |answer| {
-        let answer = NetlinkMessage::<M>::deserialize(answer)
-            .context("cannot decode the kernel's answer")?;
-        if let NetlinkPayload::InnerMessage(answer) = answer.payload {
-            visit(answer);
-        }
+        decode(answer)?.into_iter().for_each(&mut visit);
         Ok(())
+    })
+}
+
+/// `None` for a message of netlink's own.
+pub fn decode<M: NetlinkDeserializable>(answer: &[u8]) -> Result<Option<M>> {
+    let answer =
+        NetlinkMessage::deserialize(answer).context("cannot decode the kernel's answer")?;
+    Ok(match answer.payload {
+        NetlinkPayload::InnerMessage(answer) => Some(answer),
+        _ => None,
     })
 }
 
@@ -38,11 +48,14 @@ pub fn send_undecoded<M: NetlinkSerializable + NetlinkDeserializable>(
     visit: &mut dyn FnMut(&[u8]) -> Result<()>,
 ) -> Result<()> {
     let socket = Socket::new(protocol)?;
+    // Or a refusal would quote the request, which may be large.
+    socket.set_cap_ack(true)?;
     let payload = NetlinkPayload::InnerMessage(message);
     let mut request = NetlinkMessage::new(NetlinkHeader::default(), payload);
     request.header.flags = match answers {
         Answers::One => NLM_F_REQUEST,
-        Answers::Dump => NLM_F_REQUEST | NLM_F_DUMP,
+        Answers::Dump | Answers::First => NLM_F_REQUEST | NLM_F_DUMP,
+        Answers::Acknowledgement => NLM_F_REQUEST | NLM_F_ACK,
     };
     request.finalize();
     let mut buffer = vec![0; request.buffer_len()];
@@ -64,12 +77,13 @@ pub fn send_undecoded<M: NetlinkSerializable + NetlinkDeserializable>(
                     NetlinkPayload::Done(done) => {
                         bail!(std::io::Error::from_raw_os_error(-done.code))
                     }
+                    NetlinkPayload::Error(error) if error.code.is_none() => return Ok(()),
                     NetlinkPayload::Error(error) => bail!(error.to_io()),
                     _ => {}
                 }
             }
             rest = rest.get(length.next_multiple_of(4)..).unwrap_or_default();
-            if answers == Answers::One {
+            if answers != Answers::Dump {
                 return Ok(());
             }
         }

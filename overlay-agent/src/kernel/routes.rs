@@ -20,10 +20,10 @@ use crate::model::tables::PeerRoute;
 
 /// The metric of [`Target::Unreachable`]. Any other route to the range wins, and it marks the route
 /// as ours.
-const LAST_RESORT: u32 = 4_294_908_472;
+pub(crate) const LAST_RESORT: u32 = 4_294_908_472;
 
 /// Marks a peer's route that is not in flannel's shape.
-const OUR_PROTOCOL: RouteProtocol = RouteProtocol::Other(79);
+pub(super) const OUR_PROTOCOL: RouteProtocol = RouteProtocol::Other(79);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -186,7 +186,7 @@ pub(super) fn underlay_route(answer: &RouteMessage) -> UnderlayRoute {
     }
 }
 
-fn family(address: IpAddr) -> AddressFamily {
+pub(super) fn family(address: IpAddr) -> AddressFamily {
     match address {
         IpAddr::V4(_) => AddressFamily::Inet,
         IpAddr::V6(_) => AddressFamily::Inet6,

@@ -40,14 +40,19 @@ pub fn detach_unpinned(pins: &PinDir) {
 
 /// Ours in this network namespace, by id.
 fn attached_programs() -> BTreeMap<u32, Role> {
-    let is = |program: &ProgramInfo, role: Role| program.name() == role.program().as_bytes();
+    let is = |program: &ProgramInfo, name: &str| program.name() == name.as_bytes();
+    let by_name = [
+        &Role::TC.map(|role| (role, role.program()))[..],
+        &Role::ON_IP_DEVICES,
+    ]
+    .concat();
     let maps_of = |program: &ProgramInfo| program.map_ids().ok().flatten().unwrap_or_default();
     let (mut found, mut maps) = (BTreeMap::new(), Vec::new());
     for device in if_nameindex().iter().flatten() {
         for direction in [TcAttachType::Ingress, TcAttachType::Egress] {
             let listed = SchedClassifier::query_tcx(&device.name().to_string_lossy(), direction);
             for program in listed.iter().flat_map(|(_, programs)| programs) {
-                if let Some(role) = Role::TC.into_iter().find(|&role| is(program, role))
+                if let Some(&(role, _)) = by_name.iter().find(|(_, name)| is(program, name))
                     && found.insert(program.id(), role).is_none()
                 {
                     maps.extend(maps_of(program));
@@ -58,7 +63,8 @@ fn attached_programs() -> BTreeMap<u32, Role> {
     if !maps.is_empty() {
         // Other namespaces may run an XDP program of that name. Ours shares these maps.
         let xdp = loaded_programs().flatten().filter(|program| {
-            is(program, Role::Xdp) && maps_of(program).iter().any(|map| maps.contains(map))
+            is(program, Role::Xdp.program())
+                && maps_of(program).iter().any(|map| maps.contains(map))
         });
         found.extend(xdp.map(|program| (program.id(), Role::Xdp)));
     }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::family::Family;
 use super::text::{clipped, is_clipped};
-use super::{calico, flannel, limits, node};
+use super::{calico, flannel, limits, node, wireguard};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Annotations(Box<[(&'static str, Box<str>)]>);
@@ -26,10 +26,13 @@ fn known_keys() -> impl Iterator<Item = &'static str> {
         calico::ADDRESS,
         calico::TUNNEL_ADDRESS,
         calico::TUNNEL_MAC,
+        calico::IPIP_TUNNEL_ADDRESS,
         node::DATAPATH,
         node::PORT,
         node::MTU,
         node::DIRECT_ROUTING,
+        wireguard::OFFER,
+        wireguard::MODE,
     ];
     others.into_iter().chain(
         Family::ALL

@@ -10,7 +10,9 @@ use super::subnet::Subnet;
 pub const ADDRESS: &str = "projectcalico.org/IPv4Address";
 pub const TUNNEL_ADDRESS: &str = "projectcalico.org/IPv4VXLANTunnelAddr";
 pub const TUNNEL_MAC: &str = "projectcalico.org/VXLANTunnelMACAddr";
+pub(crate) const IPIP_TUNNEL_ADDRESS: &str = "projectcalico.org/IPv4IPIPTunnelAddr";
 
+pub(crate) const IPIP_DEVICE: &str = "tunl0";
 pub const DEVICE: &str = "vxlan.calico";
 pub const PORT: u16 = 4789;
 /// Any address of a block may be a pod's, so the gateway is outside them all.

@@ -76,8 +76,18 @@ codes! {
     TooManyServiceFlows,
     TooManyServices,
 
+    // Encryption.
+    DuplicateKey,
+    EncryptionIncomplete,
+    EncryptionMismatch,
+    EncryptionRequired,
+    NoHandshake,
+    WireGuardUnavailable,
+    WrongKey,
+
     // The network between the nodes.
     InterfaceDown,
+    IPIPUnavailable,
     ManyPeersFail,
     MtuTooSmall,
     NarrowPath,

@@ -9,13 +9,15 @@ use super::opt_out::OptOuts;
 use super::plan::{Local, Peer};
 use super::problem::Problem;
 use super::tables::MANY_PEERS;
+use super::transport::{Choice, Remote, SavedTransports, Transports};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Desired {
     /// `None` while this node cannot take part; `problems` says why, and what runs is left alone.
     pub local: Option<Local>,
     /// By name. One result shares those that did not change with the next.
-    pub peers: Vec<Arc<Peer>>,
+    pub peers: Vec<Arc<Remote>>,
+    pub transports: Transports,
     /// `None` until the policies are listed. They bind running pods even while `local` is `None`.
     pub opt_outs: Option<OptOuts>,
     pub features: BTreeSet<Feature>,
@@ -63,9 +65,26 @@ impl Desired {
         Self {
             opt_outs: Some(local.opt_outs.clone()),
             local: Some(local),
-            peers: peers.into_iter().map(Arc::new).collect(),
+            peers: peers.into_iter().map(Arc::from).collect(),
             features: Feature::of(datapath),
             ..Self::default()
+        }
+    }
+
+    /// The same, reached as `saved` says.
+    pub fn with_transports(mut self, saved: SavedTransports) -> Self {
+        for remote in &mut self.peers {
+            Arc::make_mut(remote).choice = saved.choice(&remote.name).clone();
+        }
+        self.transports = saved.own;
+        self
+    }
+
+    pub fn saved_transports(&self) -> SavedTransports {
+        let unusual = (self.peers.iter()).filter(|remote| remote.choice != Choice::default());
+        SavedTransports {
+            own: self.transports.clone(),
+            peers: (unusual.map(|remote| (remote.name.clone(), remote.choice.clone()))).collect(),
         }
     }
 
@@ -91,7 +110,7 @@ impl Desired {
     }
 
     /// The peers that differ, as they were and as they are, if nothing else needs writing.
-    pub fn changed_peers(&self, before: &Self) -> Option<[Vec<Arc<Peer>>; 2]> {
+    pub fn changed_peers(&self, before: &Self) -> Option<[Vec<Arc<Remote>>; 2]> {
         let is_comparable = self.has_independent_peers()
             && before.has_independent_peers()
             && self.is_same_node(before);
@@ -118,11 +137,13 @@ impl Desired {
         (
             self.needs_tunnel_address,
             &self.delegate,
+            &self.transports,
             self.overruled_by.is_some(),
             self.without_inputs(),
         ) == (
             other.needs_tunnel_address,
             &other.delegate,
+            &other.transports,
             other.overruled_by.is_some(),
             other.without_inputs(),
         )
@@ -136,6 +157,7 @@ impl Desired {
             local
         };
         self.features == other.features
+            && self.transports == other.transports
             && self.without_inputs().map(without_ifindexes)
                 == other.without_inputs().map(without_ifindexes)
     }

@@ -43,6 +43,7 @@ pub fn keys(underlay: Family) -> Keys {
 
 pub const PORT: u16 = 8472;
 pub const VXLAN: &str = "vxlan";
+pub(crate) const HOST_GW: &str = "host-gw";
 
 /// The value of [`Keys::backend_data`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

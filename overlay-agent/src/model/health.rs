@@ -81,13 +81,25 @@ impl PeerHealth {
 
     /// `name` is the peer's, and `own` this node's.
     pub fn problem(&self, name: &str, own: &str, port: u16) -> Option<Problem> {
+        let fix = format!(
+            "allow UDP port {port} in the firewalls and security groups on and between both nodes, and check that both agents use that --port"
+        );
+        self.problem_of(name, own, &format!("UDP {port}"), &fix)
+    }
+
+    /// `tunnel` is what would be blocked, and `fix` what opens it.
+    pub(crate) fn problem_of(
+        &self,
+        name: &str,
+        own: &str,
+        tunnel: &str,
+        fix: &str,
+    ) -> Option<Problem> {
         let endpoint = listed(self.endpoint);
         let blocked = |direction: String| {
-            Code::TunnelBlocked.error(format!("UDP {port} is blocked {direction}, so their pods cannot reach each other"),
-                format!(
-                    "allow UDP port {port} in the firewalls and security groups on and between both nodes, and check that both agents use that --port"
-                ),
-            )
+            let message =
+                format!("{tunnel} is blocked {direction}, so their pods cannot reach each other");
+            Code::TunnelBlocked.error(message, fix)
         };
         let problem = match (self.reach, self.path_mtu) {
             (Reach::HostDown, _) => Code::PeerDown.error(format!("node {name} seems to be down: {endpoint} does not answer pings"),

@@ -36,7 +36,7 @@ pub const ALIAS_TEXT: Size = Size(16 * MIB);
 
 /// Kubernetes' own limit on a name. It also bounds a Node's UID, addresses and podCIDRs.
 pub const NAME: Size = Size(253);
-/// The longest that overlay reads, flannel's `backend-data`, is about 50 bytes.
+/// The longest that overlay reads, a WireGuard key with its ports, is about 90 bytes.
 pub const ANNOTATION: Size = Size(KIB);
 /// Of a Node's podCIDRs, InternalIPs or ExternalIPs. Some clouds list each secondary address.
 pub const ADDRESSES_PER_NODE: usize = 1000;

@@ -36,3 +36,5 @@ pub(crate) mod steering;
 pub mod subnet;
 pub(crate) mod tables;
 pub(crate) mod text;
+pub(crate) mod transport;
+pub(crate) mod wireguard;

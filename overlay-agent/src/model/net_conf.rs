@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::config::{TunnelChoice, Vni};
 use super::family::Family;
 use super::subnet::Subnet;
-use super::{flannel, limits};
+use super::{flannel, limits, wireguard};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NetConf {
@@ -91,7 +91,13 @@ impl NetConf {
         Ok(networks)
     }
 
+    /// It refuses the wireguard backend, whose settings it has no fields for.
     pub fn parse(json: &str) -> Result<Self> {
+        Self::parse_with(json, flannel::VXLAN)
+    }
+
+    /// `also` is one more backend to accept.
+    pub(crate) fn parse_with(json: &str, also: &str) -> Result<Self> {
         let config = object(json)?;
         let backend = field(&config, "Backend").unwrap_or(&Value::Null);
         let kind = field(backend, "Type").and_then(Value::as_str);
@@ -99,7 +105,7 @@ impl NetConf {
             "it has no Backend.Type, so flannel would use \"udp\"; overlay needs \"vxlan\"",
         )?;
         ensure!(
-            kind == flannel::VXLAN,
+            kind == flannel::VXLAN || kind == flannel::HOST_GW || kind == also,
             "Backend.Type is {kind:?}, which overlay does not support; move flannel to \"vxlan\" first"
         );
         for name in ["GBP", "Learning"] {
@@ -111,13 +117,43 @@ impl NetConf {
         Ok(Self {
             networks: Self::networks(json)?,
             subnet_len: number(&config, "SubnetLen", 32)?,
-            direct_routing: switch(backend, "DirectRouting")?.unwrap_or(false),
+            direct_routing: switch(backend, "DirectRouting")?.unwrap_or(false)
+                || kind == flannel::HOST_GW,
             tunnel: TunnelChoice {
                 vni: Some(vni.unwrap_or(Vni::FLANNEL)),
                 port: Some(number(backend, "Port", u16::MAX.into())?.unwrap_or(flannel::PORT)),
                 mtu: number(backend, "MTU", u16::MAX.into())?,
             },
         })
+    }
+}
+
+/// The settings of flannel's wireguard backend.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct WireGuardConf {
+    pub port: Option<u16>,
+    pub preshared_key: Option<String>,
+    /// Both IP families are on one device, which overlay cannot talk to.
+    pub shares_a_device: bool,
+}
+
+impl WireGuardConf {
+    /// `None` for another backend.
+    pub fn parse(json: &str) -> Result<Option<Self>> {
+        let config = object(json)?;
+        let backend = field(&config, "Backend").unwrap_or(&Value::Null);
+        let text = |name| {
+            field(backend, name)?
+                .as_str()
+                .filter(|text| !text.is_empty())
+        };
+        let conf = Self {
+            port: number(backend, "ListenPort", (u16::MAX - 1).into())?,
+            preshared_key: text("PSK").map(String::from),
+            shares_a_device: switch(&config, "EnableIPv6")? == Some(true)
+                && text("Mode").is_some_and(|mode| mode != "separate"),
+        };
+        Ok((text("Type") == Some(wireguard::BACKEND)).then_some(conf))
     }
 }
 

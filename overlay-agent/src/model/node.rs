@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::annotations::Annotations;
-use super::flannel;
+use super::{calico, flannel};
 
 /// Set to `kernel` by the operator, on a Node or a Pod.
 pub const DATAPATH: &str = "overlay.internal/datapath";
@@ -46,6 +46,15 @@ impl Node {
     /// Whether a pod network has run on it, so that it may have pods.
     pub fn has_announced(&self) -> bool {
         self.runs_overlay || self.has_flannel_annotations()
+    }
+
+    /// flannel's name for the backend that it has announced.
+    pub(crate) fn flannel_backend(&self) -> Option<&str> {
+        (self.annotation(flannel::BACKEND_TYPE)).filter(|_| self.has_flannel_annotations())
+    }
+
+    pub(crate) fn runs_calico(&self) -> bool {
+        self.annotation(calico::ADDRESS).is_some() && !self.runs_overlay
     }
 
     /// Whether it has published a tunnel end in flannel's way.

@@ -7,6 +7,7 @@ use super::marks::Marks;
 use super::policy::mode::PolicyMode;
 use super::services::ServiceMode;
 use super::subnet::Subnet;
+use super::wireguard::{Encryption, Secret};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -21,6 +22,11 @@ pub struct Options {
     pub multicast: bool,
     pub services: ServiceMode,
     pub network_policy: PolicyMode,
+    pub encryption: Encryption,
+    /// `None` keeps the one that this node has announced, else takes the default.
+    pub wireguard_port: Option<u16>,
+    #[serde(skip)]
+    pub preshared_key: Option<Secret>,
 }
 
 /// What the plugin and the doctor need to know of the agent's settings.

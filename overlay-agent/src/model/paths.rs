@@ -61,6 +61,16 @@ impl StateDir {
         self.0.join("policy.json")
     }
 
+    /// How each peer is reached, unless all are by VXLAN or directly.
+    pub(crate) fn transports(&self) -> PathBuf {
+        self.0.join("transports.json")
+    }
+
+    /// This node's private key.
+    pub(crate) fn wireguard_key(&self) -> PathBuf {
+        self.0.join("wireguard-key.json")
+    }
+
     pub(crate) fn rejected_conflist(&self) -> PathBuf {
         self.0.join("rejected.conflist")
     }

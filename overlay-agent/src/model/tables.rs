@@ -1,8 +1,8 @@
 //! A plan as the rows of the kernel's tables: the same peers, once for each path.
 
-use std::borrow::Borrow;
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
 
 use overlay_common::address::Address;
 use overlay_common::tables;
@@ -12,6 +12,7 @@ use crate::model::family::Family;
 use crate::model::mac::Mac;
 use crate::model::plan::{End, Local, Peer};
 use crate::model::subnet::{Subnet, number};
+use crate::model::transport::{IpDevices, Remote, Transport};
 
 /// The kernel path, in flannel's shape: a subnet is routed via an address that resolves to the
 /// node's tunnel MAC, which is forwarded to the node's address. A family in a key names the tunnel
@@ -26,6 +27,7 @@ pub struct TunnelTables {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
     Tunnel(Family),
+    /// Or any other device that needs no neighbour and forwarding entries.
     Nic(u32),
 }
 
@@ -41,6 +43,11 @@ pub struct PeerRoute {
 /// A cluster with more is large: its routes are spread, and its Nodes' changes applied one by one.
 pub const MANY_PEERS: usize = 500;
 
+/// WireGuard ignores a route's gateway. With one for all, the kernel keeps one neighbour entry, and
+/// not one for each remote pod.
+const ANY_GATEWAY_V4: IpAddr = IpAddr::V4(Ipv4Addr::new(169, 254, 0, 79));
+const ANY_GATEWAY_V6: IpAddr = IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0x79));
+
 /// The kernel keeps IPv4 routes that differ only in their gateway on one list, which it walks to
 /// add another. A metric puts a route on another list.
 fn spread_metric(subnet: Subnet) -> u32 {
@@ -54,34 +61,51 @@ impl TunnelTables {
 
     /// The rows of `peers`, which are some of a `total`.
     pub fn of_some(local: &Local, peers: &[Peer], total: usize) -> Self {
-        Self::of_shared(local, peers, total)
+        Self::of_shared(
+            local,
+            &Remote::all_plain(peers),
+            total,
+            IpDevices::default(),
+        )
     }
 
-    pub(crate) fn of_shared(local: &Local, peers: &[impl Borrow<Peer>], total: usize) -> Self {
+    /// A peer whose device is missing has no route, so that it keeps none of another kind.
+    pub(crate) fn of_shared(
+        local: &Local,
+        peers: &[Arc<Remote>],
+        total: usize,
+        devices: IpDevices,
+    ) -> Self {
         let (mut routes, mut neighbours, mut forwarding) = (Vec::new(), Vec::new(), Vec::new());
-        for peer in peers.iter().map(Borrow::borrow) {
-            forwarding.extend(
-                peer.ends
-                    .iter()
-                    .map(|end| ((end.underlay(), end.mac), end.address)),
-            );
+        for peer in peers {
+            let ends = (peer.ends.iter()).filter(|_| peer.choice.tunnel == Transport::Vxlan);
+            forwarding.extend(ends.map(|end| ((end.underlay(), end.mac), end.address)));
             for subnet in local.routed(peer) {
                 let (family, end) = (subnet.family(), peer.end_for(subnet.family()));
                 let mtu = end
                     .mtu
                     .map(|mtu| mtu.max(family.smallest_mtu()))
                     .filter(|&mtu| mtu < local.mtu);
-                let (exit, via) = match peer.link_for(family) {
-                    Some(index) => (Exit::Nic(index), end.address),
-                    None => {
+                let (exit, via) = match peer.transport(family) {
+                    Transport::Direct => (peer.link_for(family).map(Exit::Nic), end.address),
+                    Transport::Ipip => (devices.ipip.map(Exit::Nic), end.address),
+                    Transport::Wireguard => {
+                        let device = devices.wireguard[end.underlay() as usize];
+                        (
+                            device.map(Exit::Nic),
+                            family.pick(ANY_GATEWAY_V4, ANY_GATEWAY_V6),
+                        )
+                    }
+                    Transport::Vxlan => {
                         let via = tunnel_gateway(local, subnet, end);
                         neighbours.push(((end.underlay(), via), end.mac));
-                        (Exit::Tunnel(end.underlay()), via)
+                        (Some(Exit::Tunnel(end.underlay())), via)
                     }
                 };
-                let is_crowded = family == Family::V4 && total > MANY_PEERS;
+                let is_crowded =
+                    family == Family::V4 && total > MANY_PEERS && via != ANY_GATEWAY_V4;
                 let metric = is_crowded.then(|| spread_metric(subnet));
-                routes.push((subnet, (exit, PeerRoute { via, mtu, metric })));
+                routes.extend(exit.map(|exit| (subnet, (exit, PeerRoute { via, mtu, metric }))));
             }
         }
         // Building a map at once is several times faster than inserting.
@@ -112,11 +136,11 @@ pub struct MapTables {
 
 impl MapTables {
     pub fn of(local: &Local, peers: &[Peer]) -> Self {
-        Self::of_shared(local, peers)
+        Self::of_shared(local, &Remote::all_plain(peers), IpDevices::default())
     }
 
-    pub(crate) fn of_shared(local: &Local, peers: &[impl Borrow<Peer>]) -> Self {
-        let peers = peers.iter().map(Borrow::<Peer>::borrow);
+    pub(crate) fn of_shared(local: &Local, peers: &[Arc<Remote>], devices: IpDevices) -> Self {
+        let peers = peers.iter();
         let row = |end: &End, kind, link| tables::Peer {
             endpoint: or_zero(end.address),
             endpoint_v6: or_zero(end.address),
@@ -132,14 +156,15 @@ impl MapTables {
             .map(|&subnet| (subnet, row(&own_end, tables::Peer::LOCAL, 0)));
         let others = peers.clone().flat_map(|peer| {
             local.routed(peer).map(|subnet| {
-                let (end, link) = (
-                    peer.end_for(subnet.family()),
-                    peer.link_for(subnet.family()),
-                );
-                let kind = match link {
-                    Some(_) => tables::Peer::DIRECT,
-                    None if end.kernel_path => tables::Peer::KERNEL,
-                    None => tables::Peer::TUNNEL,
+                let (family, end) = (subnet.family(), peer.end_for(subnet.family()));
+                let (kind, link) = match peer.transport(family) {
+                    Transport::Direct => (tables::Peer::DIRECT, peer.link_for(family)),
+                    Transport::Wireguard => (
+                        tables::Peer::KERNEL,
+                        devices.wireguard[end.underlay() as usize],
+                    ),
+                    Transport::Vxlan if !end.kernel_path => (tables::Peer::TUNNEL, None),
+                    Transport::Vxlan | Transport::Ipip => (tables::Peer::KERNEL, None),
                 };
                 (subnet, row(end, kind, link.unwrap_or(0)))
             })

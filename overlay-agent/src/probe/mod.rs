@@ -18,8 +18,10 @@ use crate::compile::underlay::PathMtus;
 use crate::model::code::Code;
 use crate::model::family::Family;
 use crate::model::health::{Health, PeerHealth, Reach};
+use crate::model::paths::StateDir;
 use crate::model::plan::End;
 use crate::model::status::Status;
+use crate::model::transport::SavedTransports;
 use crate::state::Stored;
 
 const TICK: Duration = Duration::from_millis(100);
@@ -228,13 +230,18 @@ impl Prober {
         if failing > LOGGED_PEERS && were_failing <= LOGGED_PEERS {
             tracing::warn!(code = %Code::ManyPeersFail.name(), "at least {failing} nodes are unreachable or have a low path MTU. Fix: run `overlayctl doctor` on this node for each node and its cause");
         }
+        let state = (outputs.file.as_ref().and_then(|file| file.parent()))
+            .filter(|_| failing.max(were_failing) > 0);
+        let saved = state
+            .map(|state| SavedTransports::read(&StateDir(state.into())))
+            .unwrap_or_default();
         for (name, found) in health
             .peers
             .iter()
             .filter(|_| failing.max(were_failing) <= LOGGED_PEERS)
         {
             let [before, now] =
-                [previous.of(name), *found].map(|h| h.problem(name, &self.node, self.port));
+                [previous.of(name), *found].map(|h| saved.problem(&h, name, &self.node, self.port));
             match (&before, &now) {
                 (_, Some(problem)) if before != now => {
                     tracing::warn!(code = %problem.code, "{problem}")

@@ -15,6 +15,7 @@ use super::peer::{Echo, Kind, Request};
 use crate::model::family::Family;
 use crate::model::mac::Mac;
 use crate::model::plan::{End, Local};
+use crate::model::wireguard;
 
 /// The payload begins with this, and ends with one byte: whether the receiver's probes arrive.
 const SIGNATURE: &[u8] = b"overlay probe 1";
@@ -94,9 +95,14 @@ impl Sockets {
                 local.vni,
                 local.port,
                 local.mtu,
+                local.annotations.contains_key(wireguard::OFFER),
             )
         };
         settings(&self.local) == settings(local)
+    }
+
+    fn has_wireguard(&self) -> bool {
+        self.local.annotations.contains_key(wireguard::OFFER)
     }
 
     /// `to` is the peer's tunnel address. A probe that cannot be sent is a lost probe.
@@ -113,6 +119,8 @@ impl Sockets {
         };
         match request.kind {
             Kind::Small => self.echo(from, to, header, false),
+            // It would leave in clear. A narrow path fragments WireGuard's packets instead.
+            Kind::Sized(_) if self.has_wireguard() => self.echo(from, to, header, false),
             Kind::Diagnostic { receives_from_peer } => {
                 self.echo(from, to, header, false);
                 self.echo(tunnel.nic.address, end.address, header, receives_from_peer);

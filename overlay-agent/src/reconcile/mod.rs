@@ -72,8 +72,8 @@ pub(crate) async fn follow(
     let mut machine = Machine::new(config, pinned)?;
     machine.options = options;
     let reconciler = Reconciler {
+        compiler: Compiler::new(&machine, inputs, host_rules::follow().await?),
         machine: Arc::new(machine),
-        compiler: Compiler::new(inputs, host_rules::follow().await?),
         schedule: Schedule::new(&kinds, now),
         resources,
         jobs: JoinSet::new(),
@@ -165,6 +165,10 @@ impl Reconciler {
                 }
                 changed = self.compiler.host_rules.changed() => {
                     changed.context("the watch of the host's rules crashed")?;
+                    self.follow_cluster().await;
+                }
+                changed = self.compiler.handshakes.changed() => {
+                    changed.context("the watch of WireGuard's handshakes crashed")?;
                     self.follow_cluster().await;
                 }
                 change = host_changes.next() => self.notice(change.context("netlink events ended")?, next_tick),

@@ -174,7 +174,13 @@ impl Reporter {
             last_repair: summary.last_repair.clone(),
             ..Status::starting(&machine.config.node_name, &machine.config.paths.pins)
         };
-        let unsaved = status.save(&path).err().map(|error| {
+        // A node that has no plan for now has not changed its ways.
+        let transports = (desired.local.iter()).try_for_each(|_| {
+            desired
+                .saved_transports()
+                .write(&machine.config.paths.state)
+        });
+        let unsaved = status.save(&path).and(transports).err().map(|error| {
             let message = format!("overlayctl shows outdated information: {error:#}");
             Code::CannotSaveStatus.warning(message, "make the state directory writable")
         });

@@ -22,6 +22,7 @@ use crate::model::footprint::Footprint;
 use crate::model::options::Options;
 use crate::model::plan::Local;
 use crate::model::problem::Problem;
+use crate::model::wireguard::Secret;
 use crate::state::Stored;
 
 /// How long new pods may be held up while the agent waits for running plugins.
@@ -40,6 +41,8 @@ pub struct Machine {
     pub is_observer: bool,
     /// Set by a resource that has changed what compile reads.
     pub is_snapshot_outdated: AtomicBool,
+    /// With encryption, once the host has been read.
+    pub private_key: Mutex<Option<Secret>>,
     latest: Mutex<Arc<Desired>>,
     /// These two outlast a wipe of the state directory.
     known_footprint: Mutex<Footprint>,
@@ -75,6 +78,7 @@ impl Machine {
             pinned,
             is_observer: false,
             is_snapshot_outdated: AtomicBool::new(false),
+            private_key: Mutex::default(),
             latest: Mutex::default(),
             known_footprint: Mutex::default(),
             known_leases: Mutex::default(),

@@ -15,8 +15,9 @@ use crate::kernel::runtime::unblock;
 use crate::model::code::Code;
 use crate::model::config::SubnetSource;
 use crate::model::desired::Input;
-use crate::model::plan::{Local, Peer};
+use crate::model::plan::Local;
 use crate::model::subnet::Subnet;
+use crate::model::transport::Remote;
 
 /// Reading more elements than this at every change of any table would cost too much.
 const ALWAYS_READ: usize = 1500;
@@ -142,7 +143,7 @@ impl Firewall {
     }
 
     /// One transaction, so that no packet meets half a table.
-    fn write_whole(&self, inputs: Inputs, peers: &[Arc<Peer>]) -> Result<()> {
+    fn write_whole(&self, inputs: Inputs, peers: &[Arc<Remote>]) -> Result<()> {
         let (definition, elements) = inputs.table(peers);
         let (_alone, mut transaction) = (REPLACING.lock(), Transaction::on(TABLE)?);
         match parts(is_of_policy)? {
@@ -185,6 +186,7 @@ pub fn parts(is_wanted: impl Fn(&str) -> bool) -> Result<[Vec<String>; 2]> {
 fn inputs<'a>(cx: &'a Context, local: &'a Local) -> Inputs<'a> {
     Inputs {
         local,
+        transports: &cx.desired.transports,
         marks: cx.pinned.marks_in_use,
         non_masquerade: &cx.options.non_masquerade,
     }
@@ -203,7 +205,7 @@ impl Resource for Firewall {
         Ok(ruleset.map(rows))
     }
 
-    fn rows_of(&self, cx: &Context, peers: &[Arc<Peer>]) -> Option<Rows<Self>> {
+    fn rows_of(&self, cx: &Context, peers: &[Arc<Remote>]) -> Option<Rows<Self>> {
         let local = cx.desired.local.as_ref()?;
         // A subnet of another size needs sets of its own, and a Calico block may cover another
         // node's address in the set of direct ranges.

@@ -13,6 +13,7 @@ use crate::model::plan::Local;
 use crate::model::problem::Problem;
 use crate::model::subnet::listed;
 use crate::model::text::command_word;
+use crate::model::transport::Transports;
 use crate::resource::ruleset::TABLE;
 
 pub const DROPS_FORWARDING: &str = Code::FirewallDropsForwarding.name();
@@ -42,7 +43,8 @@ impl Resource for ForwardRules {
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
         let (desired, is_enabled) = (cx.desired.clone(), cx.config.forward_rules);
         let (commands, problems) =
-            unblock(move || drift(desired.local.as_ref(), is_enabled)).await?;
+            unblock(move || drift_with(desired.local.as_ref(), &desired.transports, is_enabled))
+                .await?;
         *self.problems.lock() = problems;
         Ok(commands.into_iter().map(|command| (command, ())).collect())
     }
@@ -85,7 +87,17 @@ pub type Command = (Backend, String);
 
 /// The commands that would put our rules right, and what would drop pod traffic even then.
 pub fn drift(local: Option<&Local>, is_enabled: bool) -> Result<(Vec<Command>, Vec<Problem>)> {
-    let tunnels = local.map(Local::tunnel_devices).unwrap_or_default();
+    drift_with(local, &Transports::default(), is_enabled)
+}
+
+pub fn drift_with(
+    local: Option<&Local>,
+    transports: &Transports,
+    is_enabled: bool,
+) -> Result<(Vec<Command>, Vec<Problem>)> {
+    let tunnels = local
+        .map(|local| transports.devices(local))
+        .unwrap_or_default();
     let has_pods_in = |family| local.is_some_and(|local| local.has_pods_in(family));
     let chains = nft::forward_chains()?;
     let mut problems: Vec<Problem> = (chains.iter())

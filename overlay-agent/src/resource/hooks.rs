@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use super::pods::{self, RunningPods};
 use super::tunnel_devices::{self, Indexes};
 use super::{
-    Context, Drift, Failures, Kind, Postponed, Reaction, Resource, RowDiff, Rows, note, peer_maps,
-    peer_routes, pinned, pod, pod_map, programs, settings_map,
+    Context, Drift, Failures, Kind, Postponed, Reaction, Resource, RowDiff, Rows, ipip_device,
+    note, peer_maps, peer_routes, pinned, pod, pod_map, programs, settings_map, wireguard_devices,
 };
 use crate::kernel::events::HostChange;
 use crate::kernel::hooks::{Hook, Role};
@@ -25,7 +25,13 @@ pub static KIND: Kind = Kind {
     // A program drops what its maps do not know.
     needs: &[&settings_map::KIND, &peer_maps::KIND, &pod_map::KIND],
     // An exit keeps its hook until no route leads through it.
-    after: &[&programs::KIND, &tunnel_devices::KIND, &peer_routes::KIND],
+    after: &[
+        &programs::KIND,
+        &tunnel_devices::KIND,
+        &wireguard_devices::KIND,
+        &ipip_device::KIND,
+        &peer_routes::KIND,
+    ],
     locks_pods: true,
     drift: Drift::MissingRows,
     finding: Some((Code::PinMissing, "an eBPF program is no longer attached")),
@@ -89,6 +95,20 @@ impl Resource for Hooks {
             &tunnel_devices::indexes(local),
             pods.as_ref().map_or(&none, |pods| pods),
         );
+        let transports = &cx.desired.transports;
+        // Nothing at the NIC is then for the programs.
+        hooks.retain(|hook, _| transports.has_vxlan() || hook.role != Role::Wire);
+        for name in transports
+            .ip_devices(local)
+            .into_iter()
+            .filter(|_| programs::has_those_for_ip_devices(&cx.pinned))
+        {
+            if let Ok(ifindex) = if_nametoindex(name.as_str()) {
+                hooks.extend(
+                    Role::ON_IP_DEVICES.map(|(role, _)| (Hook { ifindex, role }, name.clone())),
+                );
+            }
+        }
         // Without the lock nothing is attached, and a new tunnel device would record no flows.
         let is_missing = |hook: &Hook| hook.role.is_exit() && !hook.is_attached(&cx.pinned.dir);
         if pods.is_err() && hooks.keys().any(is_missing) {
@@ -243,7 +263,13 @@ impl Hooks {
         let mut gate = is_unseen.then(|| Gate::open(&cx.pinned.dir).ok()).flatten();
         let mut distrust = || gate.iter_mut().try_for_each(Gate::ask_for_seeding);
         distrust()?;
-        let is_new = hook.attach(device, &cx.pinned.dir)?;
+        let is_ip_device =
+            (cx.desired.transports.ip_devices(cx.local()?).iter()).any(|name| name == device);
+        let special = Role::ON_IP_DEVICES
+            .into_iter()
+            .find(|&(role, _)| is_ip_device && role == hook.role);
+        let program = special.map_or(hook.role.program(), |(_, program)| program);
+        let is_new = hook.attach_program(program, device, &cx.pinned.dir)?;
         distrust()?;
         cx.pinned.needs_sweep.fetch_or(is_new, Ordering::Relaxed);
         if let Some(outdated) = &mut *cx.pinned.outdated.lock() {

@@ -5,6 +5,7 @@
 //! shown by status and doctor like the others.
 
 pub mod changes;
+pub mod closed_sources;
 pub mod cni_config;
 pub mod cni_plugins;
 mod context;
@@ -16,7 +17,10 @@ pub mod forward_rules;
 pub mod forwarding;
 pub mod hooks;
 pub mod host_rules;
+pub mod ip_devices;
+pub mod ipip_device;
 pub mod leases;
+mod masqueraded_flows;
 pub mod multicast;
 pub mod old_pins;
 pub mod opt_outs;
@@ -42,6 +46,9 @@ pub mod tunnel_address;
 pub mod tunnel_devices;
 pub mod uninstall;
 pub mod unused_addresses;
+pub mod wireguard_devices;
+pub mod wireguard_key;
+pub mod wireguard_peers;
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -55,8 +62,8 @@ use crate::kernel::events::HostChange;
 use crate::model::code::Code;
 use crate::model::desired::{Feature, Input};
 use crate::model::diff::Diff;
-use crate::model::plan::Peer;
 use crate::model::problem::Problem;
+use crate::model::transport::Remote;
 
 /// Each comes after those that it names. Those that are due together start in this order.
 pub fn all() -> Vec<Rc<dyn Converge>> {
@@ -67,14 +74,19 @@ pub fn all() -> Vec<Rc<dyn Converge>> {
         tracked::<opt_outs::OptOuts>(),
         tracked::<host_rules::HostRules>(),
         tracked::<state_dir::StateDir>(),
+        tracked::<unused_addresses::UnusedAddresses>(),
+        tracked::<closed_sources::ClosedSources>(),
+        tracked::<wireguard_key::KeyFile>(),
         tracked::<tunnel_address::TunnelAddress>(),
         tracked::<programs::Programs>(),
         tracked::<settings_map::SettingsMap>(),
         tracked::<peer_maps::PeerMaps>(),
         tracked::<firewall::Firewall>(),
         tracked::<tunnel_devices::TunnelDevices>(),
+        tracked::<wireguard_devices::WireGuardDevices>(),
+        tracked::<wireguard_peers::WireGuardPeers>(),
+        tracked::<ipip_device::IpipDevice>(),
         tracked::<peer_routes::PeerRoutes>(),
-        tracked::<unused_addresses::UnusedAddresses>(),
         tracked::<sysctls::Sysctls>(),
         tracked::<forward_rules::ForwardRules>(),
         tracked::<flannel_bridge::FlannelBridge>(),
@@ -110,7 +122,7 @@ pub trait Resource: Default + 'static {
 
     /// The rows of some peers alone, so that one Node's change costs the same among any number. `None`
     /// if they depend on the other peers.
-    fn rows_of(&self, _cx: &Context, _peers: &[Arc<Peer>]) -> Option<Rows<Self>> {
+    fn rows_of(&self, _cx: &Context, _peers: &[Arc<Remote>]) -> Option<Rows<Self>> {
         None
     }
 

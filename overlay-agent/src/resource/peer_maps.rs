@@ -6,16 +6,19 @@ use std::sync::Arc;
 use anyhow::{Context as _, Result};
 use overlay_common::abi::{MAX_NODES, MAX_SUBNETS};
 use overlay_common::tables::Peer;
+use parking_lot::Mutex;
 
 use super::settings_map::tables;
-use super::{Context, Failures, Kind, Resource, RowDiff, Rows, describe_row, note, programs};
+use super::{
+    Context, Failures, Kind, Resource, RowDiff, Rows, describe_row, ip_devices, note, programs,
+};
 use crate::kernel::maps::{Tables, name_in};
 use crate::model::code::Code;
 use crate::model::desired::{Feature, Input};
 use crate::model::family::Family;
-use crate::model::plan;
 use crate::model::subnet::Subnet;
 use crate::model::tables::MapTables;
+use crate::model::transport::{IpDevices, Remote};
 
 pub static KIND: Kind = Kind {
     inputs: &[Input::Peers],
@@ -26,7 +29,10 @@ pub static KIND: Kind = Kind {
 };
 
 #[derive(Default)]
-pub struct PeerMaps;
+pub struct PeerMaps {
+    /// As last read. The rows do not wait for a WireGuard device: without one they name the kernel path.
+    devices: Mutex<IpDevices>,
+}
 
 /// In the order of adding.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,12 +92,17 @@ impl Resource for PeerMaps {
     const KIND: &'static Kind = &KIND;
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
+        *self.devices.lock() = ip_devices::indexes(&cx.desired);
         Ok(self.rows_of(cx, &cx.desired.peers))
     }
 
-    fn rows_of(&self, cx: &Context, peers: &[Arc<plan::Peer>]) -> Option<Rows<Self>> {
+    fn rows_of(&self, cx: &Context, peers: &[Arc<Remote>]) -> Option<Rows<Self>> {
         let local = cx.desired.with_programs().filter(|_| tables(cx).is_ok())?;
-        Some(rows(&MapTables::of_shared(local, peers)))
+        Some(rows(&MapTables::of_shared(
+            local,
+            peers,
+            *self.devices.lock(),
+        )))
     }
 
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
@@ -105,6 +116,20 @@ impl Resource for PeerMaps {
         _: &Rows<Self>,
     ) -> Result<Failures<Self>> {
         Ok(write_rows(&mut tables(cx)?, diff))
+    }
+
+    async fn may_have_drifted(&self, cx: &Context) -> bool {
+        self.devices.lock().wireguard != ip_devices::indexes(&cx.desired).wireguard
+    }
+
+    fn is_own_change(_: &Context, held: &Self::Value, wanted: &Self::Value) -> bool {
+        (held.zip(*wanted)).is_some_and(|(held, wanted)| {
+            held.kind == Peer::KERNEL
+                && Peer {
+                    link: wanted.link,
+                    ..held
+                } == wanted
+        })
     }
 
     fn describe(key: &Key, held: Option<&Self::Value>, wanted: Option<&Self::Value>) -> String {

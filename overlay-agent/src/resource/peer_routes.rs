@@ -7,21 +7,32 @@ use anyhow::{Context as _, Result, ensure};
 use parking_lot::Mutex;
 
 use super::tunnel_devices::{self, Indexes};
-use super::{Context, Failures, Kind, Reaction, Resource, RowDiff, Rows, describe_row, note};
+use super::{
+    Context, Failures, Kind, Reaction, Resource, RowDiff, Rows, describe_row, ip_devices,
+    ipip_device, masqueraded_flows, note, unused_addresses, wireguard_devices, wireguard_peers,
+};
 use crate::kernel::events::HostChange;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::routes::Target;
+use crate::kernel::runtime::unblock;
 use crate::model::code::Code;
 use crate::model::desired::Input;
 use crate::model::family::Family;
 use crate::model::mac::Mac;
-use crate::model::plan;
 use crate::model::subnet::Subnet;
 use crate::model::tables::{Exit, PeerRoute, TunnelTables};
+use crate::model::transport::Remote;
 
 pub static KIND: Kind = Kind {
     inputs: &[Input::Peers],
     needs: &[&tunnel_devices::KIND],
+    // If one of these fails, routes that lead out in clear must still go.
+    after: &[
+        &unused_addresses::KIND,
+        &wireguard_devices::KIND,
+        &wireguard_peers::KIND,
+        &ipip_device::KIND,
+    ],
     finding: Some((
         Code::TunnelDrift,
         "the routes to other nodes do not match the cluster",
@@ -70,16 +81,17 @@ impl Resource for PeerRoutes {
         Ok(self.rows_of(cx, &cx.desired.peers))
     }
 
-    fn rows_of(&self, cx: &Context, peers: &[Arc<plan::Peer>]) -> Option<Rows<Self>> {
+    fn rows_of(&self, cx: &Context, peers: &[Arc<Remote>]) -> Option<Rows<Self>> {
         let (local, total) = (cx.desired.local.as_ref()?, cx.desired.peers.len());
-        Some(rows(&TunnelTables::of_shared(local, peers, total)))
+        let devices = ip_devices::indexes(&cx.desired);
+        Some(rows(&TunnelTables::of_shared(local, peers, total, devices)))
     }
 
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
         let local = cx.local()?;
         let tunnels = tunnel_devices::indexes(local);
         ensure!(
-            tunnels.len() == local.tunnels.len(),
+            tunnels.len() >= cx.desired.transports.vxlan_devices(local).len(),
             "the tunnel device is gone"
         );
         *self.tunnels.lock() = tunnels.clone();
@@ -93,6 +105,18 @@ impl Resource for PeerRoutes {
         held: &Rows<Self>,
     ) -> Result<Failures<Self>> {
         let tunnels = self.tunnels.lock().clone();
+        let (moving, addresses) = (
+            moving_subnets(diff, held),
+            cx.local()?.tunnel_addresses.clone(),
+        );
+        let _hold = match moving.is_empty() {
+            true => None,
+            false => (unblock(move || masqueraded_flows::keep(moving, &addresses)).await)
+                .inspect_err(|error| {
+                    tracing::warn!("masqueraded connections to other nodes may be reset: {error:#}")
+                })
+                .ok(),
+        };
         Ok(write_rows(&cx.netlink, &tunnels, diff, held).await)
     }
 
@@ -147,6 +171,20 @@ impl Resource for PeerRoutes {
         };
         describe_row(row, held, wanted)
     }
+}
+
+/// Those whose route changes from one device to another.
+fn moving_subnets(diff: &RowDiff<PeerRoutes>, held: &Rows<PeerRoutes>) -> Vec<Subnet> {
+    let moving = diff
+        .write
+        .iter()
+        .filter_map(|(key, value)| match (key, value, held.get(key)?) {
+            (Key::Route(subnet), Value::Route(new, _), Value::Route(old, _)) if new != old => {
+                Some(*subnet)
+            }
+            _ => None,
+        });
+    moving.collect()
 }
 
 pub async fn read_tables(netlink: &Netlink, indexes: &Indexes) -> Result<TunnelTables> {

@@ -3,8 +3,9 @@
 use anyhow::Result;
 
 use super::{
-    Context, Failures, Kind, Resource, RowDiff, Rows, firewall, forward_rules, forwarding,
-    peer_routes, saved_settings, sysctls, tunnel_address, tunnel_devices,
+    Context, Failures, Kind, Resource, RowDiff, Rows, closed_sources, firewall, forward_rules,
+    forwarding, peer_routes, saved_settings, sysctls, tunnel_address, tunnel_devices,
+    unused_addresses, wireguard_devices,
 };
 use crate::kernel::system::boot_id;
 use crate::model::config::SubnetSource;
@@ -20,9 +21,12 @@ pub static KIND: Kind = Kind {
         &tunnel_address::KIND,
         &firewall::KIND,
         &tunnel_devices::KIND,
+        &wireguard_devices::KIND,
         &sysctls::KIND,
     ],
     after: &[
+        &unused_addresses::KIND,
+        &closed_sources::KIND,
         &peer_routes::KIND,
         &forward_rules::KIND,
         &forwarding::KIND,

@@ -12,7 +12,7 @@ use super::{Context, Failures, Kind, Resource, RowDiff, Rows, opt_outs, policy, 
 use crate::kernel::hooks::{self, Role, has_tcx};
 use crate::kernel::loader::{self, KernelTypes, Loaded};
 use crate::kernel::runtime::unblock;
-use crate::kernel::{maps, policy_maps, program_log, service_maps};
+use crate::kernel::{files, maps, policy_maps, program_log, service_maps};
 use crate::model::code::Code;
 use crate::model::desired::Feature;
 use crate::model::family::Family;
@@ -51,6 +51,11 @@ impl Resource for Programs {
         let newer = [sweep::PROGRAM, maps::TAP_RINGS].map(|name| cx.pinned.dir.tables().join(name));
         let newer = (newer.into_iter()).chain(service_maps::all_pins(&cx.pinned.dir));
         let newer = newer.chain(policy_maps::pinned(&cx.pinned.dir).map(|(_, path)| path));
+        let newer = newer.chain(
+            for_ip_devices(&cx.pinned)
+                .into_iter()
+                .filter(|_| has_ip_devices(cx)),
+        );
         let families = cx.desired.local.iter().flat_map(Local::pod_families);
         let newer =
             (newer.map(Item::Pin).chain(families.map(Item::RoomFor))).filter(|_| !cx.is_observer);
@@ -91,9 +96,12 @@ impl Resource for Programs {
         let why = match refusal {
             Some(why) => why,
             None => {
-                let with_xdp = cx.desired.uses(Feature::Xdp);
+                let (with_xdp, with_ip_devices) =
+                    (cx.desired.uses(Feature::Xdp), has_ip_devices(cx));
                 let families = Vec::from_iter(cx.local()?.pod_families());
-                let Err(error) = unblock(move || load(&pinned, with_xdp, &families)).await else {
+                let Err(error) =
+                    unblock(move || load(&pinned, with_xdp, with_ip_devices, &families)).await
+                else {
                     self.is_upgrade.store(false, Ordering::Relaxed);
                     return Ok(Vec::new());
                 };
@@ -134,6 +142,19 @@ impl Resource for Programs {
     }
 }
 
+fn has_ip_devices(cx: &Context) -> bool {
+    (cx.desired.local.iter()).any(|local| !cx.desired.transports.ip_devices(local).is_empty())
+}
+
+fn for_ip_devices(pinned: &Pinned) -> [PathBuf; 2] {
+    Role::ON_IP_DEVICES.map(|(_, name)| pinned.dir.tables().join(name))
+}
+
+/// They are loaded only where they are needed, and an earlier release has none.
+pub fn has_those_for_ip_devices(pinned: &Pinned) -> bool {
+    for_ip_devices(pinned).iter().all(|path| path.exists())
+}
+
 /// Makes way for new maps. Until those have their programs, nothing takes them for the running ones.
 fn retire(pinned: &Pinned) -> Result<()> {
     pinned.stop_forwarding()?;
@@ -142,7 +163,7 @@ fn retire(pinned: &Pinned) -> Result<()> {
     pinned::unpin_programs(&pinned.dir.tables())
 }
 
-fn load(pinned: &Pinned, with_xdp: bool, families: &[Family]) -> Result<()> {
+fn load(pinned: &Pinned, with_xdp: bool, with_ip_devices: bool, families: &[Family]) -> Result<()> {
     let has_new_maps = !pinned.is_complete();
     pinned.is_in_service.store(false, Ordering::Relaxed);
     if !(families.iter()).all(|&family| service_maps::has_room_for(&pinned.dir, family)) {
@@ -162,6 +183,10 @@ fn load(pinned: &Pinned, with_xdp: bool, families: &[Family]) -> Result<()> {
     if with_xdp {
         let xdp = (loaded.load_xdp()).and_then(|()| loaded.pin(Role::Xdp, &pinned.dir));
         *pinned.xdp_refusal.lock() = xdp.err().map(|error| format!("{error:#}"));
+    }
+    match with_ip_devices {
+        true => loaded.pin_for_ip_devices(&pinned.dir)?,
+        false => (for_ip_devices(pinned).iter()).try_for_each(|path| files::remove(path))?,
     }
     // Hooks are swapped one by one, and programs on different maps miss what the others record.
     if has_new_maps {

@@ -2,12 +2,14 @@
 //! do not grow with the cluster.
 
 mod checks;
+mod encryption;
 mod sets;
 mod translation;
 
 use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use self::encryption::UNENCRYPTED;
 pub use self::sets::Element;
 use self::sets::Size;
 use crate::kernel::nft::clause::{Clause, Field};
@@ -17,11 +19,12 @@ use crate::model::family::Family;
 use crate::model::marks::Marks;
 use crate::model::plan::{Local, Peer};
 use crate::model::subnet::Subnet;
+use crate::model::transport::Transports;
 
 pub const TABLE: &str = "inet overlay";
 
 /// The priorities that nft has these names for.
-const RAW: i32 = -300;
+pub const RAW: i32 = -300;
 pub const MANGLE: i32 = -150;
 const FILTER: i32 = 0;
 pub const SRCNAT: i32 = 100;
@@ -37,6 +40,7 @@ pub struct Ruleset {
 #[derive(Clone, Copy)]
 pub struct Inputs<'a> {
     pub local: &'a Local,
+    pub transports: &'a Transports,
     pub marks: Marks,
     pub non_masquerade: &'a [Subnet],
 }
@@ -45,6 +49,7 @@ impl Ruleset {
     pub fn of(local: &Local, peers: &[Peer]) -> Self {
         let inputs = Inputs {
             local,
+            transports: &Transports::default(),
             marks: Marks::default(),
             non_masquerade: &[],
         };
@@ -93,17 +98,25 @@ impl Inputs<'_> {
         elements.extend(direct.into_iter().map(Element::Direct));
         let chains = [
             checks::of_sources(self),
-            checks::of_senders(local, &sizes),
+            checks::of_senders(self, &sizes),
+            encryption::chains(self),
             translation::chains(self),
         ];
         let definition = Definition {
             table: TABLE,
             sets: self.sets(&sizes),
-            counters: checks::COUNTERS.into(),
+            counters: checks::COUNTERS
+                .into_iter()
+                .chain(encryption::counter(self))
+                .collect(),
             chains: chains.into_iter().flatten().collect(),
         };
         let elements = elements.into_iter().map(|element| (element, ()));
         (definition, elements.collect())
+    }
+
+    fn tunnel_devices(self) -> Vec<String> {
+        self.transports.devices(self.local)
     }
 
     /// The set of destinations that are spared masquerade, if there are any.
@@ -121,6 +134,9 @@ impl Inputs<'_> {
             add(set("own_subnets", family), ranges(&local.subnets));
             add(set("pod_networks", family), ranges(&local.networks.pods));
             add(set("direct", family), ranges(&[]));
+            if !self.transports.closed.is_empty() {
+                add(set("closed", family), ranges(&self.transports.closed));
+            }
             if let Some(name) = self.spared(family) {
                 add(name, ranges(self.non_masquerade));
             }

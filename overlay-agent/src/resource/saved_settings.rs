@@ -26,6 +26,7 @@ impl Resource for SettingsFile {
             may_enforce: cx.options.network_policy != PolicyMode::Off,
             options: Options {
                 marks: Default::default(),
+                preshared_key: None,
                 ..cx.options.clone()
             },
         });

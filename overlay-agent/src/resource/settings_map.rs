@@ -56,7 +56,12 @@ impl Resource for SettingsMap {
         let (Some(local), Ok(tables)) = (cx.desired.with_programs(), tables(cx)) else {
             return Ok(None);
         };
-        Ok(Some([((), wanted(local, &tables, &cx.pinned)?)].into()))
+        let mut settings = wanted(local, &tables, &cx.pinned)?;
+        if !cx.desired.transports.has_vxlan() {
+            // No packet has it, so a program that is still on the NIC takes none in clear.
+            settings.vni = u32::MAX;
+        }
+        Ok(Some([((), settings)].into()))
     }
 
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {

@@ -6,7 +6,10 @@ use std::path::Path;
 
 use anyhow::{Context as _, Result, anyhow};
 
-use super::{Context, Failures, Kind, Resource, RowDiff, Rows, firewall, note, tunnel_devices};
+use super::{
+    Context, Failures, Kind, Resource, RowDiff, Rows, firewall, ipip_device, note, tunnel_devices,
+    wireguard_devices,
+};
 use crate::kernel::files;
 use crate::kernel::system::boot_id;
 use crate::model::code::Code;
@@ -16,6 +19,7 @@ use crate::model::lease::POD_DEVICE_PREFIX;
 use crate::model::paths::{DEFAULT_SYSCTL_DIR, Paths};
 use crate::model::plan::Local;
 use crate::model::subnet::listed;
+use crate::model::transport::Transports;
 
 const HOST_SETTINGS: [(&str, &str); 3] = [
     ("ipv4/ip_forward", "1"),
@@ -39,7 +43,12 @@ const ARP_IGNORE: &str = "3";
 
 pub static KIND: Kind = Kind {
     // The conntrack settings appear when their module loads, and a device's with the device.
-    after: &[&firewall::KIND, &tunnel_devices::KIND],
+    after: &[
+        &firewall::KIND,
+        &tunnel_devices::KIND,
+        &wireguard_devices::KIND,
+        &ipip_device::KIND,
+    ],
     finding: Some((
         Code::SysctlDrift,
         "a kernel setting that pods need was changed",
@@ -70,7 +79,11 @@ impl Resource for Sysctls {
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
         let local = cx.desired.local.as_ref();
-        Ok(local.map(|local| wanted(&cx.config.paths.sysctl_dir, local)))
+        Ok(local.map(|local| {
+            let mut rows = wanted(&cx.config.paths.sysctl_dir, local);
+            rows.extend(with_other_tunnels(local, &cx.desired.transports));
+            rows
+        }))
     }
 
     async fn read(&self, cx: &Context, wanted: &Rows<Self>) -> Result<Rows<Self>> {
@@ -155,6 +168,26 @@ pub fn wanted(directory: &Path, local: &Local) -> Rows<Sysctls> {
     }
     (rows.into_iter())
         .map(|(stage, name, value)| ((stage, name), value.into()))
+        .collect()
+}
+
+/// While two nodes change their transport, a packet may come by one device and its answer leave by
+/// another. Each tunnel checks senders by itself. The higher of a device's value and the host's counts.
+fn with_other_tunnels(local: &Local, transports: &Transports) -> Rows<Sysctls> {
+    const LOOSE: &str = "2";
+    let row = |device: &String, name, value: &'static str| {
+        (
+            (Stage::Device, format!("ipv4/conf/{device}/{name}")),
+            value.into(),
+        )
+    };
+    let others = transports.ip_devices(local);
+    let loose = transports
+        .devices(local)
+        .into_iter()
+        .filter(|_| !others.is_empty());
+    (loose.map(|device| row(&device, "rp_filter", LOOSE)))
+        .chain(others.iter().map(|device| row(device, "forwarding", "1")))
         .collect()
 }
 

@@ -10,7 +10,9 @@ use nix::net::if_::if_nametoindex;
 use rtnetlink::packet_route::link::LinkMessage;
 use rtnetlink::{LinkMessageBuilder, LinkUnspec, LinkVxlan};
 
-use super::{Context, Failures, Kind, Resource, RowDiff, Rows, firewall, state_dir};
+use super::{
+    Context, Failures, Kind, Resource, RowDiff, Rows, firewall, state_dir, unused_addresses,
+};
 use crate::kernel::netlink::Netlink;
 use crate::model::code::Code;
 use crate::model::config::SubnetSource;
@@ -23,6 +25,8 @@ use crate::model::subnet::listed;
 pub static KIND: Kind = Kind {
     // No tunnel opens without the sender checks, and what was there before is recorded first.
     needs: &[&firewall::KIND, &state_dir::KIND],
+    // Its routes go with it.
+    after: &[&unused_addresses::KIND],
     finding: Some((
         Code::TunnelDrift,
         "the tunnel device is missing or misconfigured",
@@ -55,7 +59,8 @@ impl Resource for TunnelDevices {
     const KIND: &'static Kind = &KIND;
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
-        let names = cx.desired.local.as_ref().map(Local::tunnel_devices);
+        let transports = &cx.desired.transports;
+        let names = (cx.desired.local.as_ref()).map(|local| transports.vxlan_devices(local));
         Ok(names.map(|names| names.into_iter().map(|name| (name, None)).collect()))
     }
 
@@ -87,7 +92,19 @@ impl Resource for TunnelDevices {
         _: &RowDiff<Self>,
         _: &Rows<Self>,
     ) -> Result<Failures<Self>> {
-        ensure(&cx.netlink, cx.local()?, &cx.netlink.devices().await?).await?;
+        let (local, devices) = (cx.local()?, cx.netlink.devices().await?);
+        if cx.desired.transports.has_vxlan() {
+            ensure(&cx.netlink, local, &devices).await?;
+            return Ok(Vec::new());
+        }
+        // Without its rules it would take packets in clear.
+        let names = local.tunnel_devices();
+        for device in devices
+            .iter()
+            .filter(|it| it.is_our_tunnel() || names.contains(&it.name))
+        {
+            cx.netlink.delete_link(device).await?;
+        }
         Ok(Vec::new())
     }
 
@@ -103,19 +120,31 @@ fn defect(local: &Local, tunnel: &Tunnel, device: &Device) -> Option<String> {
     let Some(settings) = device.vxlan else {
         return Some("is no VXLAN device".into());
     };
-    let addresses = address_diff(local, device);
-    let addresses = Vec::from_iter(
-        addresses
-            .write
-            .iter()
-            .chain(&addresses.remove)
-            .map(|row| row.0),
-    );
     conflict(settings, local, tunnel)
         .or_else(|| Some(adjustments(local, tunnel, device).pop()?.0))
-        .or_else(|| {
-            (!addresses.is_empty()).then(|| format!("lacks or must not have {}", listed(addresses)))
-        })
+        .or_else(|| address_defect(local, device))
+}
+
+pub(super) fn address_defect(local: &Local, device: &Device) -> Option<String> {
+    let diff = address_diff(local, device);
+    let addresses = listed(diff.write.iter().chain(&diff.remove).map(|row| row.0));
+    (diff.changes() > 0).then(|| format!("lacks or must not have {addresses}"))
+}
+
+/// Returns the number of changes.
+pub(super) async fn set_addresses(
+    netlink: &Netlink,
+    local: &Local,
+    device: &Device,
+) -> Result<usize> {
+    let addresses = address_diff(local, device);
+    for &(address, ()) in &addresses.write {
+        netlink.add_address(device.index, address).await?;
+    }
+    for &(address, ()) in &addresses.remove {
+        netlink.delete_address(device.index, address).await?;
+    }
+    Ok(addresses.changes())
 }
 
 /// Makes `devices` hold this node's tunnels and no other of ours. Also returns the number of changes.
@@ -158,14 +187,7 @@ pub async fn ensure(
                 format!("cannot set up {name}; check that nothing else listens on UDP port {port}")
             })?;
         }
-        let addresses = address_diff(local, &device);
-        for &(address, ()) in &addresses.write {
-            netlink.add_address(device.index, address).await?;
-        }
-        for &(address, ()) in &addresses.remove {
-            netlink.delete_address(device.index, address).await?;
-        }
-        changes += addresses.changes();
+        changes += set_addresses(netlink, local, &device).await?;
         indexes.insert(tunnel.underlay(), device.index);
     }
     Ok((indexes, changes))

@@ -12,7 +12,7 @@ use rtnetlink::{LinkBridge, LinkUnspec};
 
 use self::successor::{OtherNetworks, Successor};
 use super::pods::{self, KnownLeases, RunningPods};
-use super::{firewall, forward_rules, multicast, pinned, pod, sysctls};
+use super::{firewall, forward_rules, multicast, pinned, pod, sysctls, wireguard_devices};
 use crate::ipam::host_local::HostLocal;
 use crate::ipam::store::{LOCK_DEADLINE, Store};
 use crate::kernel::files;
@@ -26,6 +26,7 @@ use crate::model::lease::PodSetup;
 use crate::model::paths::{Paths, PinDir};
 use crate::model::subnet::counted;
 use crate::model::tables::PeerRoute;
+use crate::model::transport::SavedTransports;
 use crate::state::Stored;
 use crate::state::lock;
 
@@ -58,7 +59,16 @@ pub async fn run(paths: &Paths) -> Result<Vec<String>> {
     files::remove(&paths.cni_conf())?;
     remove_programs(&netlink, &paths.pins).await?;
 
+    let wireguard = wireguard_devices::existing(&netlink).await?;
+    let is_encrypted = successor != Successor::Nobody && !wireguard.is_empty();
     devices.retain(Device::is_our_tunnel);
+    if SavedTransports::read(&paths.state).own.is_host_gw {
+        // That backend has no use for it, and it would take packets from anyone.
+        for tunnel in devices.drain(..) {
+            netlink.delete_link(&tunnel).await?;
+        }
+    }
+    devices.extend(wireguard.into_iter().filter(wireguard_devices::is_ours));
     match successor {
         Successor::Nobody => {
             for &address in running.keys() {
@@ -76,7 +86,16 @@ pub async fn run(paths: &Paths) -> Result<Vec<String>> {
         }
         Successor::Unknown => {}
     }
-    remove_routes(&netlink, successor).await?;
+    for rule in netlink.blackholes().await? {
+        netlink.delete_blackhole(&rule).await?;
+    }
+    // flanneld makes its WireGuard device anew, and packets would leave in clear meanwhile.
+    if !is_encrypted {
+        for (subnet, target) in netlink.unreachable_routes().await? {
+            netlink.delete_route(subnet, target).await?;
+        }
+    }
+    remove_peer_routes(&netlink, successor).await?;
     forward_rules::remove()?;
     firewall::remove()?;
     multicast::remove()?;
@@ -145,10 +164,7 @@ async fn remove_programs(netlink: &Netlink, pins: &PinDir) -> Result<()> {
     Ok(())
 }
 
-async fn remove_routes(netlink: &Netlink, successor: Successor) -> Result<()> {
-    for (subnet, target) in netlink.unreachable_routes().await? {
-        netlink.delete_route(subnet, target).await?;
-    }
+async fn remove_peer_routes(netlink: &Netlink, successor: Successor) -> Result<()> {
     for (subnet, target) in netlink.marked_routes().await? {
         if let (true, Target::Peer(index, route)) = (successor != Successor::Nobody, target) {
             // The earlier network replaces only routes that have no metric.
@@ -213,6 +229,8 @@ fn remove_files(paths: &Paths, footprint: &Footprint, others: &OtherNetworks) ->
         paths.state.settings(),
         paths.state.services(),
         paths.state.policy(),
+        paths.state.transports(),
+        paths.state.wireguard_key(),
         paths.state.rejected_conflist(),
     ]
     .into_iter()

@@ -1,19 +1,25 @@
-//! Routes that refuse packets for this node's unused addresses, which would follow the default route
-//! out.
+//! Routes of last resort, which refuse packets that would follow the default route out: those for this
+//! node's unused addresses, and those that may leave only through WireGuard.
+
+use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::{Context, Failures, Kind, Resource, RowDiff, Rows, describe_row, note};
+use super::{Context, Failures, Kind, Reaction, Resource, RowDiff, Rows, describe_row, note};
+use crate::kernel::events::HostChange;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::routes::Target;
 use crate::model::code::Code;
+use crate::model::desired::Input;
 use crate::model::plan::Local;
 use crate::model::subnet::Subnet;
+use crate::model::transport::Remote;
 
 pub static KIND: Kind = Kind {
+    inputs: &[Input::Peers],
     finding: Some((
         Code::TunnelDrift,
-        "packets for this node's unused pod addresses leave the node",
+        "packets for pod addresses that have no route leave the node",
     )),
     ..Kind::named("routes and neighbours")
 };
@@ -56,7 +62,19 @@ impl Resource for UnusedAddresses {
     const KIND: &'static Kind = &KIND;
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
-        Ok(cx.desired.local.as_ref().map(rows))
+        Ok(self.rows_of(cx, &cx.desired.peers))
+    }
+
+    fn rows_of(&self, cx: &Context, peers: &[Arc<Remote>]) -> Option<Rows<Self>> {
+        let (local, closed) = (cx.desired.local.as_ref()?, &cx.desired.transports.closed);
+        let encrypted = peers.iter().filter(|peer| peer.choice.is_encrypted());
+        let uncovered = (encrypted.flat_map(|peer| local.routed(peer)))
+            .filter(|&subnet| !closed.iter().any(|range| range.covers(subnet)));
+        let mut rows = rows(local);
+        rows.extend(
+            (uncovered.chain(closed.iter().copied())).map(|range| (range, Target::Unreachable)),
+        );
+        Some(rows)
     }
 
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
@@ -70,6 +88,17 @@ impl Resource for UnusedAddresses {
         _: &Rows<Self>,
     ) -> Result<Failures<Self>> {
         Ok(write_rows(&cx.netlink, diff).await)
+    }
+
+    fn react(&self, change: &HostChange, written: &Rows<Self>) -> Reaction {
+        match *change {
+            HostChange::Route {
+                subnet,
+                target: Target::Unreachable,
+                exists,
+            } if written.contains_key(&subnet) == exists => Reaction::Expected,
+            _ => Reaction::Unrelated,
+        }
     }
 
     fn describe(subnet: &Subnet, held: Option<&Target>, wanted: Option<&Target>) -> String {

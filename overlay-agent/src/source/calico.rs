@@ -61,7 +61,9 @@ pub fn pool(spec: &Value) -> Option<Pool> {
         subnet: live_subnet(spec).filter(|_| is_for_pods)?,
         uses_ipip: is_on("ipipMode"),
         uses_vxlan: is_on("vxlanMode"),
-        cross_subnet: spec["vxlanMode"] == "CrossSubnet",
+        cross_subnet: ["vxlanMode", "ipipMode"]
+            .iter()
+            .any(|mode| spec[mode] == "CrossSubnet"),
     })
 }
 

@@ -2,6 +2,7 @@
 
 pub mod lock;
 mod stored;
+pub mod wireguard_key;
 
 use std::fs;
 use std::path::Path;
@@ -10,7 +11,7 @@ use std::time::Duration;
 use anyhow::Result;
 
 pub use self::stored::Stored;
-use crate::kernel::files::Durability;
+use crate::kernel::files::{self, Durability};
 use crate::model::cluster::Cluster;
 use crate::model::footprint::Footprint;
 use crate::model::health::Health;
@@ -21,6 +22,7 @@ use crate::model::paths::StateDir;
 use crate::model::policy::mode::SavedPolicy;
 use crate::model::services::ServiceList;
 use crate::model::status::Status;
+use crate::model::transport::SavedTransports;
 
 impl Stored for Cluster {
     const VERSION: u32 = 1;
@@ -65,6 +67,25 @@ impl SavedPolicy {
     /// `None` if there is no usable file.
     pub fn read(state: &StateDir) -> Option<Self> {
         Self::load(&state.policy()).ok().flatten()
+    }
+}
+
+impl Stored for SavedTransports {
+    const VERSION: u32 = 1;
+}
+
+impl SavedTransports {
+    /// The defaults if there is no usable file.
+    pub fn read(state: &StateDir) -> Self {
+        (Self::load(&state.transports()).ok().flatten()).unwrap_or_default()
+    }
+
+    /// Most clusters need no file.
+    pub fn write(&self, state: &StateDir) -> Result<()> {
+        match *self == Self::default() {
+            true => files::remove(&state.transports()),
+            false => self.save(&state.transports()).map(drop),
+        }
     }
 }
 

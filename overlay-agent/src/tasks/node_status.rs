@@ -21,6 +21,7 @@ use crate::model::node::{DIRECT_ROUTING, Node, OVERLAY_IS_UP};
 use crate::model::plan::Tunnel;
 use crate::model::problem::Problem;
 use crate::model::status::{Repair, Status};
+use crate::model::wireguard;
 use crate::source::node_json::NodeObject;
 use crate::source::tracker::jittered;
 
@@ -139,7 +140,7 @@ fn patch(status: &Status, node: &Node) -> Option<serde_json::Value> {
     let changed = wanted
         .iter()
         .filter(|(key, value)| node.annotation(key) != Some(value));
-    // Peers would go on using a tunnel end, or direct routing, that this node no longer has.
+    // Peers would go on using a tunnel end, direct routing or a key that this node no longer has.
     let ends = Family::ALL
         .map(flannel::keys)
         .map(|keys| [keys.backend_data, keys.public_ip]);
@@ -147,7 +148,7 @@ fn patch(status: &Status, node: &Node) -> Option<serde_json::Value> {
         .into_iter()
         .flatten()
         .filter(|_| wanted.contains_key(flannel::MANAGED));
-    let stale = (ends.chain([DIRECT_ROUTING]))
+    let stale = (ends.chain([DIRECT_ROUTING, wireguard::OFFER, wireguard::MODE]))
         .filter(|&key| node.annotation(key).is_some() && !wanted.contains_key(key));
     let annotations: BTreeMap<_, _> = (changed.map(|(key, value)| (key.as_str(), Some(value))))
         .chain(stale.map(|key| (key, None)))

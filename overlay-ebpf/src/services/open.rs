@@ -2,7 +2,7 @@
 
 use overlay_common::flows::Dial;
 use overlay_common::services::{BackendKey, Event, Reply, Translation, Tuple, flag, gate, widen};
-use overlay_common::tables::{Peer, Pod};
+use overlay_common::tables::Pod;
 use overlay_common::wire::{Ethernet, PROTOCOL_TCP, PROTOCOL_UDP};
 
 use super::flows::{self, Entry};
@@ -173,8 +173,7 @@ fn pick_backend<A: Family>(Opening { key, new, .. }: &mut Opening<A>) -> Event {
     let is_fast = match address.pod() {
         Some(_) if address.matches(&key.source) => return Event::Hairpin,
         Some(neighbour) => stack_flows::check_pod(address, neighbour).is_ok(),
-        None => (address.peer())
-            .is_some_and(|peer| matches!(peer.get().kind, Peer::TUNNEL | Peer::DIRECT)),
+        None => (address.peer()).is_some_and(|peer| peer.get().has_fast_path()),
     };
     match is_fast {
         true => Event::Opened,

@@ -5,14 +5,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum, value_parser};
-use overlay_agent::agent::{Marks, Options, PolicyMode, ServiceMode};
+use overlay_agent::agent::{Encryption, Marks, Options, PolicyMode, ServiceMode};
 use overlay_agent::model::config::{Config, Datapath, Masquerade, NicChoice, TunnelChoice, Vni};
 use overlay_agent::model::net_conf::NetConf;
 use overlay_agent::model::subnet::Subnet;
 use regex_lite::Regex;
 
 use crate::flannel::FlannelFlags;
-use overlay_agent::flags::{AddressingFlags, ClusterFlags, PathFlags, read_net_conf};
+use overlay_agent::flags::{AddressingFlags, ClusterFlags, PathFlags, read_net_conf, read_secret};
 
 const FLANNEL_NET_CONF: &str = "/etc/kube-flannel/net-conf.json";
 
@@ -75,6 +75,19 @@ pub struct Flags {
     #[arg(long, value_enum, default_value_t)]
     network_policy: PolicyMode,
 
+    /// Whether pod traffic between nodes is encrypted. Change a running cluster by way of migrate
+    #[arg(long, value_enum, default_value_t)]
+    encryption: Encryption,
+
+    /// WireGuard's UDP port; over IPv6 it takes the next [default: the one that this node or flannel
+    /// on it has announced, else 51820]
+    #[arg(long, value_name = "PORT", value_parser = value_parser!(u16).range(1..65_535))]
+    wireguard_port: Option<u16>,
+
+    /// A file with a preshared key for WireGuard, the same on every node
+    #[arg(long, value_name = "FILE")]
+    preshared_key_file: Option<PathBuf>,
+
     /// The VXLAN network identifier, the same on every node [default: flannel's, if it ran on
     /// this node, else 1; 4096 with Calico]
     #[arg(long)]
@@ -85,7 +98,8 @@ pub struct Flags {
     #[arg(long, value_parser = value_parser!(u16).range(1..))]
     port: Option<u16>,
 
-    /// The MTU between nodes; pods get 50 less, or 70 over IPv6 [default: the interface's]
+    /// The MTU between nodes; pods get 50 less, 70 over IPv6, or 80 with encryption
+    /// [default: the interface's]
     #[arg(long, value_parser = value_parser!(u32).range(626..=65_535))]
     mtu: Option<u32>,
 
@@ -160,19 +174,26 @@ impl Flags {
         self.flannel.health_address().unwrap_or(self.http_address)
     }
 
-    pub fn options(&self) -> Options {
+    fn options(&self) -> Result<Options> {
         let mut options = Options::default();
         options.marks = self.mark_mask;
         options.non_masquerade = Subnet::union(self.non_masquerade_cidrs.iter().copied());
         options.multicast = self.multicast;
         options.services = self.services;
         options.network_policy = self.network_policy;
-        options
+        options.encryption = self.encryption;
+        options.wireguard_port = self.wireguard_port;
+        if let Some(path) = &self.preshared_key_file {
+            let unusable = || format!("cannot use {} as --preshared-key-file", path.display());
+            options.preshared_key = Some(read_secret(path).with_context(unusable)?);
+        }
+        Ok(options)
     }
 
-    pub fn into_config(self) -> Result<Config> {
+    pub fn into_settings(self) -> Result<(Config, Options)> {
         self.flannel.refuse_unsupported()?;
-        let net_conf = self.net_conf()?;
+        let mut options = self.options()?;
+        let net_conf = self.net_conf(&mut options)?;
         let mut addressing = self.addressing.into_addressing();
         if addressing.pod_networks.is_empty() {
             addressing.pod_networks = net_conf.networks;
@@ -181,7 +202,7 @@ impl Flags {
             .block_prefix
             .or(net_conf.subnet_len.filter(|&n| n <= 30));
         let (vni, port, mtu) = (self.vni, self.port, self.mtu);
-        Ok(Config {
+        let config = Config {
             node_name: self.node_name.map_or_else(default_node_name, Ok)?,
             addressing,
             ipam_plugin: self.ipam_plugin,
@@ -213,15 +234,16 @@ impl Flags {
             forward_rules: self.iptables_forward_rules,
             peer_probes: self.peer_probes,
             paths: self.paths.into_paths()?,
-        })
+        };
+        Ok((config, options))
     }
 
-    fn net_conf(&self) -> Result<NetConf> {
+    fn net_conf(&self, options: &mut Options) -> Result<NetConf> {
         let default = Some(Path::new(FLANNEL_NET_CONF)).filter(|path| path.exists());
         let Some(path) = self.net_config_path.as_deref().or(default) else {
             return Ok(NetConf::default());
         };
-        read_net_conf(path)
+        read_net_conf(path, options)
             .with_context(|| format!("cannot use {} as --net-config-path", path.display()))
     }
 }

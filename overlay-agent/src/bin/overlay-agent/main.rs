@@ -16,7 +16,7 @@ fn run() -> Result<()> {
         matches!(flags.log_format, LogFormat::Json),
     )?;
     let (source, http_address) = (flags.cluster.source(), flags.http_address());
-    let (options, config) = (flags.options(), flags.into_config()?);
+    let (config, options) = flags.into_settings()?;
     agent::block_on(agent::run_with(config, options, source, http_address))?
 }
 

@@ -87,7 +87,7 @@ proptest! {
     ) {
         let mut desired = alder(Datapath::Tc);
         let subnet = |number: u8| format!("10.71.{number}.0/24").parse::<Subnet>().unwrap();
-        std::sync::Arc::make_mut(&mut desired.peers[0]).subnets = others.iter().copied().map(subnet).collect();
+        std::sync::Arc::make_mut(&mut desired.peers[0]).peer.subnets = others.iter().copied().map(subnet).collect();
         let policy = policy(&source, &destination, 0, 0);
         let matches = |from, to| policy.source.overlaps(subnet(from)) && policy.destination.overlaps(subnet(to));
         let covers = others.iter().chain(&[1]).any(|&other| matches(1, other) || matches(other, 1));

@@ -284,6 +284,10 @@ pub(crate) fn protocol_is_not(protocol: Protocol) -> Clause {
     Clause::new(format!("meta l4proto != {protocol}").to_lowercase(), code)
 }
 
+pub(crate) fn is_ipip() -> Clause {
+    Clause::new("meta l4proto 4", []).needing(Some(Step::Protocol(libc::IPPROTO_IPIP as u8)))
+}
+
 pub(crate) fn is_tcp() -> Clause {
     protocol_is(Protocol::Tcp)
 }
@@ -441,6 +445,11 @@ pub(crate) fn is_valid_to_conntrack() -> Clause {
         "ct state != invalid",
         [conntrack(libc::NFT_CT_STATE), check],
     )
+}
+
+pub(crate) fn is_new() -> Clause {
+    const NEW: u32 = 8;
+    has_any_bit("ct state new", conntrack(libc::NFT_CT_STATE), NEW)
 }
 
 /// An ICMP error about a tracked connection, or one that a helper expects.

@@ -137,10 +137,12 @@ impl Transaction {
 
     /// Wakes the table if it is dormant. The kernel takes no new chain in the same transaction.
     pub fn wake_table(&mut self) {
+        self.add_table_with(TableFlags::empty());
+    }
+
+    fn add_table_with(&mut self, flags: TableFlags) {
         let mut message = self.table_message();
-        message
-            .attributes
-            .push(TableAttribute::Flags(TableFlags::empty()));
+        message.attributes.push(TableAttribute::Flags(flags));
         self.create(
             format!("the table {}", self.table.name),
             NfTablesMessage::NewTable(message),
@@ -285,14 +287,29 @@ impl Transaction {
         SetElementMessage { attributes }
     }
 
-    pub fn commit(mut self) -> Result<()> {
-        let end = NetfilterMessageInner::None(ControlMessage::BatchEnd);
-        self.push(self.steps[0].clone(), end, 0);
-        let socket = Socket::new(NETLINK_NETFILTER).context("cannot open nftables")?;
+    /// Adds the table as one that ends with the socket that commits this, and that no other can change.
+    pub fn own_table(&mut self) {
+        const OWNER: u32 = 2;
+        self.add_table_with(TableFlags::from_bits_retain(OWNER));
+    }
+
+    pub fn commit(self) -> Result<()> {
+        self.commit_on(&Self::socket()?)
+    }
+
+    pub fn socket() -> Result<Socket> {
+        let mut socket = Socket::new(NETLINK_NETFILTER).context("cannot open nftables")?;
+        socket.bind_auto()?;
         socket.set_cap_ack(true)?;
         socket.set_no_enobufs(true)?;
+        Ok(socket)
+    }
+
+    pub fn commit_on(mut self, socket: &Socket) -> Result<()> {
+        let end = NetfilterMessageInner::None(ControlMessage::BatchEnd);
+        self.push(self.steps[0].clone(), end, 0);
         // The kernel takes a transaction in one piece. In a user namespace the usual limit stays.
-        let _ = setsockopt(&socket, sockopt::SndBufForce, &(self.bytes.len() + 4096));
+        let _ = setsockopt(socket, sockopt::SndBufForce, &(self.bytes.len() + 4096));
         (socket.send(&self.bytes, 0)).with_context(|| format!("cannot {}", self.steps[0]))?;
         // The kernel has finished by now, and answers only if it refuses.
         let mut answer = Vec::with_capacity(4096);

@@ -11,6 +11,7 @@ use crate::model::config::Config;
 use crate::model::paths::{Paths, PinDir, StateDir};
 use crate::model::plan::Peer;
 use crate::model::tables::MANY_PEERS;
+use crate::model::transport::Remote;
 use crate::resource::pinned::Pinned;
 use crate::resource::{Failures, Machine};
 
@@ -45,7 +46,7 @@ impl Resource for Fake {
         Ok(self.0.borrow().wanted.clone())
     }
 
-    fn rows_of(&self, _: &Context, peers: &[Arc<Peer>]) -> Option<Table> {
+    fn rows_of(&self, _: &Context, peers: &[Arc<Remote>]) -> Option<Table> {
         Some(
             peers
                 .iter()
@@ -264,7 +265,7 @@ proptest! {
     fn among_many_peers_the_rows_of_those_that_changed_are_enough(
         steps in vec((btree_map(0..8u8, 0..2u8, 0..8), btree_set(0..8u8, 0..2)), 2..8),
     ) {
-        let peer = |name: String, runs_flannel| Arc::new(Peer {
+        let peer = |name: String, runs_flannel| Arc::from(Peer {
             name, runs_flannel, subnets: vec![], ends: vec![], tunnel_addresses: vec![], allows_direct: false,
         });
         let crowd = Vec::from_iter((0..=MANY_PEERS).map(|number| peer(format!("x{number:03}"), false)));

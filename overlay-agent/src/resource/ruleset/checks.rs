@@ -3,18 +3,17 @@
 use std::collections::BTreeSet;
 
 use super::sets::Size;
-use super::{FILTER, Inputs, RAW, is_tunnel_packet, set, to_tunnel_port, underlays};
+use super::{FILTER, Inputs, RAW, encryption, is_tunnel_packet, set, to_tunnel_port, underlays};
 use crate::kernel::nft::clause::Field::{self, Destination, Source};
 use crate::kernel::nft::clause::{
     Clause, accept, comes_from, count, destination_is, discard, does_not_come_from, family_is,
-    goto, has_mark, has_no_way_back, jump, notrack, source_is_behind,
+    goto, has_mark, has_no_way_back, is_ipip, jump, notrack, source_is_behind,
 };
 use crate::kernel::nft::definition::{Chain, Hook};
 use crate::model::config::Masquerade;
 use crate::model::family::Family;
 use crate::model::host::FLANNEL_BRIDGE;
 use crate::model::lease::POD_DEVICE_PREFIX;
-use crate::model::plan::Local;
 use crate::model::subnet::Subnet;
 
 const FORGED: &str = "spoofed_source";
@@ -22,7 +21,7 @@ const UNKNOWN_NODE: &str = "unknown_node";
 const WRONG_NODE: &str = "wrong_node";
 pub const COUNTERS: [&str; 3] = [FORGED, UNKNOWN_NODE, WRONG_NODE];
 
-fn refuse(counter: &str) -> Clause {
+pub fn refuse(counter: &str) -> Clause {
     count(counter) + discard()
 }
 
@@ -30,22 +29,30 @@ fn from_pod() -> Clause {
     comes_from(&format!("{POD_DEVICE_PREFIX}*"))
 }
 
-/// What pods send to the tunnel's port. A rule sees only the first datagram of their UDP GSO
+/// What pods send to the tunnel's port, or as IPIP. A rule sees only the first datagram of their UDP GSO
 /// packets, so it cannot go by the VNI.
-fn from_pods_to_tunnel_port(local: &Local) -> impl Iterator<Item = Clause> {
-    let tunnels = local
-        .tunnel_devices()
+fn from_pods_to_tunnel_port(inputs: Inputs) -> Vec<Clause> {
+    let tunnels = (inputs.tunnel_devices().into_iter()).map(|name| comes_from(&name));
+    let devices = [from_pod(), comes_from(FLANNEL_BRIDGE)]
         .into_iter()
-        .map(|name| comes_from(&name));
-    let devices = [from_pod(), comes_from(FLANNEL_BRIDGE)];
-    (devices.into_iter().chain(tunnels)).map(|device| device + to_tunnel_port(local))
+        .chain(tunnels);
+    let sent = devices.flat_map(|device| {
+        let ipip = inputs
+            .transports
+            .has_ipip
+            .then(|| device.clone() + is_ipip());
+        [device + to_tunnel_port(inputs.local)]
+            .into_iter()
+            .chain(ipip)
+    });
+    sent.collect()
 }
 
 /// Nobody sends from a pod's address but that pod, as on the fast path.
 pub fn of_sources(inputs: Inputs) -> Vec<Chain> {
     let Inputs { local, marks, .. } = inputs;
     let mut rules = vec![comes_from("lo") + accept()];
-    rules.extend((local.tunnel_devices().into_iter()).map(|name| comes_from(&name) + accept()));
+    rules.extend((inputs.tunnel_devices().into_iter()).map(|name| comes_from(&name) + accept()));
     for range in [
         Subnet::single(Family::V6.unspecified()),
         Subnet::link_local(),
@@ -62,15 +69,20 @@ pub fn of_sources(inputs: Inputs) -> Vec<Chain> {
     rules.extend((local.pod_families()).flat_map(|family| from_elsewhere(inputs, family)));
 
     let tunnel_packets = (local.tunnels.iter())
-        .map(|tunnel| destination_is(tunnel.nic.address) + is_tunnel_packet(local) + accept());
+        .map(|tunnel| destination_is(tunnel.nic.address) + is_tunnel_packet(local) + accept())
+        .chain(encryption::arriving(inputs));
     // Masquerade would give a pod's home-made tunnel packet a node's address.
     let home_made = underlays(local).flat_map(|underlay| {
         let nodes = set("nodes", underlay);
         let to_node = Destination(underlay).is_in_set(&nodes);
-        let from_outside =
-            is_tunnel_packet(local) + to_node.clone() + Source(underlay).is_not_in_set(&nodes);
-        let from_pods = from_pods_to_tunnel_port(local).map(move |sent| sent + to_node.clone());
-        (from_pods.chain([from_outside])).map(|packets| packets + refuse(FORGED))
+        let from_stranger =
+            |packets| packets + to_node.clone() + Source(underlay).is_not_in_set(&nodes);
+        let from_outside = from_stranger(is_tunnel_packet(local));
+        let ipip = inputs.transports.has_ipip.then(|| from_stranger(is_ipip()));
+        let from_pods = from_pods_to_tunnel_port(inputs)
+            .into_iter()
+            .map(move |sent| sent + to_node.clone());
+        (from_pods.chain([from_outside]).chain(ipip)).map(|packets| packets + refuse(FORGED))
     });
     vec![
         Chain::new("check_source", rules).at(Hook::Prerouting, RAW),
@@ -96,7 +108,7 @@ fn from_elsewhere(inputs: Inputs, family: Family) -> Vec<Clause> {
     for packets in needing_the_tunnel {
         let bypassing = |tunnel: String| packets.clone() + source_is_behind(&tunnel);
         rules.extend(
-            (local.tunnel_devices().into_iter()).map(|tunnel| bypassing(tunnel) + refuse(FORGED)),
+            (inputs.tunnel_devices().into_iter()).map(|tunnel| bypassing(tunnel) + refuse(FORGED)),
         );
     }
     if local.direct_routing {
@@ -107,35 +119,44 @@ fn from_elsewhere(inputs: Inputs, family: Family) -> Vec<Clause> {
 }
 
 /// A tunnel packet comes from a node, and from the one that owns its inner source.
-pub fn of_senders(local: &Local, sizes: &BTreeSet<Size>) -> Vec<Chain> {
+pub fn of_senders(inputs: Inputs, sizes: &BTreeSet<Size>) -> Vec<Chain> {
     const INNER_ETHERTYPE: Field = Field::Raw {
         offset: 224,
         bits: 16,
     };
     let ethertype = |family: Family| family.pick(0x0800, 0x86dd);
-    let mut chains = Vec::new();
-    let mut entry =
-        Vec::from_iter(from_pods_to_tunnel_port(local).map(|sent| sent + refuse(UNKNOWN_NODE)));
+    const IPIP_SOURCE: Field = Field::Raw {
+        offset: 96,
+        bits: 32,
+    };
+    let (local, mut chains) = (inputs.local, Vec::new());
+    let from_pods = from_pods_to_tunnel_port(inputs).into_iter();
+    let mut entry = Vec::from_iter(from_pods.map(|sent| sent + refuse(UNKNOWN_NODE)));
+    entry.extend(encryption::refuse_vxlan(inputs));
     for tunnel in &local.tunnels {
         let (underlay, address) = (tunnel.underlay(), Subnet::single(tunnel.nic.address));
         let is_foreign = (local.pod_families())
             .map(|family| INNER_ETHERTYPE.is_not(ethertype(family)))
             .fold(Clause::default(), |all, one| all + one);
-        let mut rules = vec![
+        let between_nodes = [
             Source(underlay).is_not_in_set(&set("nodes", underlay)) + refuse(UNKNOWN_NODE),
             Destination(underlay).is_not_in(address) + refuse(UNKNOWN_NODE),
-            is_foreign + discard(),
         ];
         // Longest first, as the trie would match.
-        for size in sizes.iter().rev() {
-            let (source, mask) = (size.inner_source(), size.mask());
-            let inner = INNER_ETHERTYPE.is(ethertype(size.0));
-            let is_owner =
-                Source(underlay).with_masked_is_in_set(source, mask, &size.owners(underlay));
-            rules.extend([
-                inner.clone() + is_owner + accept(),
-                inner + source.masked_is_in_set(mask, &size.subnets()) + refuse(WRONG_NODE),
-            ]);
+        let sizes = sizes.iter().rev().copied();
+        let mut rules = [&between_nodes[..], &[is_foreign + discard()]].concat();
+        rules.extend(sizes.clone().flat_map(|size| {
+            owns_source(underlay, size, size.inner_source())
+                .map(|rule| INNER_ETHERTYPE.is(ethertype(size.0)) + rule)
+        }));
+        if inputs.transports.has_ipip && underlay == Family::V4 {
+            let owners = (sizes.filter(|size| size.0 == Family::V4))
+                .flat_map(|size| owns_source(underlay, size, IPIP_SOURCE));
+            entry.push(family_is(underlay) + is_ipip() + goto("check_ipip_sender"));
+            chains.push(Chain::new(
+                "check_ipip_sender",
+                between_nodes.into_iter().chain(owners).collect(),
+            ));
         }
         let name = set("check_sender", underlay);
         entry.push(family_is(underlay) + is_tunnel_packet(local) + goto(&name));
@@ -144,4 +165,13 @@ pub fn of_senders(local: &Local, sizes: &BTreeSet<Size>) -> Vec<Chain> {
     // The input hook sees a fragmented packet whole.
     chains.push(Chain::new("find_tunnel_packets", entry).at(Hook::Input, FILTER - 10));
     chains
+}
+
+/// For the subnets of one size. `source` is where the tunnel has the inner packet's.
+fn owns_source(underlay: Family, size: Size, source: Field) -> [Clause; 2] {
+    let mask = size.mask();
+    [
+        Source(underlay).with_masked_is_in_set(source, mask, &size.owners(underlay)) + accept(),
+        source.masked_is_in_set(mask, &size.subnets()) + refuse(WRONG_NODE),
+    ]
 }

@@ -1,6 +1,8 @@
 //! The rules for conntrack and NAT.
 
-use super::{Inputs, MANGLE, RAW, SRCNAT, is_tunnel_packet, set};
+use std::ops::RangeInclusive;
+
+use super::{Inputs, MANGLE, RAW, SRCNAT, encryption, is_tunnel_packet, set};
 use crate::kernel::nft::clause::Field::{Destination, Source, SourcePort};
 use crate::kernel::nft::clause::{
     Clause, accept, clear_mark, comes_from, destination_is_behind, goto, has_dnat, has_mark,
@@ -18,7 +20,7 @@ pub fn chains(inputs: Inputs) -> Vec<Chain> {
     let is_random = local.masquerade != Masquerade::SamePorts;
     let remap_if = |condition| has_mark(marks.remap_port) + condition + jump("remap_port");
 
-    let tunnels = local
+    let tunnels = inputs
         .tunnel_devices()
         .into_iter()
         .map(|name| leaves_by(&name));
@@ -42,8 +44,8 @@ pub fn chains(inputs: Inputs) -> Vec<Chain> {
     // Tells the programs at the stack's exits which packets belong to translated flows.
     let flag = has_mark(marks.untranslated) + has_nat() + clear_mark(marks.untranslated);
     vec![
-        excuse_direct_flows(local),
-        leave_tunnel_packets_alone(local),
+        excuse_direct_flows(inputs),
+        leave_tunnel_packets_alone(inputs),
         // After kube-proxy, whose own masquerade wins.
         Chain::new("translate", translate).at(Hook::SourceNat, SRCNAT + 10),
         Chain::new("to_other_node", to_other_node),
@@ -66,10 +68,19 @@ fn leaving(inputs: Inputs, family: Family) -> [Clause; 2] {
         + spared.unwrap_or_default()
         + to.is_not_in(family.multicast());
     // Replies to the tunnel's own port would look like tunnel packets.
+    let without = |ports: RangeInclusive<u16>, port: u16| match ports.clone().into_inner() {
+        _ if !ports.contains(&port) => ports,
+        (first, last) if port - first < last - port => port + 1..=last,
+        (first, _) => first..=port - 1,
+    };
     let other_ports = match local.port {
         port @ ..32_768 => port.max(1023) + 1..=65_535,
         port => 1024..=port - 1,
     };
+    let other_ports = (encryption::sockets(inputs)
+        .into_iter()
+        .map(|(_, port)| port))
+    .fold(other_ports, without);
     [
         leaves.clone() + is_udp() + masquerade(Some(other_ports), is_random),
         leaves + masquerade(None, is_random),
@@ -95,7 +106,8 @@ fn remap_port(local: &Local) -> Chain {
 
 /// Conntrack cannot pick up a fast-path flow from a FIN, a RST or an ICMP error, and kube-proxy
 /// drops what conntrack calls invalid.
-fn excuse_direct_flows(local: &Local) -> Chain {
+fn excuse_direct_flows(inputs: Inputs) -> Chain {
+    let local = inputs.local;
     let mut rules = vec![is_valid_to_conntrack() + accept()];
     for family in local.pod_families() {
         let (own, direct) = (set("own_subnets", family), set("direct", family));
@@ -106,7 +118,7 @@ fn excuse_direct_flows(local: &Local) -> Chain {
             from(&own) + to(&direct),
             from(&direct) + to(&own),
         ];
-        for tunnel in local.tunnel_devices() {
+        for tunnel in inputs.tunnel_devices() {
             flows.push(comes_from(&tunnel) + to(&own));
             flows.push(from(&own) + destination_is_behind(&tunnel));
         }
@@ -117,8 +129,10 @@ fn excuse_direct_flows(local: &Local) -> Chain {
 
 /// A tunnel packet inherits its inner packet's mark. kube-proxy would masquerade it for that, and
 /// break the checksum on some NICs.
-fn leave_tunnel_packets_alone(local: &Local) -> Chain {
+fn leave_tunnel_packets_alone(inputs: Inputs) -> Chain {
+    let local = inputs.local;
     let rules = (local.tunnels.iter())
-        .map(|tunnel| source_is(tunnel.nic.address) + is_tunnel_packet(local) + notrack());
+        .map(|tunnel| source_is(tunnel.nic.address) + is_tunnel_packet(local) + notrack())
+        .chain(encryption::leaving(inputs));
     Chain::new("leave_tunnel_packets_alone", rules.collect()).at(Hook::Output, RAW)
 }

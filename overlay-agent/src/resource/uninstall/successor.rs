@@ -72,9 +72,10 @@ impl OtherNetworks {
 
     /// Our alias does not tell: flanneld adopts a device and leaves the alias on it.
     fn share_a_tunnel(&self, devices: &[Device]) -> bool {
+        let is_tunnel = |device: &Device| device.vxlan.is_some() || !device.is_ethernet;
         SHARING_OUR_TUNNEL.iter().any(|(word, start)| {
             self.0.iter().any(|(name, _)| name.contains(word))
-                && (devices.iter()).any(|d| d.vxlan.is_some() && d.name.starts_with(start))
+                && (devices.iter()).any(|d| is_tunnel(d) && d.name.starts_with(start))
         })
     }
 }

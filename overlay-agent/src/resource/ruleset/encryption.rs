@@ -1,0 +1,75 @@
+//! The rules for WireGuard. Routes and routing rules refuse pod traffic in clear without them; these
+//! also hold against routes that someone else adds, and count what they drop.
+
+use std::net::IpAddr;
+
+use super::checks::refuse;
+use super::{Inputs, MANGLE, is_tunnel_packet, set};
+use crate::kernel::nft::clause::Field::{self, Destination};
+use crate::kernel::nft::clause::{Clause, accept, destination_is, is_udp, leaves_by, notrack};
+use crate::kernel::nft::definition::{Chain, Hook};
+use crate::model::lease::POD_DEVICE_PREFIX;
+
+pub const UNENCRYPTED: &str = "unencrypted";
+
+pub fn counter(Inputs { transports, .. }: Inputs) -> Option<&'static str> {
+    (!transports.has_vxlan() || !transports.closed.is_empty()).then_some(UNENCRYPTED)
+}
+
+/// This node's address and port over each underlay.
+pub fn sockets(
+    Inputs {
+        local, transports, ..
+    }: Inputs,
+) -> Vec<(IpAddr, u16)> {
+    let sockets = (local.tunnels.iter()).filter_map(|tunnel| {
+        Some((
+            tunnel.nic.address,
+            transports.offer?.ports.over(tunnel.underlay()),
+        ))
+    });
+    sockets.collect()
+}
+
+/// Conntrack has no use for WireGuard's own packets.
+pub fn arriving(inputs: Inputs) -> impl Iterator<Item = Clause> {
+    (sockets(inputs).into_iter()).map(|(address, port)| {
+        destination_is(address) + Field::UdpPort.is(port.into()) + notrack() + accept()
+    })
+}
+
+/// It takes the source address of its route.
+pub fn leaving(inputs: Inputs) -> impl Iterator<Item = Clause> {
+    (sockets(inputs).into_iter())
+        .map(|(_, port)| is_udp() + Field::SourcePort.is(port.into()) + notrack())
+}
+
+/// For packets to the host.
+pub fn refuse_vxlan(inputs: Inputs) -> Option<Clause> {
+    (!inputs.transports.has_vxlan()).then(|| is_tunnel_packet(inputs.local) + refuse(UNENCRYPTED))
+}
+
+pub fn chains(
+    Inputs {
+        local, transports, ..
+    }: Inputs,
+) -> Vec<Chain> {
+    if transports.closed.is_empty() {
+        return Vec::new();
+    }
+    let wireguard = transports
+        .wireguard_devices(local)
+        .into_iter()
+        .map(|(_, name)| name);
+    let pods = format!("{POD_DEVICE_PREFIX}*");
+    let mut rules = Vec::from_iter(
+        (wireguard.chain([&*pods, "lo"])).map(|device| leaves_by(device) + accept()),
+    );
+    rules.extend(local.pod_families().map(|family| {
+        let to = Destination(family);
+        to.is_in_set(&set("closed", family))
+            + to.is_not_in_set(&set("own_subnets", family))
+            + refuse(UNENCRYPTED)
+    }));
+    vec![Chain::new("refuse_cleartext", rules).at(Hook::Postrouting, MANGLE - 10)]
+}
