@@ -53,6 +53,10 @@ impl Family {
         self.pick(crate::VXLAN_DEVICE, "flannel-v6.1")
     }
 
+    pub fn wireguard_device(self) -> &'static str {
+        self.pick("flannel-wg", "flannel-wg-v6")
+    }
+
     /// What a tunnel over this underlay adds to a packet.
     pub fn vxlan_overhead(self) -> usize {
         self.pick(50, 70)

@@ -60,10 +60,6 @@ impl Flannel {
     /// Sets the node up with no peers, in each family that it has pods in. [`Node::add_pod`] then
     /// makes bridged pods.
     pub fn install(node: &Node) -> Self {
-        assert!(
-            node.exists("/proc/sys/net/bridge"),
-            "flannel needs br_netfilter; load it with `modprobe br_netfilter`"
-        );
         let nic_mtu = node.mtu(NIC);
         for &subnet in &node.spec.pod_cidrs {
             let family = Family::of(subnet.ip());
@@ -77,6 +73,20 @@ impl Flannel {
                 subnet.network(),
                 family.pick("", "nodad"),
             ));
+        }
+        // flannel leaves room for an IPv4 tunnel whatever the underlay is.
+        Self::install_bridge(node, nic_mtu - Family::V4.vxlan_overhead());
+        Self { node: node.clone() }
+    }
+
+    /// What every backend has.
+    pub(crate) fn install_bridge(node: &Node, mtu: usize) {
+        assert!(
+            node.exists("/proc/sys/net/bridge"),
+            "flannel needs br_netfilter; load it with `modprobe br_netfilter`"
+        );
+        for &subnet in &node.spec.pod_cidrs {
+            let family = Family::of(subnet.ip());
             let ip = family.netfilter_name();
             node.set_net_sysctl(&format!("bridge/bridge-nf-call-{ip}tables"), "1");
             node.sh(&iptables_rules(subnet));
@@ -87,11 +97,8 @@ impl Flannel {
         }
         node.install_cni_plugin("bridge");
         node.install_cni_plugin("host-local");
-        // flannel leaves room for an IPv4 tunnel whatever the underlay is.
-        let mtu = nic_mtu - Family::V4.vxlan_overhead();
         let conflist = conflist(&node.spec.pod_cidrs, mtu).to_string();
         node.write(format!("{CONFIG_DIR}/10-flannel.conflist"), &conflist);
-        Self { node: node.clone() }
     }
 
     /// Sets up every node, each with all the others as peers.
@@ -166,7 +173,7 @@ impl Flannel {
 }
 
 /// The annotations that hold a node's address and its tunnel's settings.
-fn announcement_keys(underlay: Family) -> [String; 2] {
+pub(crate) fn announcement_keys(underlay: Family) -> [String; 2] {
     let names = underlay.pick(
         ["public-ip", "backend-data"],
         ["public-ipv6", "backend-v6-data"],

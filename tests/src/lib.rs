@@ -6,6 +6,7 @@
 //! may expect to fail return a `Result`.
 
 mod agent;
+pub mod calico;
 pub mod checks;
 mod cni;
 mod daemon;
@@ -13,6 +14,8 @@ mod dice;
 mod fabric;
 mod family;
 mod flannel;
+mod flanneld;
+mod guest;
 mod host;
 mod http;
 mod kubernetes;
@@ -32,6 +35,8 @@ pub use dice::Dice;
 pub use fabric::Fabric;
 pub use family::{Family, Stack};
 pub use flannel::{Flannel, Vtep};
+pub use flanneld::{Backend, Flanneld};
+pub use guest::Guest;
 pub use host::{DeviceCounters, Host, Offloads};
 pub use kubernetes::{
     Answer, Api, ControlPlane, KubeProxy, MockApi, ProxyMode, SERVICE_NETWORK, Service,

@@ -14,6 +14,12 @@ pub fn run(options: &[String]) -> Result<()> {
     if !options.iter().any(is_for_real_hosts) {
         needs.extend([Need::Lab, Need::Kubernetes, Need::Benchmark]);
     }
+    needs.extend(
+        options
+            .iter()
+            .any(|option| option == "--guest")
+            .then_some(Need::Guests),
+    );
     let mut bench = build::for_lab(&needs, "overlay-bench")?;
     if options.iter().any(|option| option == "--released") {
         released::build(Profile::Release)?;

@@ -14,16 +14,17 @@ use crate::{fixtures, released};
 pub const QUICK: [&str; 3] = ["--test=datapath", "--lib", "--bins"];
 const BENCH: &str = "--test=bench";
 const INSTALL: &str = "--test=install";
+const KERNELS: &str = "--test=kernels";
 const POLICY: &str = "--test=policy";
 const STRAIN: &str = "--test=strain";
 const UPGRADE: &str = "--test=upgrade";
 /// Those that mostly wait for deadlines, and so get a lane beside the busy ones.
 const IDLE: [&str; 1] = [STRAIN];
 /// Those that run the last release's binaries.
-const WITH_RELEASE: [&str; 5] = [BENCH, "--test=cni", POLICY, STRAIN, UPGRADE];
+const WITH_RELEASE: [&str; 6] = [BENCH, "--test=cni", KERNELS, POLICY, STRAIN, UPGRADE];
 /// The longest go first, so that the lanes end together. Building for a suite counts as its time.
 const LONGEST: [&str; 13] = [
-    "--test=kernels",
+    KERNELS,
     INSTALL,
     "--test=families",
     "--test=translation",
@@ -112,7 +113,7 @@ mod tests {
     #[test]
     fn every_suite_that_runs_the_last_release_has_it_built() {
         let mut grep = std::process::Command::new("grep");
-        grep.args(["-rlE", "Build::Released|--released"])
+        grep.args(["-rlE", r"\bReleased\b|--released"])
             .current_dir(workspace::root().join("tests/tests"));
         let files = crate::process::output(&mut grep).unwrap();
         let suites = files

@@ -62,7 +62,7 @@ pub fn send_undecoded<M: NetlinkSerializable + NetlinkDeserializable>(
     request.serialize(&mut buffer);
     socket.send(&buffer, 0)?;
 
-    buffer.resize(1 << 16, 0);
+    let mut buffer = vec![0; 1 << 16];
     loop {
         let size = socket.recv(&mut &mut buffer[..], 0)?;
         let mut rest = &buffer[..size];

@@ -1,7 +1,7 @@
 //! A small API server, for the failures that a real one cannot be made to have on demand.
 
 use std::collections::BTreeMap;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
@@ -11,7 +11,7 @@ use socket2::SockRef;
 
 use super::api::plural;
 use crate::checks::PATIENCE;
-use crate::{Fabric, Namespace, NodeSpec, wait_for};
+use crate::{Fabric, Host, Namespace, NodeSpec, wait_for};
 
 const KUBECONFIG: &str = "/etc/overlay/kubeconfig";
 
@@ -43,6 +43,45 @@ struct Kind {
     answer: Answer,
     lists: usize,
     open: Vec<TcpStream>,
+    /// It takes patches, and tells every watch.
+    is_live: bool,
+    /// The last event of each object.
+    events: BTreeMap<String, String>,
+}
+
+impl Kind {
+    fn announce(&mut self, event_type: &str, mut object: Value) {
+        object["metadata"]["resourceVersion"] = json!("2");
+        let line = format!("{}\n", json!({ "type": event_type, "object": object }));
+        self.open
+            .retain(|mut watch| watch.write_all(line.as_bytes()).is_ok());
+        self.events
+            .insert(object["metadata"]["name"].to_string(), line);
+    }
+
+    fn place_of(&self, name: &str) -> Option<usize> {
+        (self.items.iter()).position(|item| item["metadata"]["name"] == name)
+    }
+
+    fn patch(&mut self, name: &str, patch: &Value) -> Option<Value> {
+        let place = self.place_of(name)?;
+        merge(&mut self.items[place], patch);
+        self.announce("MODIFIED", self.items[place].clone());
+        Some(self.items[place].clone())
+    }
+}
+
+fn merge(target: &mut Value, patch: &Value) {
+    let Some(fields) = patch.as_object() else {
+        return *target = patch.clone();
+    };
+    for (key, value) in fields {
+        match (value, target.as_object_mut()) {
+            (Value::Null, Some(held)) => drop(held.remove(key)),
+            (Value::Null, None) => {}
+            _ => merge(&mut target[key], value),
+        }
+    }
 }
 
 impl MockApi {
@@ -55,6 +94,41 @@ impl MockApi {
     /// For that node's own programs alone.
     pub fn start_on(node: &Namespace, nodes: &[NodeSpec]) -> Self {
         Self::start_at(node, ([127, 0, 0, 1], 6443).into(), nodes)
+    }
+
+    /// One through which agents announce themselves to each other, where a real one is too slow.
+    pub fn start_live(machine: &Host, nodes: impl IntoIterator<Item = Value>) -> Self {
+        let api = Self::start_at(machine, machine.at(8080), &[]);
+        api.with("nodes", |kind| {
+            (kind.items, kind.is_live) = (nodes.into_iter().collect(), true);
+        });
+        api
+    }
+
+    pub fn node(&self, name: &str) -> Value {
+        self.with("nodes", |kind| {
+            kind.items[kind.place_of(name).expect(name)].clone()
+        })
+    }
+
+    pub fn create_node(&self, node: Value) {
+        self.with("nodes", |kind| {
+            kind.items.push(node.clone());
+            kind.announce("ADDED", node);
+        });
+    }
+
+    /// As a JSON merge patch.
+    pub fn patch_node(&self, name: &str, patch: &Value) {
+        self.with("nodes", |kind| kind.patch(name, patch))
+            .expect(name);
+    }
+
+    pub fn delete_node(&self, name: &str) {
+        self.with("nodes", |kind| {
+            let node = kind.items.remove(kind.place_of(name).expect(name));
+            kind.announce("DELETED", node);
+        });
     }
 
     fn start_at(machine: &Namespace, address: SocketAddr, nodes: &[NodeSpec]) -> Self {
@@ -81,7 +155,8 @@ impl MockApi {
         let config = json!({
             "current-context": "mock",
             "contexts": [{ "name": "mock", "context": { "cluster": "mock" } }],
-            "clusters": [{ "name": "mock", "cluster": { "server": server } }],
+            // Or each client would first parse all of the machine's certificates.
+            "clusters": [{ "name": "mock", "cluster": { "server": server, "certificate-authority-data": "Cg==" } }],
         });
         machine.write(KUBECONFIG, &config.to_string());
         KUBECONFIG
@@ -164,8 +239,11 @@ fn lock(kinds: &Mutex<Kinds>) -> MutexGuard<'_, Kinds> {
 
 fn serve(mut stream: TcpStream, kinds: &Mutex<Kinds>) -> io::Result<()> {
     stream.set_read_timeout(Some(PATIENCE))?;
-    let head = BufReader::new(&stream).lines().map_while(Result::ok);
+    let mut reader = BufReader::new(&stream);
+    let head = reader.by_ref().lines().map_while(Result::ok);
     let head: Vec<_> = head.take_while(|line| !line.is_empty()).collect();
+    let length = (head.iter()).find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+    let body = io::read_to_string(reader.take(length.unwrap_or(0)))?;
     let request = head.first().map_or("", String::as_str);
     let start = |code| {
         format!("HTTP/1.1 {code} \r\nContent-Type: application/json\r\nConnection: close\r\n\r\n")
@@ -173,6 +251,11 @@ fn serve(mut stream: TcpStream, kinds: &Mutex<Kinds>) -> io::Result<()> {
     let refusal = |code| format!("{}{}", start(code), failure(code));
     let mut kinds = lock(kinds);
     let after = |start: &str| request.split_once(start)?.1.split(['/', '&', ' ']).next();
+    if let Some(nodes) = (kinds.get_mut("nodes")).filter(|it| it.is_live && !body.is_empty()) {
+        let sent = body.parse()?;
+        let stored = after("PATCH /api/v1/nodes/").and_then(|name| nodes.patch(name, &sent));
+        return stream.write_all(format!("{}{}", start(200), stored.unwrap_or(sent)).as_bytes());
+    }
     let (namespace, node) = (after("/namespaces/"), after("spec.nodeName%3D"));
     let prefix = namespace.map_or("/v1".into(), |name| format!("/v1/namespaces/{name}"));
     let found = (kinds.iter_mut()).find(|(name, _)| request.contains(&format!("{prefix}/{name}")));
@@ -187,6 +270,8 @@ fn serve(mut stream: TcpStream, kinds: &Mutex<Kinds>) -> io::Result<()> {
         Answer::Normal if !is_collection => stream.write_all(refusal(404).as_bytes())?,
         Answer::Normal if request.contains("watch=true") => {
             stream.write_all(start(200).as_bytes())?;
+            // These may have come since the list.
+            (kind.events.values()).try_for_each(|line| stream.write_all(line.as_bytes()))?;
             kind.open.push(stream);
         }
         Answer::Normal => {

@@ -14,6 +14,8 @@ tests:
       - { series: 'overlay_policy_mode{job="overlay",instance="a",mode="audit"}', values: 0x30 1x30 }
       - { series: 'overlay_policy_mode{job="overlay",instance="b",mode="enforce"}', values: 1x60 }
       - { series: 'overlay_policy_closed_pods{job="overlay",instance="b"}', values: 0x30 1x30 }
+      - { series: 'overlay_wireguard_peers_without_handshake{job="overlay"}', values: 0x30 1x30 }
+      - { series: 'overlay_encryption_mode{job="overlay",mode="migrate"}', values: 0x30 1x400 }
       - { series: 'overlay_pod_addresses_used{job="overlay"}', values: 100x30 250x30 }
       - { series: 'overlay_pod_addresses_capacity{job="overlay"}', values: 253x30 253x30 }
       - { series: 'overlay_pod_network_addresses_used{job="overlay"}', values: 512x30 1024x30 }
@@ -37,8 +39,13 @@ tests:
           - { labels: '{alertname="OverlayPolicyDenials"}', value: 1 }
           - { labels: '{alertname="OverlayPolicyNotEnforced"}', value: 1 }
           - { labels: '{alertname="OverlayPodsClosed"}', value: 1 }
+          - { labels: '{alertname="OverlayNoHandshake"}', value: 1 }
           - { labels: '{alertname="OverlayNodeAddressesLow"}', value: 1 }
           - { labels: '{alertname="OverlayPodNetworkLow"}', value: 1 }
           - { labels: '{alertname="OverlayMapNearlyFull"}', value: 1 }
           - { labels: '{alertname="OverlayReconcileFailing"}', value: 1 }
           - { labels: '{alertname="OverlayRepeatedRepairs"}', value: 1 }
+      - expr: count by (alertname) (ALERTS{alertstate="firing",alertname="OverlayEncryptionNotRequired"})
+        eval_time: 7h
+        exp_samples:
+          - { labels: '{alertname="OverlayEncryptionNotRequired"}', value: 1 }

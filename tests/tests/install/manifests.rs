@@ -83,12 +83,17 @@ fn the_charts_values_reach_the_daemonset() {
         "--namespace overlay-system --set image.repository=mine/overlay,image.tag=7 \
          --set 'podNetwork={10.1.0.0/16,10.2.0.0/16},extraArgs={--mtu=9000}' \
          --set subnetSource=allocate,iface=bond0,port=4789,directRouting=true,markMask=0x300,multicast=true,nonMasqueradeCidrs=192.0.2.0/24 --set-json vni=16000000 \
+         --set encryption=wireguard,wireguardPort=40000,presharedKeySecret=psk \
          --set services=off,networkPolicy=audit,cniBinDir=/data/cni,stateDir=/data/overlay/,http.host=::,http.port=9000",
     );
     for line in [
         "image: mine/overlay:7",
         r#"value: "10.1.0.0/16,10.2.0.0/16""#,
+        "- --encryption=wireguard",
         "- --mtu=9000",
+        "- name: OVERLAY_WIREGUARD_PORT",
+        "- name: OVERLAY_PRESHARED_KEY_FILE",
+        r#"secretName: "psk""#,
         "- name: OVERLAY_SUBNET_SOURCE",
         "- name: OVERLAY_DIRECT_ROUTING",
         r#"value: "true""#,

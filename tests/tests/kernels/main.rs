@@ -9,15 +9,30 @@ mod paths;
 mod policy;
 mod site;
 mod underlays;
+mod wires;
 
-use crate::guest::Guest;
+// These are slow, and need a guest for its modules and not for its version, so one runs each.
+const ONLY_ON_6_1: [&str; 5] = [
+    "ipsec",
+    "underlays",
+    "wires::calico",
+    "wires::faults",
+    "wires::flannel",
+];
+const ONLY_ON_6_12: [&str; 5] = [
+    "ipvs",
+    "wires::bench",
+    "wires::carrying",
+    "wires::leaks",
+    "wires::switch",
+];
 
 #[test]
 fn linux_6_1_carries_pods_with_clsact() {
-    Guest::new("6.1", "clsact").run_tests();
+    guest::run_tests("6.1", "clsact", &ONLY_ON_6_12);
 }
 
 #[test]
 fn linux_6_12_carries_pods_with_tcx() {
-    Guest::new("6.12", "tcx").run_tests();
+    guest::run_tests("6.12", "tcx", &ONLY_ON_6_1);
 }

@@ -1,10 +1,11 @@
 //! Calico's blocks. Its CRDs have open schemas here, and a script stands in for calico-ipam.
 
 use anyhow::Context;
+use overlay_tests::calico::{IPAM, block, install_ipam, object, pool};
 use overlay_tests::checks::live::side_by_side;
 use overlay_tests::checks::{Way, exchange};
-use overlay_tests::{Datapath, Node, NodeSpec, PluginCall, PodSpec, Verb, ping, wait_until};
-use serde_json::{Value, json};
+use overlay_tests::{Datapath, NodeSpec, PluginCall, PodSpec, Verb, ping, wait_until};
+use serde_json::json;
 
 use crate::cluster::{Cluster, poll};
 use crate::kernel_peer::{KernelPeer, PORT, VNI};
@@ -14,41 +15,6 @@ use crate::observe::{
     wait_for_problem,
 };
 use crate::workstation::Workstation;
-
-pub const IPAM: &str = "/var/lib/calico-ipam";
-
-fn object(kind: &str, spec: Value) -> Value {
-    let name = spec["cidr"].as_str().unwrap().replace(['.', '/'], "-");
-    json!({
-        "apiVersion": "crd.projectcalico.org/v1", "kind": kind,
-        "metadata": { "name": name }, "spec": spec,
-    })
-}
-
-pub fn block(cidr: &str, node: &str) -> Value {
-    object(
-        "IPAMBlock",
-        json!({ "cidr": cidr, "affinity": format!("host:{node}") }),
-    )
-}
-
-fn pool(cidr: &str, mode: &str) -> Value {
-    object(
-        "IPPool",
-        json!({ "cidr": cidr, mode: "Always", "natOutgoing": true }),
-    )
-}
-
-pub fn install_ipam(node: &Node, free: &[&str]) {
-    node.write("/opt/cni/bin/calico-ipam", include_str!("calico-ipam.sh"));
-    node.write(format!("{IPAM}/free"), &(free.join("\n") + "\n"));
-    node.sh(&format!(
-        "chmod +x /opt/cni/bin/calico-ipam; mkdir {IPAM}/held"
-    ));
-    let plugin = json!({ "type": "calico", "ipam": { "type": "calico-ipam" }, "datastore_type": "kubernetes" });
-    let conflist = json!({ "name": "k8s-pod-network", "cniVersion": "0.3.1", "plugins": [plugin] });
-    node.write("/etc/cni/net.d/10-calico.conflist", &conflist.to_string());
-}
 
 fn pod_object(name: &str, node: &str, address: &str, cluster: &Cluster) {
     cluster.plane.create(&json!({
@@ -167,7 +133,7 @@ fn situation_c_pods_in_calicos_blocks_talk_and_a_workstation_sees_who_owns_which
 }
 
 #[test]
-fn a_calico_vxlan_peer_is_reached_and_taken_over_and_an_ipip_peer_is_named() {
+fn a_calico_vxlan_peer_is_reached_and_taken_over_and_one_with_no_tunnel_is_named() {
     // Calico derives it from the name, and annotates nothing.
     const MAC_OF_NODE1: &str = "66:f9:37:c3:7e:94";
     let cluster = Cluster::borrow();
@@ -189,7 +155,7 @@ fn a_calico_vxlan_peer_is_reached_and_taken_over_and_an_ipip_peer_is_named() {
     ]);
     cluster.plane.create(&list([
         pool("10.2.0.0/16", "vxlanMode"),
-        pool("10.3.0.0/16", "ipipMode"),
+        object("IPPool", json!({ "cidr": "10.3.0.0/16" })),
         block("10.2.56.0/26", "alder"),
         block("10.2.57.0/26", "node1"),
         block("10.3.0.0/26", "cedar"),
@@ -231,7 +197,6 @@ fn a_calico_vxlan_peer_is_reached_and_taken_over_and_an_ipip_peer_is_named() {
     let words = [
         "cedar",
         "unreachable",
-        "IPIP",
         "kubectl patch ippool 10-3-0-0-16",
         "vxlanMode",
     ];

@@ -1,9 +1,9 @@
 //! What calico-ipam asks of its caller.
 
+use overlay_tests::calico::{IPAM, block, install_ipam};
 use overlay_tests::{Agent, Node, NodeSpec, PodSpec, ping};
 use serde_json::json;
 
-use crate::calico::{IPAM, block, install_ipam};
 use crate::cluster::{Cluster, poll_until};
 use crate::node_list::NO_EBPF;
 use crate::observe::{assert_mentions, report, wait_for_problem};

@@ -14,7 +14,8 @@ use crate::node_list::list;
 use crate::observe::PATIENCE;
 
 pub const CLAIMS: &str = "/apis/overlay.internal/v1/subnetclaims";
-const CALICO_KINDS: [(&str, &str); 3] = [
+const CALICO_KINDS: [(&str, &str); 4] = [
+    ("ClusterInformation", "clusterinformations"),
     ("IPAMBlock", "ipamblocks"),
     ("BlockAffinity", "blockaffinities"),
     ("IPPool", "ippools"),

@@ -1,9 +1,8 @@
 //! Another network's node, played by the kernel's VXLAN device and one routed pod.
 
 use std::fmt::Display;
-use std::net::IpAddr;
 
-use overlay_tests::{Host, NIC, Namespace, Node};
+use overlay_tests::{Host, NIC, Node, calico};
 
 /// What Calico uses by default, and Windows always.
 pub const VNI: u32 = 4096;
@@ -17,27 +16,15 @@ pub struct KernelPeer {
 
 impl KernelPeer {
     pub fn install(node: &Node, device: &'static str, mac: &str, pod: &str) -> Self {
-        let namespace = Namespace::new(&format!("on-{}", node.name()));
-        let address: IpAddr = pod.parse().unwrap();
-        node.connect("cali0", &namespace, "eth0");
         node.sh(&format!(
             "ip link add {device} up address {mac} mtu 1450 type vxlan \
-                 id {VNI} local {} dev {NIC} dstport {PORT} nolearning
-             ip link set cali0 address ee:ee:ee:ee:ee:ee mtu 1450
-             ip route add {address} dev cali0",
+                 id {VNI} local {} dev {NIC} dstport {PORT} nolearning",
             node.address
-        ));
-        node.set_net_sysctl("ipv4/conf/cali0/proxy_arp", "1");
-        node.set_net_sysctl("ipv4/neigh/cali0/proxy_delay", "0");
-        namespace.sh(&format!(
-            "ip link set eth0 mtu 1450
-             ip address add {address}/32 dev eth0
-             ip route add default via 169.254.1.1 dev eth0 onlink"
         ));
         Self {
             node: node.clone(),
             device,
-            pod: Host { namespace, address },
+            pod: calico::add_pod(node, pod.parse().unwrap(), 1450),
         }
     }
 

@@ -11,12 +11,14 @@ mod flanneld;
 #[path = "../install/footprint.rs"]
 mod footprint;
 mod foreign_pods;
+mod host_gw;
 mod kernel_peer;
 mod leaving;
 mod leftovers;
 mod migration;
 mod migration_settings;
 mod mismatches;
+mod moves;
 mod no_pod_cidr;
 mod node_list;
 mod observe;

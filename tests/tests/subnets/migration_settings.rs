@@ -124,12 +124,9 @@ fn an_unsupported_or_wrong_net_conf_is_refused_with_the_key_and_the_fix() {
     let cases: [(String, &[&str]); 10] = [
         (
             with_backend(json!({ "Type": "wireguard" })),
-            &["wireguard", "vxlan"],
+            &["wireguard", "--encryption wireguard"],
         ),
-        (
-            with_backend(json!({ "Type": "host-gw" })),
-            &["host-gw", "vxlan"],
-        ),
+        (with_backend(json!({ "Type": "ipip" })), &["ipip", "vxlan"]),
         (
             with_backend(Value::Null),
             &["no Backend.Type", "udp", "vxlan"],
@@ -158,6 +155,27 @@ fn an_unsupported_or_wrong_net_conf_is_refused_with_the_key_and_the_fix() {
     let missing = refusal(&node, &["--net-config-path=/run/missing.json"], &[]);
     assert_mentions(&missing, &["/run/missing.json", "No such file"]);
     assert!(!node.sh("ip link").contains("flannel"));
+}
+
+#[test]
+fn a_wrong_preshared_key_is_refused_and_not_quoted() {
+    const CUT_SHORT: &str = "dwdtCnMYpX08FsFyUbJmRd9ML4frwJkqsXf7pR25";
+    let fabric = Fabric::new();
+    let node = alder(&fabric);
+    let backend = json!({ "Type": "wireguard", "PSK": CUT_SHORT });
+    node.write("/run/key", CUT_SHORT);
+    node.write(
+        NET_CONF,
+        &json!({ "Network": "10.71.0.0/16", "Backend": backend }).to_string(),
+    );
+    for (flag, named) in [
+        ("--preshared-key-file=/run/key", "/run/key"),
+        ("--encryption=wireguard", "Backend.PSK"),
+    ] {
+        let complaint = refusal(&node, &[flag], &[]);
+        assert_mentions(&complaint, &[named, "wg genpsk"]);
+        assert!(!complaint.contains(CUT_SHORT));
+    }
 }
 
 #[test]

@@ -101,7 +101,7 @@ const TOOLS: &[Tool] = &[
     Tool::unpacked(Need::Kubelets, "busybox", "busybox-static"),
     Tool::unpacked(Need::Guests, "busybox", "busybox-static"),
     Tool::apt(Need::Guests, "ipset", "ipset"),
-    Tool::apt(Need::Guests, "wg", "wireguard-tools"),
+    Tool::apt(Need::Lab, "wg", "wireguard-tools"),
     Tool::apt(Need::Benchmark, "conntrack", "conntrack"),
     Tool::apt(Need::Benchmark, "iperf3", "iperf3"),
     Tool::apt(Need::Benchmark, "sockperf", "sockperf"),

@@ -1,4 +1,5 @@
 mod allocation;
+mod encryption;
 mod host_rules;
 mod marks;
 mod plans;

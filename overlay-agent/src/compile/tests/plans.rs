@@ -23,7 +23,7 @@ fn strings<const N: usize>(texts: [&str; N]) -> Vec<String> {
 }
 
 /// Dual-stack, and older than any other.
-fn sound_node(name: &str, number: u8) -> Node {
+pub fn sound_node(name: &str, number: u8) -> Node {
     Node {
         name: name.into(),
         created: "2020".into(),
@@ -36,7 +36,7 @@ fn sound_node(name: &str, number: u8) -> Node {
     }
 }
 
-fn host() -> Host {
+pub fn host() -> Host {
     let nic = Device {
         index: 2,
         name: "up0".into(),
@@ -57,7 +57,11 @@ pub fn plan(others: &[Node]) -> Plan {
 }
 
 fn alders_plan(cluster: &Cluster) -> Plan {
-    let config = Config {
+    compile(&config(), cluster, &host())
+}
+
+pub fn config() -> Config {
+    Config {
         node_name: "alder".into(),
         addressing: Default::default(),
         ipam_plugin: String::new(),
@@ -77,12 +81,11 @@ fn alders_plan(cluster: &Cluster) -> Plan {
             pins: PinDir("/".into()),
             state: StateDir("/".into()),
         },
-    };
-    compile(&config, cluster, &host())
+    }
 }
 
 /// alder, birch and `others`.
-fn cluster(others: &[Node]) -> Cluster {
+pub fn cluster(others: &[Node]) -> Cluster {
     let nodes = [sound_node("alder", 1), sound_node("birch", 2)]
         .into_iter()
         .chain(others.to_vec());

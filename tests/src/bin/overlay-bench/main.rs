@@ -3,6 +3,7 @@
 
 mod assembler;
 mod chart;
+mod encryption;
 mod frames;
 mod kube_proxy;
 mod latency;
@@ -42,6 +43,9 @@ fn main() -> Result<()> {
     let options = Options::parse();
     if let Some(address) = options.hosts.serve {
         return remote::serve(address, options.hosts.serve_seconds);
+    }
+    if options.guest {
+        return encryption::run_in_a_guest();
     }
     let mut report = Report::new(&options)?;
     if let Some(directory) = &options.save {
@@ -130,7 +134,8 @@ fn measure_in_the_lab(options: &Options, report: &mut Report) -> Result<()> {
     }
 
     type Measure = fn(&Options, &mut Report) -> Result<()>;
-    let others: [(Section, Measure); 7] = [
+    let others: [(Section, Measure); 8] = [
+        (Section::Encryption, encryption::measure),
         (Section::Refusal, refusal::measure),
         (Section::Programs, programs::measure),
         (Section::Services, scale::services::measure),

@@ -16,6 +16,7 @@ const THIS_THREAD: Pid = Pid::from_raw(0);
 pub struct Meter {
     /// The core's ksoftirqd, whose turns are work for us. A container cannot see it.
     ksoftirqd: Option<PathBuf>,
+    counts_others: bool,
 }
 
 impl Meter {
@@ -35,7 +36,18 @@ impl Meter {
         let ksoftirqd = fs::read_dir("/proc")?
             .filter_map(|entry| Some(entry.ok()?.path()))
             .find(|task| fs::read_to_string(task.join("comm")).is_ok_and(|comm| comm == name));
-        Ok(Self { ksoftirqd })
+        Ok(Self {
+            ksoftirqd,
+            counts_others: false,
+        })
+    }
+
+    /// One that takes all the time that passed, for work that the kernel's own threads do.
+    pub fn by_the_clock() -> Self {
+        Self {
+            ksoftirqd: None,
+            counts_others: true,
+        }
     }
 
     /// Repeats `step`, which returns how much work it did, for `length`. Returns work per
@@ -58,6 +70,9 @@ impl Meter {
 
     /// How long this thread has waited for the core, and how long ksoftirqd has had it.
     fn queued_and_deferred(&self) -> Result<(Duration, Duration)> {
+        if self.counts_others {
+            return Ok(Default::default());
+        }
         let (_, queued) = running_and_queued(Path::new("/proc/thread-self"))?;
         let deferred = self
             .ksoftirqd

@@ -35,6 +35,9 @@ pub struct Options {
     /// The length of one run of iperf3 or sockperf
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u8).range(1..=60))]
     pub tool_seconds: u8,
+    /// Run the encryption section alone in an emulated Linux 6.12, whose clock counts instructions
+    #[arg(long, conflicts_with_all = ["sections", "remote", "save", "released"])]
+    pub guest: bool,
     /// Print JSON, with every sample, in place of Markdown
     #[arg(long)]
     pub json: bool,
@@ -105,6 +108,8 @@ pub enum Section {
     Service,
     /// Between pods on one node
     SameNode,
+    /// Between pods through WireGuard, and many WireGuard peers
+    Encryption,
     /// p50 and p99 of a round trip
     Latency,
     /// iperf3 and sockperf, on two cores

@@ -48,6 +48,12 @@ pub enum Row {
     /// As tc, with the last release's binaries
     #[value(skip)]
     Released,
+    /// flannel's wireguard backend
+    #[value(skip)]
+    FlannelWireguard,
+    /// As tc, with `--encryption wireguard`
+    #[value(skip)]
+    Wireguard,
     /// Node to node, under kube-proxy's rules
     KubeProxy,
     /// The limit: node to node, with no overlay and no netfilter
@@ -60,6 +66,7 @@ pub enum Route {
     PodToPod,
     Service,
     SameNode,
+    Encrypted,
 }
 
 impl Row {
@@ -86,6 +93,8 @@ impl Row {
             Self::Unselected => "overlay tc, beside a policy",
             Self::Straight => "overlay tc, straight to the pod",
             Self::Released => "overlay tc, released",
+            Self::FlannelWireguard => "flannel shape, WireGuard",
+            Self::Wireguard => "overlay tc, WireGuard",
             Self::KubeProxy => "hosts with kube-proxy",
             Self::Host => "bare hosts",
         }
@@ -101,6 +110,7 @@ impl Row {
                 Flannel | Calico | Tc | Xdp | Kernel | Services | Policy | Straight | Released
             ),
             Route::SameNode => matches!(self, Flannel | Calico | Cilium | Tc),
+            Route::Encrypted => matches!(self, Self::FlannelWireguard | Self::Wireguard),
         }
     }
 
@@ -121,6 +131,7 @@ impl Row {
                 Some(Datapath::Tc)
             }
             _ if self.has_policy() => Some(Datapath::Tc),
+            Self::Wireguard => Some(Datapath::Tc),
             Self::Xdp => Some(Datapath::Xdp),
             Self::Kernel => Some(Datapath::Kernel),
             _ => None,
@@ -153,6 +164,7 @@ impl Route {
             Self::PodToPod => "Pod to pod",
             Self::Service => "Through a ClusterIP",
             Self::SameNode => "Pods on one node",
+            Self::Encrypted => "Through WireGuard",
         }
     }
 
@@ -161,6 +173,7 @@ impl Route {
             Self::PodToPod => Section::PodToPod,
             Self::Service => Section::Service,
             Self::SameNode => Section::SameNode,
+            Self::Encrypted => Section::Encryption,
         }
     }
 }

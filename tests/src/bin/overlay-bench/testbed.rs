@@ -1,7 +1,11 @@
 //! Two nodes joined by a veth and set up as one row, and the proof that traffic took its path.
 
 use anyhow::{Context, Result, ensure};
-use overlay_tests::{Agent, Datapath, Flannel, Host, MockApi, NIC, Node, NodeSpec, Offloads, Pod};
+use overlay_tests::checks::wait_for_peer;
+use overlay_tests::{
+    Agent, Backend, Datapath, Flannel, Flanneld, Host, MockApi, NIC, Node, NodeSpec, Offloads,
+    POD_NETWORK, Pod,
+};
 
 use crate::kube_proxy::ProxyRules;
 use crate::options::Scale;
@@ -20,7 +24,7 @@ pub struct Testbed {
     route: Route,
     nodes: [Node; 2],
     _pods: Vec<Pod>,
-    _agents: Vec<(Agent, MockApi)>,
+    _agents: Vec<(Agent, Option<MockApi>)>,
 }
 
 /// Packets that both nodes have counted.
@@ -28,6 +32,7 @@ pub struct Testbed {
 struct Traffic {
     wire: u64,
     tunnel_device: u64,
+    encrypted: u64,
     fast: u64,
     by_xdp: u64,
     direct: u64,
@@ -72,6 +77,10 @@ impl Testbed {
             (Row::KubeProxy | Row::Host, _) => nodes.each_ref().map(|node| Host::clone(node)),
             (Row::Calico, _) => shapes::calico(&nodes, homes),
             (Row::Cilium, _) => shapes::cilium(&nodes, homes)?,
+            (Row::FlannelWireguard, _) => {
+                Flanneld::install_mesh(nodes.each_ref(), Backend::WIREGUARD);
+                add_pods()
+            }
             (Row::FlannelDirect, _) => {
                 Flannel::install_direct_mesh(&nodes.each_ref());
                 add_pods()
@@ -140,7 +149,11 @@ impl Testbed {
         let mut traffic = Traffic::default();
         for node in &self.nodes {
             traffic.wire += node.device_counters(NIC).packets();
-            if !matches!(self.row, Row::KubeProxy | Row::Host) {
+            if self.route == Route::Encrypted {
+                traffic.encrypted += node
+                    .device_counters(node.family().wireguard_device())
+                    .packets();
+            } else if !matches!(self.row, Row::KubeProxy | Row::Host) {
                 let tunnel = node.family().vxlan_device();
                 traffic.tunnel_device += node.device_counters(tunnel).packets();
             }
@@ -171,6 +184,7 @@ impl Testbed {
             (Route::Service, Row::Straight) => is_fast && traffic.translated == 0,
             // Only kube-proxy's rules lead from the ClusterIP to the server.
             (Route::Service, _) => is_tunnelled,
+            (Route::Encrypted, row) => traffic.encrypted > 0 && is_fast == (row == Row::Wireguard),
             (Route::SameNode, Row::Tc) => is_fast && traffic.wire <= STRAY_PACKETS,
             (Route::SameNode, _) => traffic.wire <= STRAY_PACKETS,
             (_, Row::Tc | Row::Ipv6 | Row::Ipv6OverIpv4 | Row::Peers | Row::Released) => {
@@ -197,6 +211,7 @@ impl Traffic {
         Self {
             wire: self.wire - earlier.wire,
             tunnel_device: self.tunnel_device - earlier.tunnel_device,
+            encrypted: self.encrypted - earlier.encrypted,
             fast: self.fast - earlier.fast,
             by_xdp: self.by_xdp - earlier.by_xdp,
             direct: self.direct - earlier.direct,
@@ -214,7 +229,10 @@ fn start_agents(
     nodes: &[Node; 2],
     rules: Option<&ProxyRules>,
     scale: &Scale,
-) -> Vec<(Agent, MockApi)> {
+) -> Vec<(Agent, Option<MockApi>)> {
+    if row == Row::Wireguard {
+        return start_encrypting_agents(nodes);
+    }
     let mut cluster: Vec<_> = nodes.iter().map(|node| node.spec.clone()).collect();
     match row {
         Row::Peers => cluster.extend((0..scale.nodes).map(made_up::node)),
@@ -245,7 +263,29 @@ fn start_agents(
         }
         let mut agent = Agent::spawn_as(row.build(), node, &flags);
         agent.wait_ready();
-        (agent, api)
+        (agent, Some(api))
     };
     nodes.iter().map(start).collect()
+}
+
+/// They learn each other's keys through one stand-in.
+fn start_encrypting_agents(nodes: &[Node; 2]) -> Vec<(Agent, Option<MockApi>)> {
+    let api = MockApi::start_live(&nodes[0], nodes.iter().map(|node| node.spec.to_json()));
+    let agents = nodes.each_ref().map(|node| {
+        let kubeconfig = api.install_kubeconfig(node);
+        Agent::start(
+            node,
+            &[
+                "--kubeconfig",
+                kubeconfig,
+                "--encryption=wireguard",
+                "--pod-network",
+                POD_NETWORK,
+            ],
+        )
+    });
+    for [at, other] in [[0, 1], [1, 0]] {
+        wait_for_peer(&nodes[at], nodes[other].name(), "transport", "wireguard");
+    }
+    agents.into_iter().zip([Some(api), None]).collect()
 }

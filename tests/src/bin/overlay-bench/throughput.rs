@@ -13,7 +13,8 @@ use crate::workload::Workload;
 
 /// The least multiple of a baseline that a row is to reach, in [`Workload::CLASSIC`]'s order.
 #[rustfmt::skip]
-const TARGETS: [(Route, Row, Row, &[f64]); 12] = [
+const TARGETS: [(Route, Row, Row, &[f64]); 13] = [
+    (Route::Encrypted, Row::Wireguard, Row::FlannelWireguard, &[1.2, 1.0, 1.0, 1.0, 1.0]),
     (Route::PodToPod, Row::Tc, Row::Flannel, &[2.2, 2.0, 2.0, 1.8, 1.25]),
     (Route::PodToPod, Row::Tc, Row::Cilium, &[1.4, 1.35, 1.3, 1.3, 1.1]),
     (Route::PodToPod, Row::Tc, Row::KubeProxy, &[1.0, 1.0, 1.0, 0.9]),
@@ -92,6 +93,12 @@ pub fn measure(
 
 fn sample(workload: Workload, testbeds: &[Testbed], options: &Options) -> Result<Vec<Vec<f64>>> {
     Meter::on_one_core(|meter| {
+        let clock = Meter::by_the_clock();
+        let meter = if testbeds[0].row.serves(Route::Encrypted) {
+            &clock
+        } else {
+            meter
+        };
         let sample = |testbed: &Testbed, length| {
             let rate = workload.sample(&testbed.ends, meter, length);
             if workload.makes_many_flows() {

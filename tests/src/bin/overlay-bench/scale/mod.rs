@@ -8,6 +8,7 @@ pub mod nodes;
 pub mod policies;
 pub mod services;
 pub mod subnets;
+pub mod wireguard;
 
 use std::time::{Duration, Instant};
 

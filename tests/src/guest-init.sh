@@ -15,6 +15,8 @@ rm -r /lib/modules
 ln -s "/machine$(cat /kernel)/lib/modules" /lib/modules
 # There is no udev to make /dev/net/tun beforehand.
 modprobe tun
+# flannel needs it, and nothing asks for it by itself.
+modprobe br_netfilter
 
 mount -t proc proc /machine/proc
 mount -t sysfs sys /machine/sys
