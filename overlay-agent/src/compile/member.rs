@@ -371,8 +371,9 @@ fn announcement(
     let backend = text(flannel::BACKEND_TYPE);
     let has_vxlan = match backend {
         flannel::VXLAN => true,
-        // overlay keeps a VXLAN device, whatever it calls itself for flannel's sake.
-        flannel::HOST_GW if node.runs_overlay => true,
+        // overlay keeps a VXLAN device, whatever it calls itself for flannel's sake. On the way back,
+        // flanneld takes the device's data away before it sets the Node's condition.
+        flannel::HOST_GW if node.runs_overlay && text(keys.backend_data) != "null" => true,
         flannel::HOST_GW if abilities.is_host_gw => false,
         wireguard::BACKEND if abilities.knows_all_transports => false,
         _ => {

@@ -105,9 +105,7 @@ impl Resource for StateDir {
                     if is_takeover {
                         // Once the device is ours, nothing else tells what it was.
                         recorded?;
-                        tracing::info!(
-                            "taking over the tunnel device from the previous pod network"
-                        );
+                        tracing::info!("taking over from the previous pod network");
                     } else {
                         note(&mut failures, &entry, recorded);
                     }

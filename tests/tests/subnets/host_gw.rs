@@ -1,7 +1,7 @@
 //! Nodes move from flannel's host-gw backend and back. A stand-in plays flanneld.
 
-use overlay_tests::checks::{Way, exchange, wait_for_peer, while_echoing};
-use overlay_tests::{Backend, Datapath, Family, Flanneld, NodeSpec, NumberedStream, Stack};
+use overlay_tests::checks::{exchange, wait_for_peer, while_echoing};
+use overlay_tests::{Backend, Family, Flanneld, NodeSpec, NumberedStream, Stack};
 use serde_json::json;
 
 use crate::cluster::{Cluster, poll, poll_until};
@@ -41,8 +41,16 @@ fn nodes_move_one_by_one_and_back_and_lose_no_packet() {
             for family in Family::BOTH {
                 let [new, old, pb] = [&new, &old, &pb].map(|pod| pod.using(family));
                 wait_for_contact(&[&new, &old, &pb]);
-                let [counts] = exchange(&new, &pb, [alder]);
-                counts.assert_only(Way::Direct, Datapath::Tc, case);
+                // The host forwards the old pod's packets meanwhile.
+                let before = alder.status();
+                exchange(&new, &pb, []);
+                let after = alder.status();
+                let rose = |counter| after.packets(counter) > before.packets(counter) + 50;
+                assert_eq!(
+                    ["direct_out", "direct_in", "encap"].map(rose),
+                    [true, true, false],
+                    "{case}"
+                );
             }
         };
         assert_direct("to flannel");
@@ -58,7 +66,7 @@ fn nodes_move_one_by_one_and_back_and_lose_no_packet() {
             assert!(agent.process.terminate().success());
             nodes[at].overlayctl(&["uninstall"]);
             assert!(!nodes[at].sh("ip link").contains("flannel"));
-            // As flanneld does when it starts.
+            // As flanneld does when it starts, in this order.
             let name = nodes[at].name();
             cluster.plane.patch(
                 &format!("node/{name}"),

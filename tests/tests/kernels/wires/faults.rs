@@ -61,7 +61,7 @@ fn doctor_tells_a_missing_handshake_a_blocked_port_and_a_wrong_key_apart() {
     let _beacon = Beacon::start(&[(&birch.pod, alder.pod.address)]);
     birch
         .node
-        .sh("wg genkey | wg set flannel-wg private-key /dev/stdin");
+        .sh("umask 077; wg genkey > /run/other; wg set flannel-wg private-key /run/other");
     wait_for_finding(
         &alder.node,
         "WrongKey",
