@@ -75,7 +75,12 @@ impl Sockets {
 
     fn serve_udp(&self) {
         let mut buffer = vec![0; 1 << 16];
-        while !self.closed.load(Ordering::SeqCst) {
+        loop {
+            // A `recv_from` that the shutdown ends has no sender, and may panic.
+            let _ = self.udp.peek(&mut [0]);
+            if self.closed.load(Ordering::SeqCst) {
+                return;
+            }
             if let Ok((length, peer)) = self.udp.recv_from(&mut buffer) {
                 let _ = self.udp.send_to(&answer(&buffer[..length], peer), peer);
             }

@@ -51,7 +51,8 @@ fn from_pods_to_tunnel_port(inputs: Inputs) -> Vec<Clause> {
 /// Nobody sends from a pod's address but that pod, as on the fast path.
 pub fn of_sources(inputs: Inputs) -> Vec<Chain> {
     let Inputs { local, marks, .. } = inputs;
-    let mut rules = vec![comes_from("lo") + accept()];
+    let mut rules = Vec::from_iter(encryption::arriving(inputs));
+    rules.push(comes_from("lo") + accept());
     rules.extend((inputs.tunnel_devices().into_iter()).map(|name| comes_from(&name) + accept()));
     for range in [
         Subnet::single(Family::V6.unspecified()),
@@ -69,8 +70,7 @@ pub fn of_sources(inputs: Inputs) -> Vec<Chain> {
     rules.extend((local.pod_families()).flat_map(|family| from_elsewhere(inputs, family)));
 
     let tunnel_packets = (local.tunnels.iter())
-        .map(|tunnel| destination_is(tunnel.nic.address) + is_tunnel_packet(local) + accept())
-        .chain(encryption::arriving(inputs));
+        .map(|tunnel| destination_is(tunnel.nic.address) + is_tunnel_packet(local) + accept());
     // Masquerade would give a pod's home-made tunnel packet a node's address.
     let home_made = underlays(local).flat_map(|underlay| {
         let nodes = set("nodes", underlay);
@@ -131,7 +131,8 @@ pub fn of_senders(inputs: Inputs, sizes: &BTreeSet<Size>) -> Vec<Chain> {
     };
     let (local, mut chains) = (inputs.local, Vec::new());
     let from_pods = from_pods_to_tunnel_port(inputs).into_iter();
-    let mut entry = Vec::from_iter(from_pods.map(|sent| sent + refuse(UNKNOWN_NODE)));
+    let mut entry = Vec::from_iter(encryption::to_sockets(inputs).map(|it| it + accept()));
+    entry.extend(from_pods.map(|sent| sent + refuse(UNKNOWN_NODE)));
     entry.extend(encryption::refuse_vxlan(inputs));
     for tunnel in &local.tunnels {
         let (underlay, address) = (tunnel.underlay(), Subnet::single(tunnel.nic.address));

@@ -6,7 +6,9 @@ use std::net::IpAddr;
 use super::checks::refuse;
 use super::{Inputs, MANGLE, is_tunnel_packet, set};
 use crate::kernel::nft::clause::Field::{self, Destination};
-use crate::kernel::nft::clause::{Clause, accept, destination_is, is_udp, leaves_by, notrack};
+use crate::kernel::nft::clause::{
+    Clause, accept, destination_is, is_udp, leaves_by, notrack, source_is,
+};
 use crate::kernel::nft::definition::{Chain, Hook};
 use crate::model::lease::POD_DEVICE_PREFIX;
 
@@ -31,11 +33,16 @@ pub fn sockets(
     sockets.collect()
 }
 
+/// Each pod packet crosses the host's stack as one of these, so chains let them go first. WireGuard
+/// checks their sender by itself.
+pub fn to_sockets(inputs: Inputs) -> impl Iterator<Item = Clause> {
+    (sockets(inputs).into_iter())
+        .map(|(address, port)| destination_is(address) + Field::UdpPort.is(port.into()))
+}
+
 /// Conntrack has no use for WireGuard's own packets.
 pub fn arriving(inputs: Inputs) -> impl Iterator<Item = Clause> {
-    (sockets(inputs).into_iter()).map(|(address, port)| {
-        destination_is(address) + Field::UdpPort.is(port.into()) + notrack() + accept()
-    })
+    to_sockets(inputs).map(|packets| packets + notrack() + accept())
 }
 
 /// It takes the source address of its route.
@@ -49,11 +56,10 @@ pub fn refuse_vxlan(inputs: Inputs) -> Option<Clause> {
     (!inputs.transports.has_vxlan()).then(|| is_tunnel_packet(inputs.local) + refuse(UNENCRYPTED))
 }
 
-pub fn chains(
-    Inputs {
+pub fn chains(inputs: Inputs) -> Vec<Chain> {
+    let Inputs {
         local, transports, ..
-    }: Inputs,
-) -> Vec<Chain> {
+    } = inputs;
     if transports.closed.is_empty() {
         return Vec::new();
     }
@@ -62,9 +68,10 @@ pub fn chains(
         .into_iter()
         .map(|(_, name)| name);
     let pods = format!("{POD_DEVICE_PREFIX}*");
-    let mut rules = Vec::from_iter(
-        (wireguard.chain([&*pods, "lo"])).map(|device| leaves_by(device) + accept()),
-    );
+    let mut rules = Vec::from_iter(sockets(inputs).into_iter().map(|(address, port)| {
+        source_is(address) + is_udp() + Field::SourcePort.is(port.into()) + accept()
+    }));
+    rules.extend((wireguard.chain([&*pods, "lo"])).map(|device| leaves_by(device) + accept()));
     rules.extend(local.pod_families().map(|family| {
         let to = Destination(family);
         to.is_in_set(&set("closed", family))
