@@ -70,12 +70,18 @@ pub(super) fn apply(
     transports.is_key_announced = offer.is_some() && announced.map(|it| it.key) == keys.own;
     transports.is_leaving_wireguard =
         offer.is_none() && announced.is_some() && Family::ALL.into_iter().any(has_device);
+    transports.holds_ports = local.tunnels.iter().all(|tunnel| {
+        let device = host.device(wireguard::device_name(tunnel.underlay()));
+        offer.is_some() && device.is_some_and(|device| device.is_up)
+    });
     transports.has_ipip &= !mode.is_required();
     if let Some(offer) = offer {
         announce(local, mode, offer);
     }
     if mode.is_required() {
         transports.closed = closed_networks(local, cluster, host, &mut plan.problems);
+        // Some may be outside the pod network.
+        (transports.closed).extend(plan.peers.iter().flat_map(|peer| local.routed(peer)));
     }
 
     let owners = key_owners(keys, own, cluster);

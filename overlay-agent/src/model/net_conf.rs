@@ -117,8 +117,7 @@ impl NetConf {
         Ok(Self {
             networks: Self::networks(json)?,
             subnet_len: number(&config, "SubnetLen", 32)?,
-            direct_routing: switch(backend, "DirectRouting")?.unwrap_or(false)
-                || kind == flannel::HOST_GW,
+            direct_routing: switch(backend, "DirectRouting")?.unwrap_or(false),
             tunnel: TunnelChoice {
                 vni: Some(vni.unwrap_or(Vni::FLANNEL)),
                 port: Some(number(backend, "Port", u16::MAX.into())?.unwrap_or(flannel::PORT)),

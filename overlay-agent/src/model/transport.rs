@@ -118,6 +118,8 @@ pub struct Transports {
     pub offer: Option<Offer>,
     /// Whether this node's Node has that key. Until then, a device keeps the one that peers know.
     pub is_key_announced: bool,
+    /// The devices are up, so their ports are no other program's.
+    pub holds_ports: bool,
     /// Encryption is off, but peers may not know yet. The devices stay as they are.
     pub is_leaving_wireguard: bool,
     /// Some node still runs Calico with an IPIP pool.

@@ -1,13 +1,16 @@
 //! Calico's IPIP device, for as long as some node runs Calico with such a pool. It is the kernel's
-//! catch-all device, which cannot be deleted, so it is left as it is afterwards.
+//! catch-all device, which cannot be deleted, so afterwards it is taken down: it would let in IPIP from
+//! anyone.
 
 use anyhow::{Context as _, Result};
 use rtnetlink::{LinkIpIp, LinkUnspec};
 
 use super::tunnel_devices::{address_defect, set_addresses};
-use super::{Context, Failures, Kind, Resource, RowDiff, Rows, firewall, ip_devices};
+use super::{Context, Failures, Kind, Postponed, Resource, RowDiff, Rows, firewall, ip_devices};
+use crate::kernel::routes::Target;
 use crate::model::calico::IPIP_DEVICE;
 use crate::model::code::Code;
+use crate::model::config::SubnetSource;
 use crate::model::host::Device;
 
 pub static KIND: Kind = Kind {
@@ -43,6 +46,22 @@ async fn set_up(cx: &Context) -> Result<()> {
         .map(drop)
 }
 
+/// Its routes move first, and take their masqueraded connections along.
+async fn take_down(cx: &Context) -> Result<()> {
+    let Some(Device { index, .. }) = find(cx).await? else {
+        return Ok(());
+    };
+    let routes = cx.netlink.routes_through(index).await?;
+    if routes
+        .iter()
+        .any(|(_, target)| matches!(target, Target::Peer(..)))
+    {
+        return Err(Postponed.into());
+    }
+    let down = LinkUnspec::new_with_index(index).down().build();
+    Ok(cx.netlink.change_link(down).await?)
+}
+
 impl Resource for IpipDevice {
     type Key = ();
     /// What is wrong with it.
@@ -50,26 +69,42 @@ impl Resource for IpipDevice {
     const KIND: &'static Kind = &KIND;
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
-        let is_wanted = cx.desired.local.is_some() && cx.desired.transports.has_ipip;
-        Ok(is_wanted.then(|| [((), None)].into()))
+        let local =
+            (cx.desired.local.as_ref()).filter(|it| it.subnet_source == SubnetSource::Calico);
+        let row = cx.desired.transports.has_ipip.then_some(((), None));
+        Ok(local.map(|_| row.into_iter().collect()))
     }
 
-    async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
+    async fn read(&self, cx: &Context, wanted: &Rows<Self>) -> Result<Rows<Self>> {
         let local = cx.local()?;
+        // Without this node's tunnel address, it may be another program's.
+        let is_ours = |device: &Device| {
+            device.is_up
+                && (cx.desired.transports.encryption.is_required()
+                    || address_defect(local, device).is_none())
+        };
         let row = |device: Device| match device.is_up {
             true => ((), address_defect(local, &device)),
             false => ((), Some("is down".into())),
         };
-        Ok(find(cx).await?.map(row).into_iter().collect())
+        let device = find(cx)
+            .await?
+            .filter(|it| !wanted.is_empty() || is_ours(it));
+        Ok(device.map(row).into_iter().collect())
     }
 
     /// This node still reaches every other kind of peer, so a failure is only a warning.
     async fn write(
         &self,
         cx: &Context,
-        _: &RowDiff<Self>,
+        diff: &RowDiff<Self>,
         _: &Rows<Self>,
     ) -> Result<Failures<Self>> {
+        if diff.write.is_empty() {
+            return Ok(Vec::from_iter(
+                take_down(cx).await.err().map(|error| ((), error)),
+            ));
+        }
         let failure = set_up(cx).await.err().map(|error| {
             Code::IPIPUnavailable.warning(
                 format!("nodes that run Calico with IPIP are unreachable, for lack of {IPIP_DEVICE}: {error:#}"),
@@ -80,7 +115,7 @@ impl Resource for IpipDevice {
     }
 
     fn describe((): &(), held: Option<&Self::Value>, _: Option<&Self::Value>) -> String {
-        let defect = held.and_then(Option::as_deref).unwrap_or("does not exist");
+        let defect = held.map_or("does not exist", |it| it.as_deref().unwrap_or("is left up"));
         format!("{IPIP_DEVICE} {defect}")
     }
 }

@@ -1,5 +1,6 @@
 //! The WireGuard devices: one for each family of the underlay, both with the same key.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
@@ -186,6 +187,7 @@ impl Resource for WireGuardDevices {
                 None => create(&cx.netlink, device_name(underlay)).await?,
             };
             set_up(cx, offer, &device).await?;
+            cx.is_snapshot_outdated.store(true, Ordering::Relaxed);
         }
         Ok(Vec::new())
     }

@@ -92,10 +92,10 @@ proptest! {
             prop_assert_eq!(is_encrypted, has_own_key && (is_required || proven.contains(&key)));
             prop_assert_eq!(peer.is_some(), has_own_key || !is_required);
             prop_assert!(!is_encrypted || !peer.unwrap().allows_direct);
-            for subnet in node.pod_cidrs.iter().filter(|_| peer.is_none()) {
+            for subnet in node.pod_cidrs.iter().filter(|_| peer.is_none() || own.is_required()) {
                 let subnet: Subnet = subnet.parse().unwrap();
                 prop_assert!(chosen.own.closed.iter().any(|range| range.covers(subnet)));
-                prop_assert!(plan.problems.iter().any(|it| it.peer.as_ref() == Some(&node.name)));
+                prop_assert!(peer.is_some() || plan.problems.iter().any(|it| it.peer.as_ref() == Some(&node.name)));
             }
         }
     }

@@ -33,10 +33,16 @@ pub fn sockets(
     sockets.collect()
 }
 
+/// Rules for a port that another program holds, such as the host's own VPN, could cut that off.
+fn open_sockets(inputs: Inputs) -> impl Iterator<Item = (IpAddr, u16)> {
+    let holds_ports = inputs.transports.holds_ports;
+    sockets(inputs).into_iter().filter(move |_| holds_ports)
+}
+
 /// Each pod packet crosses the host's stack as one of these, so chains let them go first. WireGuard
 /// checks their sender by itself.
 pub fn to_sockets(inputs: Inputs) -> impl Iterator<Item = Clause> {
-    (sockets(inputs).into_iter())
+    open_sockets(inputs)
         .map(|(address, port)| destination_is(address) + Field::UdpPort.is(port.into()))
 }
 
@@ -47,8 +53,7 @@ pub fn arriving(inputs: Inputs) -> impl Iterator<Item = Clause> {
 
 /// It takes the source address of its route.
 pub fn leaving(inputs: Inputs) -> impl Iterator<Item = Clause> {
-    (sockets(inputs).into_iter())
-        .map(|(_, port)| is_udp() + Field::SourcePort.is(port.into()) + notrack())
+    open_sockets(inputs).map(|(_, port)| is_udp() + Field::SourcePort.is(port.into()) + notrack())
 }
 
 /// For packets to the host.
@@ -68,7 +73,7 @@ pub fn chains(inputs: Inputs) -> Vec<Chain> {
         .into_iter()
         .map(|(_, name)| name);
     let pods = format!("{POD_DEVICE_PREFIX}*");
-    let mut rules = Vec::from_iter(sockets(inputs).into_iter().map(|(address, port)| {
+    let mut rules = Vec::from_iter(open_sockets(inputs).map(|(address, port)| {
         source_is(address) + is_udp() + Field::SourcePort.is(port.into()) + accept()
     }));
     rules.extend((wireguard.chain([&*pods, "lo"])).map(|device| leaves_by(device) + accept()));

@@ -4,12 +4,12 @@
 use overlay_tests::Datapath::{Kernel, Tc};
 use overlay_tests::calico::{add_pod, block, install_ipam, pool};
 use overlay_tests::checks::{wait_for_peer, while_echoing};
-use overlay_tests::{Datapath, Host, NIC, Node, NodeSpec};
+use overlay_tests::{Datapath, Host, NIC, Node, NodeSpec, wait_until};
 use serde_json::{Value, json};
 
 use super::lab::{Lab, connect, wait_for_echo, wait_for_transport};
 use super::underlay::Underlay;
-use crate::site::assert_exchange;
+use crate::site::{PATIENCE, assert_exchange};
 
 struct Calico {
     node: Node,
@@ -140,11 +140,23 @@ fn move_and_move_back(mode: &str, datapath: Datapath, [before, after]: [&str; 2]
         assert_exchange(&birch.pod, &cedar.pod);
         assert_eq!(underlay.take().vxlan > 0, after == "vxlan");
 
-        for (calico, agent) in [(birch, &mut second), (alder, &mut first)] {
+        let mut third = lab.start(&cedar.node, Kernel, "off", &[]);
+        wait_until("the IPIP devices to go down", PATIENCE, || {
+            all.iter()
+                .all(|it| it.node.sh("ip link show tunl0 up").is_empty())
+        });
+        assert_exchange(&cedar.pod, &new);
+
+        for (calico, agent) in [
+            (cedar, &mut third),
+            (birch, &mut second),
+            (alder, &mut first),
+        ] {
             assert!(agent.process.terminate().success());
             calico.node.overlayctl(&["uninstall"]);
             calico.start(&lab, &all, mode);
             wait_for_echo(&birch.pod, &new);
+            wait_for_echo(&cedar.pod, &new);
             assert_exchange(&new, &birch.pod);
             assert_exchange(&cedar.pod, &new);
         }

@@ -1,5 +1,6 @@
 //! What stops WireGuard is named.
 
+use std::net::UdpSocket;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -7,7 +8,7 @@ use anyhow::Context;
 use overlay_tests::Datapath::Kernel;
 use overlay_tests::checks::assert_mentions;
 use overlay_tests::checks::live::wait_for_problem;
-use overlay_tests::{Guest, Node, Stack, ping, product_binary, wait_for};
+use overlay_tests::{Guest, Node, NodeSpec, Stack, ping, product_binary, wait_for, wait_until};
 use serde_json::Value;
 
 use super::lab::{Lab, wait_for_contact};
@@ -69,6 +70,26 @@ fn doctor_tells_a_missing_handshake_a_blocked_port_and_a_wrong_key_apart() {
     );
     birch.agent.restart();
     wait_for_contact(&alder, &birch);
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn a_port_that_another_program_holds_is_named_and_left_alone() {
+    let lab = Lab::new();
+    let node = lab.register(&NodeSpec::alder());
+    let other = node.run(|| UdpSocket::bind("0.0.0.0:51820")).unwrap();
+    let mut agent = lab.spawn(&node, Kernel, "migrate", &[]);
+    agent
+        .process
+        .wait_for_log("choose another with --wireguard-port", PATIENCE);
+    let has_rules = || {
+        node.sh("nft list table inet overlay")
+            .contains("port 51820")
+    };
+    assert!(!has_rules());
+    drop(other);
+    agent.wait_ready();
+    wait_until("the port's rules", PATIENCE, has_rules);
 }
 
 /// While it lasts, the guest has no WireGuard.
