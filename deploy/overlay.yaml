@@ -121,6 +121,37 @@ rules:
     verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: overlay-viewer
+rules:
+  - apiGroups: [""]
+    resources: [nodes, namespaces, pods, services]
+    verbs: [get, list]
+  - apiGroups: ["", events.k8s.io]
+    resources: [events]
+    verbs: [get, list]
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [kubeadm-config, kube-proxy, kube-flannel-cfg]
+    verbs: [get]
+  - apiGroups: [discovery.k8s.io]
+    resources: [endpointslices]
+    verbs: [get, list]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies, servicecidrs]
+    verbs: [get, list]
+  - apiGroups: [policy.networking.k8s.io]
+    resources: [clusternetworkpolicies, adminnetworkpolicies, baselineadminnetworkpolicies]
+    verbs: [get, list]
+  - apiGroups: [overlay.internal]
+    resources: [subnetclaims]
+    verbs: [get, list]
+  - apiGroups: [crd.projectcalico.org, projectcalico.org]
+    resources: [globalnetworkpolicies, networkpolicies, ipamblocks, blockaffinities, ippools]
+    verbs: [get, list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
   name: overlay
@@ -140,6 +171,7 @@ metadata:
   namespace: overlay-system
 rules:
   # The optional ConfigMap `overlay`, and `overlay-network-policy`, which the first agent creates.
+  # An agent with no pod also answers `kubectl overlay` through ConfigMaps.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [list, watch, create]
@@ -154,6 +186,30 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: overlay-viewer
+  namespace: overlay-system
+rules:
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [get, list]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list]
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
+  # A WebSocket is opened with `get`, and SPDY with `create`.
+  - apiGroups: [""]
+    resources: [pods/exec]
+    verbs: [get, create]
+  # This grants nothing. The admission policy `overlay-viewer` knows this role's holders by it.
+  - apiGroups: [overlay.internal]
+    resources: [agents]
+    verbs: [exec-read-only]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
@@ -202,7 +258,10 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: overlay
+      annotations:
+        kubectl.kubernetes.io/default-container: agent
     spec:
+      serviceAccountName: overlay
       hostNetwork: true
       priorityClassName: system-node-critical
       nodeSelector:
@@ -241,7 +300,6 @@ spec:
         # calico-ipam fails unless it can write there.
         - name: calico-ipam
           emptyDir: {}
-      serviceAccountName: overlay
       terminationGracePeriodSeconds: 10
       initContainers:
         - name: mount-bpffs
@@ -266,12 +324,6 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
-            - name: OVERLAY_DATAPATH
-              value: auto
-            - name: OVERLAY_SERVICES
-              value: "auto"
-            - name: OVERLAY_NETWORK_POLICY
-              value: "auto"
             - name: OVERLAY_HTTP_ADDRESS
               value: "127.0.0.1:9473"
             - name: OVERLAY_CNI_CONF_DIR
@@ -282,6 +334,10 @@ spec:
               value: /host/sysctl
             - name: OVERLAY_STATE_DIR
               value: /var/lib/overlay
+          ports:
+            - name: metrics
+              containerPort: 9473
+              protocol: TCP
           readinessProbe:
             httpGet:
               host: "127.0.0.1"
@@ -376,9 +432,80 @@ spec:
         string(variables.owner) + "; if it should be that node's agent, correct its --node-name"
 ---
 apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: overlay-viewer
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    namespaceSelector:
+      matchLabels:
+        kubernetes.io/metadata.name: overlay-system
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods/exec]
+        operations: [CONNECT]
+  matchConditions:
+    - name: is-a-viewer
+      expression: >-
+        authorizer.group("overlay.internal").resource("agents").namespace("overlay-system")
+        .check("exec-read-only").allowed()
+    # Each of these rights is root on the nodes already.
+    - name: cannot-patch-the-daemonset
+      expression: >-
+        !authorizer.group("apps").resource("daemonsets").namespace("overlay-system").name("overlay")
+        .check("patch").allowed()
+    - name: cannot-create-pods
+      expression: >-
+        !authorizer.group("").resource("pods").namespace("overlay-system").check("create").allowed()
+    - name: cannot-exec-in-every-namespace
+      expression: >-
+        !authorizer.group("").resource("pods").subresource("exec").check("create").allowed()
+  variables:
+    - name: argv
+      expression: object.?command.orValue([])
+    - name: subcommand
+      expression: >-
+        size(variables.argv) > 2 && variables.argv[0] == "overlayctl" &&
+        variables.argv[1] == "--output=json" ? variables.argv[2] : ""
+  validations:
+    - expression: variables.subcommand != "capture"
+      reason: Forbidden
+      message: >-
+        capture shows the contents of packets, which the role overlay-viewer does not allow; it needs
+        the right to patch the DaemonSet overlay-system/overlay, or pods/exec in every namespace
+    - expression: >-
+        variables.subcommand in ["status", "peers", "pods", "services", "drops", "doctor", "route", "trace"]
+      reason: Forbidden
+      message: >-
+        the role overlay-viewer may run only `overlayctl --output=json` with status, peers, pods,
+        services, drops, doctor, route or trace; anything else needs the right to patch the DaemonSet
+        overlay-system/overlay, or pods/exec in every namespace
+    - expression: object.?container.orValue("") == "agent" && !object.?tty.orValue(false)
+      reason: Forbidden
+      message: the role overlay-viewer may run commands only in the container agent, and with no terminal
+    - expression: >-
+        variables.argv.all(word, !word.startsWith("-") ||
+        word in ["--output=json", "--until-stdin-closes", "--drops"] ||
+        ["--pod=", "--port=", "--count=", "--seconds=", "--reason="].exists(flag, word.startsWith(flag)))
+      reason: Forbidden
+      message: >-
+        the role overlay-viewer may pass only the flags --until-stdin-closes, --drops, --pod=, --port=,
+        --count=, --seconds= and --reason=
+---
+apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
   name: overlay-own-node
 spec:
   policyName: overlay-own-node
+  validationActions: [Deny]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: overlay-viewer
+spec:
+  policyName: overlay-viewer
   validationActions: [Deny]

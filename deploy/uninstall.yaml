@@ -7,6 +7,38 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: privileged
 ---
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: overlay
+  namespace: overlay-system
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: overlay
+rules:
+  # To take overlay's annotations and condition off the Node.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: overlay
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: overlay
+subjects:
+  - kind: ServiceAccount
+    name: overlay
+    namespace: overlay-system
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -26,7 +58,10 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: overlay
+      annotations:
+        kubectl.kubernetes.io/default-container: done
     spec:
+      serviceAccountName: overlay
       hostNetwork: true
       priorityClassName: system-node-critical
       nodeSelector:
@@ -62,7 +97,6 @@ spec:
           hostPath:
             path: /run/xtables.lock
             type: FileOrCreate
-      serviceAccountName: default
       terminationGracePeriodSeconds: 1
       # The init container does the work, so a pod that is ready means a host that is clean.
       initContainers:
@@ -71,6 +105,10 @@ spec:
           image: overlay:0.1.0
           imagePullPolicy: IfNotPresent
           env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
             - name: OVERLAY_CNI_CONF_DIR
               value: /etc/cni/net.d
             - name: OVERLAY_CNI_BIN_DIR
@@ -118,6 +156,10 @@ spec:
           image: overlay:0.1.0
           imagePullPolicy: IfNotPresent
           env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
             - name: OVERLAY_CNI_CONF_DIR
               value: /etc/cni/net.d
             - name: OVERLAY_CNI_BIN_DIR
@@ -159,3 +201,49 @@ spec:
               mountPropagation: HostToContainer
             - name: xtables-lock
               mountPath: /run/xtables.lock
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: overlay-own-node
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [nodes/status]
+        operations: [UPDATE]
+      - apiGroups: [overlay.internal]
+        apiVersions: ["*"]
+        resources: [subnetclaims]
+        operations: [CREATE, UPDATE, DELETE]
+  matchConditions:
+    - name: is-an-agent-in-a-pod
+      expression: >-
+        request.userInfo.username == "system:serviceaccount:overlay-system:overlay" &&
+        has(request.userInfo.extra) && "authentication.kubernetes.io/node-name" in request.userInfo.extra
+  variables:
+    - name: node
+      expression: request.userInfo.extra["authentication.kubernetes.io/node-name"][0]
+    - name: target
+      expression: "oldObject != null ? oldObject : object"
+    - name: owner
+      expression: >-
+        request.kind.kind == "Node" ? variables.target.metadata.name : variables.target.spec.node
+    # The garbage collector deletes the others when their Node goes.
+    - name: removesUnownedClaim
+      expression: request.operation == "DELETE" && !has(oldObject.metadata.ownerReferences)
+  validations:
+    - expression: variables.owner == variables.node || variables.removesUnownedClaim
+      messageExpression: >-
+        "the agent on " + variables.node + " may not change what belongs to " +
+        string(variables.owner) + "; if it should be that node's agent, correct its --node-name"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: overlay-own-node
+spec:
+  policyName: overlay-own-node
+  validationActions: [Deny]

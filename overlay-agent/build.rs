@@ -10,6 +10,9 @@ use object::build::elf::{Builder, SectionData};
 mod recipe;
 
 fn main() {
+    if env::var_os("CARGO_FEATURE_NODE").is_none() {
+        return;
+    }
     let directory = |name| PathBuf::from(env::var_os(name).expect("cargo sets it"));
     let (workspace, out_dir) = (
         directory("CARGO_MANIFEST_DIR").join(".."),

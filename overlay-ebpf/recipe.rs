@@ -32,7 +32,10 @@ pub fn build(workspace: &Path, target_dir: &Path) -> Result<PathBuf, String> {
 /// `cargo <verb>` on the eBPF crate, for the BPF target.
 pub fn cargo(verb: &str, workspace: &Path, target_dir: &Path) -> Command {
     let arch = env::var("CARGO_CFG_TARGET_ARCH").unwrap_or_else(|_| env::consts::ARCH.to_owned());
-    let rustflags = [
+    // A build that keeps its machine's paths out of the agent keeps them out of the BTF too.
+    let outer = env::var("CARGO_ENCODED_RUSTFLAGS").unwrap_or_default();
+    let remappings = (outer.split('\x1f')).filter(|flag| flag.starts_with("--remap-path-prefix="));
+    let own_flags = [
         &format!("--cfg=bpf_target_arch=\"{arch}\""),
         "-Cdebuginfo=2",
         "-Clink-arg=--btf",
@@ -40,6 +43,7 @@ pub fn cargo(verb: &str, workspace: &Path, target_dir: &Path) -> Command {
         "-Clink-arg=--disable-expand-memcpy-in-order",
         "-Ctarget-cpu=v3",
     ];
+    let rustflags = Vec::from_iter(own_flags.into_iter().chain(remappings));
     let mut command = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     command
         .current_dir(workspace)

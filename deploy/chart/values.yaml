@@ -20,9 +20,12 @@ subnetSource: ""
 iface: []
 
 # The tunnel's VXLAN identifier and UDP port. Empty means those of the network that ran before, else
-# 1 and 8472.
+# 1 and 8472. Changing either cuts traffic between nodes until every agent has restarted.
 vni: ""
 port: ""
+
+# The MTU between nodes. Empty means the NIC's.
+mtu: ""
 
 # Reach nodes on the same link with no tunnel. Give every node the same value.
 directRouting: false
@@ -47,7 +50,8 @@ wireguardPort: ""
 # A Secret in overlay-system whose `key` is a preshared key for WireGuard. Empty means none.
 presharedKeySecret: ""
 
-# Let each agent write only its own Node and SubnetClaims. See docs/security.md.
+# Let each agent write only its own Node and SubnetClaims, and the role overlay-viewer run only
+# read-only commands in the agents' pods. Without it that role runs none. See docs/security.md.
 admissionPolicy: true
 
 # Destinations that are not masqueraded, and so see pods' own addresses.
@@ -59,7 +63,7 @@ multicast: false
 # The two bits of the packet mark (fwmark) that overlay may use. Empty means 0x18.
 markMask: ""
 
-# Further flags of overlay-agent, such as --mtu=9000.
+# Further flags of overlay-agent, such as --log-level=debug.
 extraArgs: []
 
 # Directories on the host.
@@ -73,12 +77,21 @@ http:
   host: 127.0.0.1
   port: 9473
 
+# A PodMonitor for the Prometheus Operator. It needs http.host=0.0.0.0.
+podMonitor:
+  enabled: false
+  # Those that your Prometheus selects PodMonitors by.
+  labels: {}
+  # Empty means Prometheus's own.
+  interval: ""
+
 # The kernel charges the eBPF maps to the agent, and they grow with connections. Set no memory limit.
 resources:
   requests:
     cpu: 50m
     memory: 128Mi
 
+# To remove a label from an installed release, set it to false.
 nodeSelector:
   kubernetes.io/os: linux
 
@@ -89,6 +102,9 @@ priorityClassName: system-node-critical
 
 # How many agents an upgrade replaces at once. Pods keep their traffic meanwhile.
 maxUnavailable: 1
+
+# Where Helm finds this chart, for the `helm upgrade` commands that the agents print as fixes.
+chartRef: deploy/chart
 
 # Replaces the agents with pods that take overlay off each host. See docs/install.md.
 uninstall: false

@@ -1,5 +1,6 @@
 //! Starts the agent's parts, and keeps them running until a signal. If any ends, so does the agent.
 
+use std::env;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ use crate::model::cluster::Cluster;
 use crate::model::config::{Config, Datapath};
 use crate::model::health::Health;
 use crate::model::heartbeat::Heartbeat;
+use crate::model::installation::Installation;
 pub use crate::model::marks::Marks;
 pub use crate::model::options::Options;
 pub use crate::model::policy::mode::PolicyMode;
@@ -33,7 +35,7 @@ use crate::state::lock;
 use crate::tasks::services::Services;
 use crate::tasks::session::Session;
 use crate::tasks::supervisor::Supervisor;
-use crate::tasks::{http, policy, saved_cluster, sweep};
+use crate::tasks::{http, policy, saved_cluster, sweep, tunnel_change};
 
 pub async fn run(config: Config, source: NodeSource, http_address: SocketAddr) -> Result<()> {
     run_with(config, Options::default(), source, http_address).await
@@ -51,6 +53,10 @@ pub async fn run_with(
     let listener = TcpListener::bind(http_address).await.with_context(|| {
         format!("cannot listen on {http_address}; choose another with --http-address")
     })?;
+    let arguments = Vec::from_iter(env::args_os().skip(1).map(|it| it.display().to_string()));
+    Installation::detect(&config.node_name, |name| env::var(name).ok(), arguments).adopt();
+    limit_retained_memory();
+    let tunnel_change = tunnel_change::find(&config).await;
     let starting = Status::starting(&config.node_name, &config.paths.pins);
     // The last agent's file may say "ready". The reconciler reports it if this one cannot write.
     let _ = starting.save(&config.paths.state.status());
@@ -61,7 +67,6 @@ pub async fn run_with(
         env!("CARGO_PKG_VERSION"),
         config.node_name
     );
-    limit_retained_memory();
     // Before the Nodes are listed, so that the two do not take memory at the same time.
     let types = (config.datapath != Some(Datapath::Kernel)).then(KernelTypes::read);
     let mut pinned = Pinned::new(config.paths.pins.clone(), types).with_marks(options.marks);
@@ -102,6 +107,7 @@ pub async fn run_with(
         &source,
         &cluster_sender,
     )?;
+    let (health_sender, health) = watch::channel(Health::default());
     match source {
         NodeSource::File(path) => {
             cluster_sender.send_replace(Cluster::offline());
@@ -112,6 +118,9 @@ pub async fn run_with(
         }
         NodeSource::Api(access) => {
             let session = Session::new(access).await?;
+            if let Some(change) = &tunnel_change {
+                tunnel_change::announce(session.client(), &config.node_name, change).await;
+            }
             let save = saved_cluster::run(config.paths.state.cluster(), cluster_sender.clone());
             tasks.spawn_fallible("saved cluster state", save);
             let sources = disabled.is_none().then(|| sources.clone());
@@ -119,13 +128,13 @@ pub async fn run_with(
                 config.clone(),
                 cluster_sender,
                 status.clone(),
+                health.clone(),
                 sources,
                 policy,
             );
             tasks.spawn_fallible("API client", session);
         }
     }
-    let (health_sender, health) = watch::channel(Health::default());
     // A result from before this start would be out of date.
     let _ = files::remove(&config.paths.state.health());
     if config.peer_probes {

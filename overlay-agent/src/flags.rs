@@ -66,7 +66,7 @@ impl ClusterFlags {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct AddressingFlags {
     /// The cluster's pod CIDR; repeatable [default: read from the cluster's configuration, else
     /// the nodes' own subnets]
@@ -164,6 +164,7 @@ impl PathFlags {
 
 /// For `overlay-agent`'s `main`; not part of the library.
 #[doc(hidden)]
+#[cfg(feature = "node")]
 pub fn start_logging(level: &str, as_json: bool) -> Result<()> {
     crate::logging::start(level, as_json)
 }

@@ -6,15 +6,17 @@ use std::path::{Path, PathBuf};
 
 use regex_lite::Regex;
 
-/// Each top-level module, and those that it may name. None may name `compat`, or its `apply`, `files`
-/// and `http`, but to keep a released path by `pub use`.
-const LAYERS: [(&str, &str); 17] = [
+/// Each top-level module, and those that it may name besides `input`, which is for all that do I/O.
+/// None may name `compat`, or its `apply`, `files` and `http`, but to keep a released path by `pub use`.
+const LAYERS: [(&str, &str); 19] = [
     ("model", ""),
+    ("input", "model"),
     ("kernel", "model"),
     ("state", "model kernel"),
     ("ipam", "model kernel state"),
     ("source", "model kernel state"),
     ("compile", "model"),
+    ("desk", "model source compile"),
     ("resource", "model kernel state ipam"),
     ("probe", "model kernel state compile"),
     ("metrics", "model kernel state ipam resource"),
@@ -37,7 +39,7 @@ const LAYERS: [(&str, &str); 17] = [
     ),
     (
         "ctl",
-        "model kernel state ipam source compile resource probe doctor",
+        "model kernel state ipam source compile resource probe doctor desk",
     ),
     ("flags", "model kernel source logging"),
     ("logging", "model"),
@@ -104,6 +106,7 @@ fn each_module_imports_only_from_the_layers_below_it() {
         let layer = LAYERS.iter().find(|(name, _)| *name == parts[0]);
         let (own, allowed) = layer.unwrap_or_else(|| panic!("give {} a row in LAYERS", parts[0]));
         let mut named = imports(&fs::read_to_string(&file).unwrap(), parts.len());
+        named.retain(|name| name != "input" || ["model", "compile"].contains(own));
         named.retain(|name| name != own && !allowed.split(' ').any(|other| other == name));
         offences.extend(
             named

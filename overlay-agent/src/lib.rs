@@ -1,30 +1,53 @@
-//! The library behind `overlay-agent`, `overlay-cni` and `overlayctl`.
+//! The library behind `overlay-agent`, `overlay-cni`, `overlayctl` and `kubectl-overlay`.
 //!
 //! Data flows one way: [`source`] reads a snapshot, [`compile`] turns it into the desired state
-//! without any I/O, and one resource for each kind of kernel state converges on that. [`reconcile`] is
+//! without any I/O, and one resource for each kind of kernel state converges on that. `reconcile` is
 //! the loop around them. CONTRIBUTING.md has a tour.
+//!
+//! Without the default feature `node`, only the parts that need no Linux are built.
 
-pub mod agent;
-pub mod cni;
-mod compat;
+#![cfg_attr(not(feature = "node"), allow(dead_code, unused_imports))]
+
 pub mod compile;
-pub mod ctl;
-pub mod doctor;
+#[doc(hidden)]
+pub mod desk;
 pub mod flags;
-pub mod ipam;
-pub mod kernel;
+mod input;
 #[cfg(test)]
 mod layers;
-mod logging;
-pub mod metrics;
 pub mod model;
-pub mod probe;
-pub mod reconcile;
-mod resource;
 pub mod source;
+
+#[cfg(feature = "node")]
+pub mod agent;
+#[cfg(feature = "node")]
+pub mod cni;
+#[cfg(feature = "node")]
+mod compat;
+#[cfg(feature = "node")]
+pub mod ctl;
+#[cfg(feature = "node")]
+pub mod doctor;
+#[cfg(feature = "node")]
+pub mod ipam;
+#[cfg(feature = "node")]
+pub mod kernel;
+#[cfg(feature = "node")]
+mod logging;
+#[cfg(feature = "node")]
+pub mod metrics;
+#[cfg(feature = "node")]
+pub mod probe;
+#[cfg(feature = "node")]
+pub mod reconcile;
+#[cfg(feature = "node")]
+mod resource;
+#[cfg(feature = "node")]
 mod state;
+#[cfg(feature = "node")]
 mod tasks;
 
+#[cfg(feature = "node")]
 pub use self::compat::{apply, files, http};
 
 /// Property tests run the same cases every time.

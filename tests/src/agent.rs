@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::namespace::stdout_of;
+use crate::brief::Brief;
 use crate::{Daemon, NODES_FILE, Node, NodeSpec, http};
 
 const HEALTH_ADDRESS: &str = "127.0.0.1:9473";
@@ -98,8 +98,8 @@ impl Status {
 
 impl Node {
     pub fn try_overlayctl(&self, arguments: &[&str]) -> Result<String> {
-        let mut command = self.command(product_binary("overlayctl"));
-        stdout_of(command.args(arguments), "")
+        let command = Brief::new(self, product_binary("overlayctl"));
+        (command.args(arguments).stdout(""))
             .with_context(|| format!("on {}: overlayctl {}", self.name(), arguments.join(" ")))
     }
 

@@ -7,7 +7,7 @@ use std::process::Output;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::namespace::output_of;
+use crate::brief::Brief;
 use crate::{Node, Sandbox};
 
 pub(crate) const PLUGIN_DIR: &str = "/opt/cni/bin";
@@ -95,8 +95,8 @@ impl PluginCall {
 
     /// Sends `input` in place of the config, and leaves the answer unparsed.
     pub fn run_with_input(&self, input: &str) -> Output {
-        let mut command = self.node.command(format!("{PLUGIN_DIR}/{}", self.plugin));
-        output_of(command.envs(&self.env), input).unwrap_or_else(|error| panic!("{error:#}"))
+        let command = Brief::new(&self.node, format!("{PLUGIN_DIR}/{}", self.plugin));
+        (command.envs(&self.env).output(input)).unwrap_or_else(|error| panic!("{error:#}"))
     }
 }
 

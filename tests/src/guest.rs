@@ -14,7 +14,7 @@ const BOOT_MODULES: [&str; 3] = ["virtio_pci", "9pnet_virtio", "9p"];
 /// The last four only save time. Without `norandmaps`, QEMU translates a program anew at each run.
 const KERNEL_ARGUMENTS: &str =
     "console=ttyS0 quiet panic=-1 norandmaps mitigations=off init_on_alloc=0 cryptomgr.notests";
-const TIME_LIMIT: Duration = Duration::from_mins(25);
+const TIME_LIMIT: Duration = Duration::from_mins(60);
 
 pub struct Guest {
     /// QEMU's name for it. The plainest is the quickest to emulate.

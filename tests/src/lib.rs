@@ -6,10 +6,12 @@
 //! may expect to fail return a `Result`.
 
 mod agent;
+mod brief;
 pub mod calico;
 pub mod checks;
 mod cni;
 mod daemon;
+mod desk;
 mod dice;
 mod fabric;
 mod family;
@@ -31,6 +33,7 @@ mod wait;
 pub use agent::{Agent, Build, Counter, Datapath, Status, product_binary};
 pub use cni::{CniError, PluginCall, Runtime, Verb};
 pub use daemon::Daemon;
+pub use desk::{Desk, Ran};
 pub use dice::Dice;
 pub use fabric::Fabric;
 pub use family::{Family, Stack};

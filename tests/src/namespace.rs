@@ -2,15 +2,15 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::io::{self, Seek, Write};
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::Command;
 use std::sync::Arc;
 use std::{panic, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::prctl::set_pdeathsig;
@@ -18,6 +18,7 @@ use nix::sys::signal::Signal;
 use nix::unistd::sethostname;
 use serde_json::Value;
 
+use crate::brief::Brief;
 use crate::tools;
 
 /// A machine of the lab: its own network stack, host name, `/sys` and `/run`.
@@ -100,7 +101,7 @@ impl Namespace {
 
     /// Runs a shell script, which stops at its first failing line, and returns what it printed.
     pub fn try_sh(&self, script: &str) -> Result<String> {
-        stdout_of(self.command("sh").args(["-ec", script]), "")
+        (Brief::new(self, "sh").args(["-ec", script]).stdout(""))
             .with_context(|| format!("on {}: `{script}`", self.name()))
     }
 
@@ -166,29 +167,6 @@ impl Namespace {
     pub fn net_path(&self) -> PathBuf {
         format!("/proc/{}/fd/{}", std::process::id(), self.0.net.as_raw_fd()).into()
     }
-}
-
-/// Runs a command to its end with `input` on its standard input.
-pub(crate) fn output_of(command: &mut Command, input: &str) -> Result<Output> {
-    // Unlike a pipe, a file takes any amount of input before the command starts to read.
-    let mut stdin = tempfile::tempfile()?;
-    stdin.write_all(input.as_bytes())?;
-    stdin.rewind()?;
-    let output = command.stdin(stdin).output();
-    output.with_context(|| cannot_start(command))
-}
-
-/// As [`output_of`], for a command that is meant to succeed.
-pub(crate) fn stdout_of(command: &mut Command, input: &str) -> Result<String> {
-    let output = output_of(command, input)?;
-    let stdout = String::from_utf8_lossy(&output.stdout).into_owned();
-    let stderr = String::from_utf8_lossy(&output.stderr);
-    ensure!(
-        output.status.success(),
-        "{}\n{stdout}{stderr}",
-        output.status
-    );
-    Ok(stdout)
 }
 
 pub(crate) fn cannot_start(command: &Command) -> String {

@@ -9,6 +9,10 @@ use crate::setup::{self, Need};
 use crate::workspace::{self, Profile};
 
 pub const PRODUCT: [&str; 3] = ["overlay-agent", "overlay-cni", "overlayctl"];
+/// It runs on the operator's machine, and is not in the image.
+pub const KUBECTL_PLUGIN: &str = "kubectl-overlay";
+/// Those whose binaries are shipped.
+pub const PACKAGES: [&str; 2] = ["overlay-agent", KUBECTL_PLUGIN];
 /// Arguments of `cargo rustc`. The flag reaches only the plugin's own crate, so nothing else is
 /// compiled again.
 pub const STATIC_PLUGIN: [&str; 4] = [
@@ -21,7 +25,7 @@ pub const STATIC_PLUGIN: [&str; 4] = [
 pub fn run() -> Result<()> {
     setup::ensure(&[Need::EbpfToolchain])?;
     product_and(&[], Profile::Release)?;
-    for binary in PRODUCT {
+    for binary in PRODUCT.into_iter().chain([KUBECTL_PLUGIN]) {
         println!("{}", Profile::Release.directory().join(binary).display());
     }
     Ok(())
@@ -42,6 +46,7 @@ pub fn for_lab(needs: &[Need], program: &str) -> Result<Command> {
 pub fn product_and(others: &[&str], profile: Profile) -> Result<()> {
     let binaries = PRODUCT
         .iter()
+        .chain(&[KUBECTL_PLUGIN])
         .chain(others)
         .flat_map(|name| ["--bin", name]);
     process::run(workspace::cargo_on_host_crates("build", profile).args(binaries))?;

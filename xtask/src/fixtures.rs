@@ -7,13 +7,14 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result};
 
-use crate::dist;
-use crate::dist::image::{self, Layer};
+use crate::dist::arch::Arch;
+use crate::dist::image::{Image, Layer};
+use crate::dist::node::{self, Binaries};
 use crate::dist::rootfs::RootFs;
-use crate::process;
 use crate::scratch::ScratchTarget;
 use crate::setup::{self, Need};
 use crate::workspace::{self, Profile};
+use crate::{build, dist, process};
 
 /// A later release, as far as its maps go: each layout has a higher version, and a map of each kind
 /// has wider values. An edit names a file of overlay-common and the text that it follows.
@@ -51,52 +52,51 @@ impl Edit {
 }
 
 pub fn run() -> Result<()> {
-    setup::ensure(&[Need::EbpfToolchain, Need::Kubelets, Need::Packaging])?;
-    prepare(&dist::binaries()?)
+    setup::ensure(&[
+        Need::EbpfToolchain,
+        Need::Kubelets,
+        Need::Packaging,
+        Need::Helm,
+    ])?;
+    if let Some(binaries) = dist::prebuilt() {
+        return prepare(&binaries);
+    }
+    build::product_and(&[], Profile::Release)?;
+    prepare(&Profile::Release.directory())
 }
 
 pub fn prepare(binaries: &Path) -> Result<()> {
     let directory = workspace::fixtures_dir();
+    let binaries = Binaries::prebuilt(binaries, Arch::host())?;
+    let arch = binaries.arch;
     // Each half keeps about one core busy.
     thread::scope(|scope| {
         let next = scope.spawn(|| write_next_image(&directory));
-        dist::package(binaries)?;
-        write_workload_image(&directory)?;
+        dist::package(&[binaries], &[])?;
+        write_workload_image(&directory, arch)?;
         next.join().expect("no panic")
     })
 }
 
-fn write_workload_image(directory: &Path) -> Result<()> {
+fn write_workload_image(directory: &Path, arch: Arch) -> Result<()> {
     let workload = RootFs::new(&directory.join("workload"))?;
     // The machine's own busybox may need a C library.
-    workload.add_tree(&dist::base::fetch()?, "")?;
+    workload.add_tree(&dist::base::fetch(arch)?, "")?;
     let busybox = setup::find_program("busybox").context("busybox is missing")?;
     workload.add(&busybox, "usr/bin/busybox")?;
     for applet in ["hostname", "httpd", "sh", "sleep", "wget"] {
         workload.link(&format!("usr/bin/{applet}"), "busybox")?;
     }
     // With this command it is the runtime's pause image too.
-    let archive = directory.join("workload-image.tar");
-    image::write(
-        &workload,
-        "workload:test",
-        &["sleep", "3600"],
-        Layer::Plain,
-        &archive,
-    )
+    let image = Image::pack(&workload, arch, &["sleep", "3600"], Layer::Plain)?;
+    image.save("workload:test", &directory.join("workload-image.tar"))
 }
 
 fn write_next_image(directory: &Path) -> Result<()> {
-    let binaries = install_next_release(directory)?;
-    let next = dist::product_files(&binaries, &directory.join("next-rootfs"))?;
-    let archive = directory.join("next-image.tar");
-    image::write(
-        &next,
-        "overlay:next",
-        &["overlay-agent"],
-        Layer::Plain,
-        &archive,
-    )
+    let binaries = Binaries::prebuilt(&install_next_release(directory)?, None)?;
+    let next = node::image_files(&binaries, &directory.join("next-rootfs"))?;
+    let image = Image::pack(&next, binaries.arch, &["overlay-agent"], Layer::Plain)?;
+    image.save("overlay:next", &directory.join("next-image.tar"))
 }
 
 /// Builds by `cargo install --git`, so that one build serves to test both that and upgrades.
@@ -125,13 +125,15 @@ fn commit_next_release(directory: &Path) -> Result<String> {
         copy.add_tree(&workspace::root().join(product), product)?;
     }
     // The lock file needs the other members, but a change to their code should cause no build.
-    for member in ["tests", "xtask"] {
+    for member in ["kubectl-overlay", "tests", "xtask"] {
         fs::create_dir_all(directory.join(member).join("src"))?;
         fs::write(directory.join(member).join("src/lib.rs"), "")?;
+        fs::write(directory.join(member).join("src/main.rs"), "")?;
     }
     for file in [
         "Cargo.toml",
         "Cargo.lock",
+        "kubectl-overlay/Cargo.toml",
         "tests/Cargo.toml",
         "xtask/Cargo.toml",
     ] {

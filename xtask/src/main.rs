@@ -9,6 +9,7 @@ mod dist;
 mod fixtures;
 mod manifests;
 mod process;
+mod publish;
 #[path = "../../overlay-ebpf/recipe.rs"]
 mod recipe;
 mod released;
@@ -29,16 +30,18 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Install every tool that the other commands need
+    /// Install every tool that the other commands need, but for the compilers of a release
     Setup,
     /// Build the eBPF object alone
     BuildEbpf,
-    /// Build overlay-agent, overlay-cni and overlayctl into target/release
+    /// Build overlay-agent, overlay-cni, overlayctl and kubectl-overlay into target/release
     Build,
-    /// Build the container image and a tarball of the binaries into target/dist
+    /// Build a release for amd64 and arm64 into target/dist: the image, tarballs, chart and manifests
     ///
     /// With OVERLAY_BIN_DIR set, it packages the binaries in that directory and builds none.
-    Dist,
+    Dist(dist::Options),
+    /// Push the release's image and chart to a registry, and make its other files name them
+    Publish(publish::Options),
     /// Render deploy/overlay.yaml and deploy/uninstall.yaml from the chart
     Manifests,
     /// Build the images that the tests of installation need; `test` does this itself
@@ -78,7 +81,8 @@ fn run(task: Task) -> anyhow::Result<()> {
         Task::Setup => setup::ensure(&[setup::FOR_TESTS, &[setup::Need::SemverChecks]].concat()),
         Task::BuildEbpf => build_ebpf::run(),
         Task::Build => build::run(),
-        Task::Dist => dist::run(),
+        Task::Dist(options) => dist::run(&options),
+        Task::Publish(options) => publish::run(&options),
         Task::Fixtures => fixtures::run(),
         Task::Manifests => manifests::run(),
         Task::Test(options) => test::run(&options),

@@ -1,6 +1,7 @@
 //! `cargo xtask manifests`
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
@@ -14,19 +15,28 @@ const HEADER: &str =
 pub fn run() -> Result<()> {
     setup::ensure(&[Need::Helm])?;
     let deploy = workspace::root().join("deploy");
+    for file in render(&deploy.join("chart"), &deploy)? {
+        println!("{}", deploy.join(file).display());
+    }
+    Ok(())
+}
+
+/// Writes the chart's manifests into `directory`, and returns their names.
+pub fn render(chart: &Path, directory: &Path) -> Result<Vec<String>> {
+    let mut files = Vec::new();
     for (file, uninstall) in [("overlay.yaml", false), ("uninstall.yaml", true)] {
         let mut helm = Command::new("helm");
         helm.env("PATH", tools::search_path())
             .args(["template", "overlay", "--namespace=default"])
             .arg(format!("--set=uninstall={uninstall}"))
-            .arg(deploy.join("chart"));
+            .arg(chart);
         let rendered = process::output(&mut helm)
             .context("the chart does not render; `helm lint deploy/chart` says why")?;
         let lines = (rendered.lines())
             .filter(|line| !line.trim().is_empty() && !line.starts_with("# Source:"));
         let text = lines.fold(HEADER.to_owned(), |text, line| text + line + "\n");
-        fs::write(deploy.join(file), text)?;
-        println!("{}", deploy.join(file).display());
+        fs::write(directory.join(file), text)?;
+        files.push(file.to_owned());
     }
-    Ok(())
+    Ok(files)
 }

@@ -1,7 +1,7 @@
 //! `cargo xtask test`
 
 use std::process::Command;
-use std::thread;
+use std::{env, thread};
 
 use anyhow::{Context, Result};
 
@@ -9,18 +9,32 @@ use crate::setup::{self, Need};
 use crate::workspace::{self, Profile};
 use crate::{build, process, recipe, suites, tools};
 
+const GUEST_FILTER: &str = "OVERLAY_GUEST_TEST";
+
 #[derive(clap::Args)]
 pub struct Options {
     /// Only the lints, the unit tests and the packet tests
     #[arg(long, conflicts_with = "filters")]
     quick: bool,
+    /// Also the slow tests in the emulated kernels, which add about ten minutes
+    #[arg(long, conflicts_with = "quick")]
+    full: bool,
     /// Passed to `cargo test`, such as a name or `--test lab`
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     filters: Vec<String>,
 }
 
-pub fn run(Options { quick, filters }: &Options) -> Result<()> {
-    let prefix = workspace::lab_prefix(Profile::Debug)?;
+pub fn run(
+    Options {
+        quick,
+        full,
+        filters,
+    }: &Options,
+) -> Result<()> {
+    let mut prefix = workspace::lab_prefix(Profile::Debug)?;
+    // An empty filter selects every test of the guests.
+    let in_guests = env::var(GUEST_FILTER).ok().or(full.then(String::new));
+    prefix.extend(in_guests.map(|filter| format!("{GUEST_FILTER}={filter}")));
     setup::ensure(&[Need::EbpfToolchain, Need::Lints])?;
     if filters.is_empty() {
         process::run(workspace::cargo("fmt").args(["--all", "--check"]))
@@ -39,8 +53,8 @@ pub fn run(Options { quick, filters }: &Options) -> Result<()> {
         });
         // `cargo test` alone would not build the binaries that the lab starts.
         let mut build = workspace::cargo_on_host_crates("build", Profile::Debug);
-        let built =
-            process::run(build.arg("--all-targets")).context("the compiler or clippy objects");
+        let built = process::run(build.args(["--all-targets", "--keep-going"]))
+            .context("the compiler or clippy objects");
         built.and(tools.join().expect("no panic"))
     })?;
     if *quick {

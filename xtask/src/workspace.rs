@@ -69,6 +69,17 @@ pub fn empty_directory(directory: &Path) -> Result<()> {
     fs::create_dir_all(directory).with_context(|| format!("cannot make {name}"))
 }
 
+/// In order.
+pub fn file_names(directory: &Path) -> Result<Vec<String>> {
+    let entries = fs::read_dir(directory);
+    let mut names = Vec::new();
+    for entry in entries.with_context(|| format!("cannot list {}", directory.display()))? {
+        names.push(entry?.file_name().to_string_lossy().into_owned());
+    }
+    names.sort();
+    Ok(names)
+}
+
 /// Has `fill` make a directory of the cache, unless it exists. It appears whole or not at all, and
 /// other checkouts wait for it.
 pub fn make_once(directory: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {

@@ -9,11 +9,23 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- if and (ne $mode "off") (not .Values.uninstall) }}{{ $mode }}{{ end }}
 {{- end }}
 
+{{/* Empty if not. Values kept from an earlier release lack it. */}}
+{{- define "overlay.hasAdmissionPolicy" -}}
+{{- if ne (toString .Values.admissionPolicy) "false" }}true{{ end }}
+{{- end }}
+
 {{- define "overlay.placement" -}}
 hostNetwork: true
 priorityClassName: {{ .Values.priorityClassName }}
+{{- /* `--reuse-values` brings back a key that is set to null, so false removes one too. */}}
+{{- $selector := dict }}
+{{- range $label, $value := .Values.nodeSelector }}
+{{- if not (or (kindIs "invalid" $value) (and (kindIs "bool" $value) (not $value))) }}
+{{- $_ := set $selector $label $value }}
+{{- end }}
+{{- end }}
 nodeSelector:
-  {{- toYaml .Values.nodeSelector | nindent 2 }}
+  {{- toYaml $selector | nindent 2 }}
 tolerations:
   {{- toYaml .Values.tolerations | nindent 2 }}
 {{- with .Values.image.pullSecrets }}
@@ -39,6 +51,25 @@ securityContext:
     type: Unconfined
   seLinuxOptions:
     type: spc_t
+{{- end }}
+
+{{- define "overlay.nodeName" -}}
+- name: NODE_NAME
+  valueFrom:
+    fieldRef:
+      fieldPath: spec.nodeName
+{{- end }}
+
+{{/*
+The arguments of `helm upgrade` for the fixes that the agent prints. Without them it prints kubectl
+commands, which suits `helm template` (it looks nothing up) and a release that is another chart's.
+*/}}
+{{- define "overlay.release" -}}
+{{- if and (not (contains "/charts/" .Template.BasePath)) (lookup "v1" "Namespace" "" "kube-system") }}
+{{- $chart := .Values.chartRef | default "deploy/chart" }}
+{{- .Release.Name }} {{ $chart }} -n {{ .Release.Namespace }}
+{{- if ne $chart "deploy/chart" }} --version {{ .Chart.Version }}{{ end }}
+{{- end }}
 {{- end }}
 
 {{/* Variables rather than flags, so that `kubectl exec ... overlayctl` finds the directories too. */}}
@@ -183,7 +214,10 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: overlay
+      annotations:
+        kubectl.kubernetes.io/default-container: {{ ternary "done" "agent" .Values.uninstall }}
     spec:
+      serviceAccountName: overlay
       {{- include "overlay.placement" . | nindent 6 }}
       {{- include "overlay.volumes" . | nindent 6 }}
 {{- end }}

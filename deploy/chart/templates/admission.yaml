@@ -1,5 +1,5 @@
 {{- /* RBAC cannot tell one agent from another. A pod's token names its node, and these rules use that. */ -}}
-{{- if and (not .Values.uninstall) (ne (toString .Values.admissionPolicy) "false") }}
+{{- if include "overlay.hasAdmissionPolicy" . }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -42,7 +42,7 @@ metadata:
 spec:
   policyName: overlay-own-node
   validationActions: [Deny]
-{{- if and (eq (.Values.subnetSource | default "auto") "allocate") (semverCompare ">=1.31.0-0" .Capabilities.KubeVersion.Version) }}
+{{- if and (not .Values.uninstall) (eq (.Values.subnetSource | default "auto") "allocate") (semverCompare ">=1.31.0-0" .Capabilities.KubeVersion.Version) }}
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy

@@ -1,6 +1,5 @@
 {{- if not .Values.uninstall }}
 {{ include "overlay.daemonSet" . }}
-      serviceAccountName: overlay
       terminationGracePeriodSeconds: 10
       initContainers:
         - name: mount-bpffs
@@ -25,21 +24,24 @@
             {{- toYaml . | nindent 12 }}
           {{- end }}
           env:
-            - name: NODE_NAME
-              valueFrom:
-                fieldRef:
-                  fieldPath: spec.nodeName
-            - name: OVERLAY_DATAPATH
-              value: {{ .Values.datapath }}
-            {{- range list "services" "networkPolicy" }}
-            {{- /* YAML reads an unquoted off as false, and values kept from an earlier release lack these. */}}
+            {{- include "overlay.nodeName" . | nindent 12 }}
+            {{- with include "overlay.release" . }}
+            - name: OVERLAY_HELM_RELEASE
+              value: {{ quote . }}
+            {{- end }}
+            {{- range list "datapath" "services" "networkPolicy" }}
+            {{- /* YAML reads an unquoted off as false, and values kept from an earlier release lack some. */}}
             {{- $mode := get $.Values . }}
+            {{- $mode = ternary "off" ($mode | default "auto") (eq (toString $mode) "false") }}
+            {{- /* `kubectl apply` would undo a `kubectl set env` of a variable that the manifest has. */}}
+            {{- if ne $mode "auto" }}
             - name: OVERLAY_{{ snakecase . | upper }}
-              value: {{ ternary "off" ($mode | default "auto") (eq (toString $mode) "false") | quote }}
+              value: {{ quote $mode }}
+            {{- end }}
             {{- end }}
             - name: OVERLAY_HTTP_ADDRESS
               value: {{ printf (ternary "[%s]:%v" "%s:%v" (contains ":" .Values.http.host)) .Values.http.host .Values.http.port | quote }}
-            {{- range list "apiServer" "podNetwork" "subnetSource" "iface" "vni" "port" "directRouting" "nonMasqueradeCidrs" "multicast" "markMask" "wireguardPort" }}
+            {{- range list "apiServer" "podNetwork" "subnetSource" "iface" "vni" "port" "mtu" "directRouting" "nonMasqueradeCidrs" "multicast" "markMask" "wireguardPort" }}
             {{- $name := snakecase . | upper }}
             {{- with get $.Values . }}
             - name: OVERLAY_{{ $name }}
@@ -52,6 +54,11 @@
               value: /etc/overlay/preshared/key
             {{- end }}
             {{- include "overlay.directories" . | nindent 12 }}
+          {{- /* On the host's network this is also a hostPort, so the update strategy must not surge. */}}
+          ports:
+            - name: metrics
+              containerPort: {{ .Values.http.port }}
+              protocol: TCP
           {{- /* Without a host, the kubelet asks the node's address. */}}
           {{- $host := ternary "" .Values.http.host (has .Values.http.host (list "0.0.0.0" "::")) }}
           readinessProbe:

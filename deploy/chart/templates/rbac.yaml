@@ -1,4 +1,3 @@
-{{- if not .Values.uninstall }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -10,6 +9,15 @@ kind: ClusterRole
 metadata:
   name: overlay
 rules:
+  {{- if .Values.uninstall }}
+  # To take overlay's annotations and condition off the Node.
+  - apiGroups: [""]
+    resources: [nodes]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  {{- else }}
   # The peers, and what policy needs.
   - apiGroups: [""]
     resources: [nodes]
@@ -62,6 +70,7 @@ rules:
     resourceNames: [calico-cni-plugin]
     verbs: [create]
   {{- end }}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -72,6 +81,7 @@ roleRef:
   kind: ClusterRole
   name: overlay
 {{ include "overlay.subjects" . }}
+{{- if not .Values.uninstall }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -80,6 +90,7 @@ metadata:
   namespace: overlay-system
 rules:
   # The optional ConfigMap `overlay`, and `overlay-network-policy`, which the first agent creates.
+  # An agent with no pod also answers `kubectl overlay` through ConfigMaps.
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [list, watch, create]

@@ -1,6 +1,5 @@
 {{- if .Values.uninstall }}
 {{ include "overlay.daemonSet" . }}
-      serviceAccountName: default
       terminationGracePeriodSeconds: 1
       # The init container does the work, so a pod that is ready means a host that is clean.
       initContainers:
@@ -16,6 +15,11 @@
 {{- define "overlay.uninstaller" -}}
 {{ include "overlay.image" . }}
 env:
+  {{- include "overlay.nodeName" . | nindent 2 }}
+  {{- with .Values.apiServer }}
+  - name: OVERLAY_API_SERVER
+    value: {{ quote . }}
+  {{- end }}
   {{- include "overlay.directories" . | nindent 2 }}
 terminationMessagePolicy: FallbackToLogsOnError
 {{ include "overlay.securityContext" . }}

@@ -5,7 +5,6 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum, value_parser};
 use overlay_agent::agent::block_on;
-use overlay_agent::apply::uninstall;
 use overlay_agent::ctl::drops::Drops;
 use overlay_agent::ctl::explain::{Explanation, Query};
 use overlay_agent::ctl::moves::Predecessors;
@@ -17,7 +16,8 @@ use overlay_agent::ctl::route::Route;
 use overlay_agent::ctl::services::Services;
 use overlay_agent::ctl::status::NodeStatus;
 use overlay_agent::ctl::subnets::Subnets;
-use overlay_agent::ctl::{Selection, capture, plan, survey, trace};
+use overlay_agent::ctl::{Selection, Until, capture, plan, survey, trace};
+use overlay_agent::ctl::{adopt_installation, uninstall};
 use overlay_agent::doctor;
 use overlay_agent::flags::{AddressingFlags, ClusterFlags, PathFlags, exit_code};
 use overlay_agent::kernel::hooks::detach_unpinned;
@@ -61,9 +61,9 @@ enum Command {
     Explain(Query),
     /// Explain how this node would forward a packet from SOURCE to DESTINATION
     Route {
-        /// An IP address, or a pod on this node as NAME or NAMESPACE/NAME
+        /// An IP address, a pod as NAMESPACE/NAME, or a pod on this node as NAME
         source: String,
-        /// An IP address, a pod on this node, or svc/NAMESPACE/NAME; a Service may end in :PORT
+        /// An IP address, a pod, or svc/NAMESPACE/NAME; a Service may end in :PORT
         destination: String,
     },
     /// Print each packet that eBPF drops or passes to the kernel path, until Ctrl-C
@@ -77,7 +77,7 @@ enum Command {
         #[arg(long)]
         drops: bool,
     },
-    /// Capture fast-path packets, which tcpdump on the host misses, as pcap until Ctrl-C
+    /// Write every packet of a pod, or else the node's fast-path packets, as pcap until Ctrl-C
     Capture {
         #[command(flatten)]
         selection: SelectionFlags,
@@ -106,6 +106,9 @@ enum Command {
     /// Mount the BPF file system, if the host has not
     #[command(hide = true)]
     MountBpffs,
+    /// Serve or send the traffic of `kubectl overlay test`
+    #[command(hide = true, subcommand)]
+    TestPod(overlay_agent::ctl::test_pod::Role),
 }
 
 #[derive(Args)]
@@ -117,7 +120,7 @@ struct Watch {
 
 #[derive(Args)]
 struct SelectionFlags {
-    /// Only packets from or to this address, or this pod on this node; repeatable
+    /// Only packets from or to this pod or address; repeatable
     #[arg(long, visible_alias = "address", value_name = "POD|ADDRESS")]
     pod: Vec<String>,
     /// Only packets from or to this TCP or UDP port
@@ -129,6 +132,18 @@ struct SelectionFlags {
     /// Stop after this many seconds
     #[arg(long)]
     seconds: Option<u32>,
+    /// Stop when standard input ends, as it does when `kubectl exec -i` is interrupted
+    #[arg(long)]
+    until_stdin_closes: bool,
+}
+
+impl SelectionFlags {
+    fn until(&self) -> Until {
+        match self.until_stdin_closes {
+            true => Until::StdinCloses,
+            false => Until::Stopped,
+        }
+    }
 }
 
 impl From<SelectionFlags> for Selection {
@@ -138,6 +153,7 @@ impl From<SelectionFlags> for Selection {
             port,
             count,
             seconds,
+            ..
         }: SelectionFlags,
     ) -> Self {
         let duration = seconds.map(|seconds| Duration::from_secs(seconds.into()));
@@ -167,6 +183,7 @@ enum Output {
 async fn run(flags: Flags) -> Result<ExitCode> {
     let paths = flags.paths.into_paths()?;
     let state = &paths.state;
+    adopt_installation(state);
     let format = match flags.output {
         Output::Table => Format::Table,
         Output::Json => Format::Json,
@@ -206,12 +223,18 @@ async fn run(flags: Flags) -> Result<ExitCode> {
             selection,
             reason,
             drops,
-        } => trace::run(state, &selection.into(), &reason, drops, format).await?,
+        } => {
+            let until = selection.until();
+            trace::run_until(state, &selection.into(), &reason, drops, format, until).await?;
+        }
         Command::Capture {
             selection,
             write,
             snap_length,
-        } => capture::run(state, &selection.into(), write.as_deref(), snap_length).await?,
+        } => {
+            let (until, path) = (selection.until(), write.as_deref());
+            capture::run_until(state, &selection.into(), path, snap_length, until).await?;
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Flags::command(), "overlayctl", &mut script);
@@ -254,6 +277,7 @@ async fn run(flags: Flags) -> Result<ExitCode> {
                 tokio::signal::unix::signal(kind)?.recv().await;
             }
         }
+        Command::TestPod(role) => overlay_agent::ctl::test_pod::run(role)?,
         Command::MountBpffs => {
             ensure_bpffs(paths.pins.root())?;
             // The agent's own container lacks the right.

@@ -11,7 +11,7 @@ use nix::unistd::{dup2_stdin, dup2_stdout};
 use rscni_plugin::error::Error;
 use rscni_plugin::types::ErrorResult;
 
-use crate::kernel::input;
+use crate::input;
 use crate::model::{limits, text};
 
 /// Runs `plugin` on bounded input, and prints its result. False if it printed an error instead.

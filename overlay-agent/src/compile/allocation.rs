@@ -9,10 +9,12 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use super::assignment::reserved_ranges;
-use super::capacity::{is_nearly_full, room, sizes_that_fit};
+use super::capacity::{is_nearly_full, room, sizes_that_fit, spare_range};
+use super::networks;
 use crate::model::cluster::{Claim, Cluster};
 use crate::model::code::Code;
 use crate::model::family::Family;
+use crate::model::installation::set_added_ranges;
 use crate::model::node::Node;
 use crate::model::plan::Networks;
 use crate::model::problem::Problem;
@@ -178,7 +180,9 @@ impl Situation<'_> {
         }
         let pool = Subnet::only(family, &self.networks.pods);
         if pool.is_empty() {
-            return Step::Wait(needs_block.then(|| no_pool(held.is_empty())));
+            return Step::Wait(
+                needs_block.then(|| no_pool(held.is_empty(), &self.add_a_pool(family))),
+            );
         }
         self.step_for_pool(&pool, needs_block, held.is_empty())
     }
@@ -216,7 +220,7 @@ impl Situation<'_> {
                     "the pod network is nearly full: {}",
                     self.usage_text(pool, preferred)
                 );
-                Code::PodNetworkNearlyFull.warning(message, ADD_A_POOL)
+                Code::PodNetworkNearlyFull.warning(message, self.add_a_pool(family))
             }));
         }
         // Waiting nodes each try another block, and a second block never takes a node's only one.
@@ -253,10 +257,20 @@ impl Situation<'_> {
                     is_first,
                     Code::PodNetworkFull,
                     message,
-                    ADD_A_POOL,
+                    &self.add_a_pool(family),
                 )))
             }
         }
+    }
+
+    fn add_a_pool(&self, family: Family) -> String {
+        let spare = spare_range(family, self.cluster, self.networks, self.underlay);
+        let earlier = networks::added(self.cluster).flatten();
+        let list = String::from_iter(earlier.map(|range| format!("{range},"))) + &spare;
+        format!(
+            "add a range that your network does not use, such as {spare}: {}",
+            set_added_ranges(&list)
+        )
     }
 
     fn usage_text(&self, pool: &[Subnet], prefix: u8) -> String {
@@ -270,13 +284,10 @@ impl Situation<'_> {
     }
 }
 
-const ADD_A_POOL: &str = "add a free range with another --pod-network, or with `kubectl -n \
-                          overlay-system create configmap overlay --from-literal=pod-network=<CIDR>`";
-
-fn no_pool(is_first: bool) -> Problem {
+fn no_pool(is_first: bool, fix: &str) -> Problem {
     let message =
         "cannot allocate a pod subnet: no pod network was found in the cluster's configuration";
-    shortage(is_first, Code::NoPodNetwork, message.into(), ADD_A_POOL)
+    shortage(is_first, Code::NoPodNetwork, message.into(), fix)
 }
 
 /// A node that has a block goes on serving its pods.

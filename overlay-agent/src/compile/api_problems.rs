@@ -3,6 +3,7 @@
 use super::other_policies;
 use crate::model::cluster::{Cluster, Failure, Listing};
 use crate::model::code::Code;
+use crate::model::installation::Setting;
 use crate::model::problem::Problem;
 use crate::model::subnet::listed;
 
@@ -57,8 +58,11 @@ fn unavailable(cluster: &Cluster) -> Option<Problem> {
     });
     let (names, reasons): (Vec<_>, Vec<_>) = stale.unzip();
     let message = format!("cannot watch {}: {}", listed(names), reasons.first()?);
-    let fix = "check that this node can reach the API server (--api-server sets a direct \
-               address), and that the agent's ServiceAccount may list and watch them";
+    let fix = format!(
+        "check that this node can reach the API server, and that the agent's ServiceAccount may \
+         list and watch them. To bypass kube-proxy with the server's own URL, {}",
+        Setting::ApiServer.fix("URL")
+    );
     Some(match cluster.is_complete() {
         true => Code::ApiUnavailable.warning(message + "; changes to them are not applied", fix),
         false => Code::ApiUnavailable.error(message, fix),

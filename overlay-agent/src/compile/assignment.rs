@@ -8,6 +8,7 @@ use crate::model::cluster::{Cluster, Failure, Listing};
 use crate::model::code::Code;
 use crate::model::config::SubnetSource;
 use crate::model::family::Family;
+use crate::model::installation::Setting;
 use crate::model::node::Node;
 use crate::model::plan::Networks;
 use crate::model::problem::Problem;
@@ -39,8 +40,11 @@ impl<'a> Assignment<'a> {
         match source {
             SubnetSource::Node => {}
             SubnetSource::Calico => {
-                let fix = "install Calico's CRDs, or choose another --subnet-source";
-                require(cluster, &cluster.calico_blocks, "ipamblocks", fix)?;
+                let fix = format!(
+                    "install Calico's CRDs, or {}",
+                    Setting::SubnetSource.fix("node")
+                );
+                require(cluster, &cluster.calico_blocks, "ipamblocks", &fix)?;
             }
             SubnetSource::Allocate => {
                 let fix = "apply deploy/overlay.yaml, which has the CRD and the permissions";

@@ -1,8 +1,11 @@
 //! podCIDR usage: why a node got none, and when the next node will get none.
 
+use super::allocation::Taken;
 use super::assignment::{NO_POD_CIDR, pod_cidrs};
 use crate::model::cluster::Cluster;
 use crate::model::code::Code;
+use crate::model::family::Family;
+use crate::model::installation::{self, Setting};
 use crate::model::plan::Networks;
 use crate::model::problem::Problem;
 use crate::model::subnet::{Subnet, counted, listed};
@@ -69,6 +72,26 @@ pub fn sizes_that_fit(pool: &[Subnet], nodes: u128) -> String {
     }
 }
 
+/// A private range for a fix to suggest, which overlaps nothing that this node knows of.
+pub fn spare_range(
+    family: Family,
+    cluster: &Cluster,
+    networks: &Networks,
+    underlay: &[Subnet],
+) -> String {
+    let (pools, prefix) = family.pick(
+        ("10.244.0.0/14 10.128.0.0/9 100.64.0.0/10", 16),
+        ("fd00:10:244::/48", 56),
+    );
+    let pools = Vec::from_iter(pools.split(' ').filter_map(|pool| pool.parse().ok()));
+    let used = (cluster.nodes.values().flat_map(pod_cidrs).flatten())
+        .chain(cluster.claims.values().map(|claim| claim.subnet))
+        .chain(networks.pods.iter().chain(underlay).copied());
+    let taken = Taken::new(cluster, networks, used);
+    let spare = taken.free_blocks(&pools, prefix).next();
+    spare.map_or("RANGE".into(), |range| range.to_string())
+}
+
 /// Gives "no podCIDR" its cause. Other problems pass unchanged.
 pub fn explain(mut problem: Problem, networks: &Networks, cluster: &Cluster) -> Problem {
     if problem.code != NO_POD_CIDR {
@@ -93,13 +116,18 @@ pub fn explain(mut problem: Problem, networks: &Networks, cluster: &Cluster) -> 
             sizes_that_fit(&usage.pool, usage.registered),
         ),
     };
-    let range = match networks.pods.is_empty() {
-        true => " and --pod-network <a free range>",
-        false => "",
+    let allocate = (Setting::SubnetSource, "allocate");
+    let fix = match networks.pods.is_empty() {
+        true => {
+            let range = spare_range(Family::V4, cluster, networks, &[]);
+            let fix = installation::fix(&[allocate, (Setting::PodNetwork, &range)]);
+            format!("{fix}, with another range if your network uses {range}")
+        }
+        false => installation::fix(&[allocate]),
     };
     problem.message = format!("{}: {cause}", problem.message);
     problem.fix = format!(
-        "run every agent with --subnet-source allocate{range}. Or set podCIDRs, and the agent continues by itself; run `overlayctl plan` first, because a podCIDR cannot be changed once it is set"
+        "to let overlay allocate subnets, {fix}. Or set podCIDRs, and the agent continues by itself; run `overlayctl plan` first, because a podCIDR cannot be changed once it is set"
     );
     problem
 }
@@ -113,7 +141,10 @@ pub fn nearly_full(own_name: &str, networks: &Networks, cluster: &Cluster) -> Op
     let usage = Usage::of(networks, cluster)?;
     is_nearly_full(usage.room.saturating_sub(usage.given), usage.room).then(|| {
         Code::PodNetworkNearlyFull.warning(format!("the pod network is nearly full: {}", usage.text()),
-            "before adding nodes, switch to --subnet-source allocate, which lets you add ranges to the pod network",
+            format!(
+                "before adding nodes, let overlay allocate subnets, so that you can add ranges: {}. Traffic between nodes stops until every agent has restarted",
+                Setting::SubnetSource.fix("allocate")
+            ),
         )
     })
 }

@@ -14,6 +14,7 @@ use crate::model::code::Code;
 use crate::model::config::{Config, SubnetSource};
 use crate::model::desired::{Desired, Feature};
 use crate::model::host::{Host, Ways};
+use crate::model::installation::{Setting, use_kernel_path_here};
 use crate::model::lease::Delegate;
 use crate::model::opt_out::OptOuts;
 use crate::model::plan::{Peer, Plan};
@@ -152,7 +153,11 @@ impl Unrouted {
                     "all pod traffic takes the slower kernel path: {} is not an Ethernet device",
                     local.tunnel().nic.name
                 ),
-                "name an Ethernet device with --iface; or pass --datapath kernel to accept this",
+                format!(
+                    "to accept this, {}; or with the NAME of an Ethernet device, {}",
+                    use_kernel_path_here(),
+                    Setting::Iface.fix("NAME")
+                ),
             ));
         }
         if !transports.has_vxlan() {

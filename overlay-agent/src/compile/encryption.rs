@@ -10,6 +10,7 @@ use crate::model::config::SubnetSource;
 use crate::model::family::Family;
 use crate::model::flannel;
 use crate::model::host::Host;
+use crate::model::installation::Setting;
 use crate::model::node::Node;
 use crate::model::plan::{Local, Peer, Plan};
 use crate::model::problem::Problem;
@@ -49,7 +50,7 @@ pub(super) fn apply(
         plan.local = None;
         return plan.problems.push(Code::EncryptionRequired.error(
             "flannel encrypts this node's pod traffic, and overlay would send it in clear",
-            "run the agent with --encryption wireguard",
+            Setting::Encryption.fix("wireguard"),
         ));
     }
     // Without its key the node is left as it is. The host is read again in a moment.
@@ -181,12 +182,13 @@ fn mismatch(name: &str, own: Encryption) -> Problem {
     let (message, fix) = match own {
         Encryption::Off => (
             "takes pod traffic only through WireGuard, and this node has --encryption off",
-            "run this node's agent with --encryption migrate or wireguard".to_owned(),
+            Setting::Encryption.fix("migrate"),
         ),
         _ => (
             "announces no WireGuard key, and no pod traffic goes to it in clear",
             format!(
-                "wait for the agent on {name} to start, and check that it has --encryption migrate or wireguard"
+                "wait for the agent on {name} to start; if it runs without encryption, {}",
+                Setting::Encryption.fix(own.name())
             ),
         ),
     };
@@ -207,7 +209,9 @@ fn closed_networks(
             .chain(host.underlay().into_iter().map(|(network, _)| network))
             .chain(local.networks.services.iter().copied()),
     );
-    let mut warn = |cause: String, fix: &str| {
+    let mut warn = |cause: String| {
+        let fix = Setting::PodNetwork.fix("RANGES");
+        let fix = format!("with RANGES that hold all pods and nothing else, {fix}");
         let effect = "a packet for a node that this agent does not know yet would leave in clear";
         problems
             .push(Code::EncryptionIncomplete.warning(format!("{effect}, because {cause}"), fix));
@@ -216,17 +220,13 @@ fn closed_networks(
     for family in local.pod_families() {
         let ranges = Subnet::only(family, &local.networks.pods);
         if ranges.is_empty() {
-            warn(
-                format!("the cluster names no {family} pod network"),
-                "pass it as --pod-network",
-            );
+            warn(format!("the cluster names no {family} pod network"));
         }
         for range in ranges {
             match others.iter().find(|other| other.overlaps(range)) {
-                Some(other) => warn(
-                    format!("the pod network {range} also holds {other}, which is not for pods"),
-                    "pass ranges that hold only pods as --pod-network",
-                ),
+                Some(other) => warn(format!(
+                    "the pod network {range} also holds {other}, which is not for pods"
+                )),
                 None => closed.push(range),
             }
         }

@@ -6,6 +6,7 @@ use crate::model::code::Code;
 use crate::model::desired::Desired;
 use crate::model::family::Family;
 use crate::model::host_rules::{HostRules, IpsecPolicy};
+use crate::model::installation::use_kernel_path_here;
 use crate::model::problem::Problem;
 use crate::model::steering::{Marker, TunnelPacket};
 use crate::model::subnet::Subnet;
@@ -90,7 +91,7 @@ impl Marked<'_> {
         });
         Code::TunnelRerouted.warning(
             format!("{EFFECT}, because {chain} can give tunnel packets for {to} the mark {mark:#x}, by which `ip rule` routes them elsewhere, and eBPF would bypass that"),
-            "pass --datapath kernel to accept this; if the chain is not meant for pod traffic, accept the tunnel's UDP port at its top",
+            format!("to accept this, {}; if the chain is not meant for pod traffic, accept the tunnel's UDP port at its top", use_kernel_path_here()),
         )
     }
 }
@@ -109,7 +110,7 @@ fn ipsec(desired: &Desired, policies: &Result<Vec<IpsecPolicy>, String>) -> Opti
     };
     Some(Code::IPsecPolicyApplies.warning(
         format!("{EFFECT}, because the host's IPsec policy `{policy}` {effect}, and eBPF would bypass it"),
-        "pass --datapath kernel to accept this; if the policy is not meant for pod traffic, narrow it (`ip xfrm policy` lists it)",
+        format!("to accept this, {}; if the policy is not meant for pod traffic, narrow it (`ip xfrm policy` lists it)", use_kernel_path_here()),
     ))
 }
 

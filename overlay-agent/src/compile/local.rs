@@ -14,6 +14,7 @@ use crate::model::family::Family;
 use crate::model::flannel::{self, BackendData};
 use crate::model::footprint::Predecessor;
 use crate::model::host::{Device, Host};
+use crate::model::installation::Setting;
 use crate::model::node::{self, Node};
 use crate::model::opt_out::OptOuts;
 use crate::model::other_policy::{OtherPolicy, cover_all};
@@ -252,7 +253,10 @@ impl<'a> LocalInputs<'a> {
                 "the MTU of {underlay} on {} is too small: after the tunnel's headers, pods would get only {mtu}",
                 tunnel.nic.name
             ),
-            format!("raise that interface's MTU, and --mtu if it is set, to at least {}", smallest + overhead),
+            match smallest + overhead {
+                needed if tunnel.nic.mtu >= needed => format!("it must be at least {needed}; {}", Setting::Mtu.fix(tunnel.nic.mtu.min(u16::MAX.into()))),
+                needed => format!("raise that interface's MTU to at least {needed}"),
+            },
         ))
     }
 

@@ -130,7 +130,9 @@ impl Walk<'_> {
     }
 
     fn read(&self, field: &Field, mark: u32) -> Option<Vec<u8>> {
-        const UDP: u8 = libc::IPPROTO_UDP as u8;
+        const UDP: u8 = 17;
+        const NFPROTO_IPV4: u8 = 2;
+        const NFPROTO_IPV6: u8 = 10;
         let part = |wanted: &Range<usize>, start: usize, bytes: &[u8]| {
             let within = wanted.start.checked_sub(start)?..wanted.end.checked_sub(start)?;
             Some(bytes.get(within)?.to_vec())
@@ -145,9 +147,7 @@ impl Walk<'_> {
                 DESTINATION_PORT.start,
                 &self.packet?.port.to_be_bytes(),
             ),
-            Field::Family => Some(vec![
-                self.family.pick(libc::NFPROTO_IPV4, libc::NFPROTO_IPV6) as u8,
-            ]),
+            Field::Family => Some(vec![self.family.pick(NFPROTO_IPV4, NFPROTO_IPV6)]),
             Field::Protocol => Some(vec![UDP]),
             Field::Mark => Some(mark.to_ne_bytes().into()),
             Field::Value(value) => Some(value.clone()),

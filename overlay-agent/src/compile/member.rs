@@ -12,6 +12,7 @@ use crate::model::family::Family;
 use crate::model::flannel::{self, BackendData};
 use crate::model::footprint::Predecessor;
 use crate::model::host::Host;
+use crate::model::installation::{self, Setting};
 use crate::model::limits;
 use crate::model::mac::Mac;
 use crate::model::node::{self, Node};
@@ -180,7 +181,7 @@ pub fn cannot_reach_claims(name: &str) -> Problem {
     Code::FlannelPeerCannotReachClaims.error(format!(
             "node {name} uses flannel, which routes only to podCIDRs, so it cannot reach the subnets of --subnet-source allocate"
         ),
-        format!("run overlay on {name}. If it runs Windows, use --subnet-source node instead; `overlayctl plan` shows how to set podCIDRs"),
+        format!("run overlay on {name}. If it runs Windows, set podCIDRs as `overlayctl plan` shows, and {}", Setting::SubnetSource.fix("node")),
     )
 }
 
@@ -402,13 +403,7 @@ fn announcement(
     let data = BackendData::parse(text(keys.backend_data))
         .map_err(|why| bad_annotation(node, keys.backend_data, &why))?;
     if let Some(theirs) = data.vni.filter(|&theirs| theirs != u64::from(vni.get())) {
-        return Err(mismatch(
-            node,
-            Code::VniMismatch,
-            "VNI",
-            theirs,
-            vni.get().into(),
-        ));
+        return Err(mismatch(node, Code::VniMismatch, theirs, vni.get().into()));
     }
     Ok(End::new(
         endpoint,
@@ -434,7 +429,6 @@ fn check_port(node: &Node, wire: Wire) -> Result<(), Problem> {
         Some(theirs) => Err(mismatch(
             node,
             Code::PortMismatch,
-            "port",
             theirs.into(),
             wire.port.into(),
         )),
@@ -442,19 +436,30 @@ fn check_port(node: &Node, wire: Wire) -> Result<(), Problem> {
     }
 }
 
-fn mismatch(node: &Node, code: Code, setting: &str, theirs: u64, ours: u64) -> Problem {
+fn mismatch(node: &Node, code: Code, theirs: u64, ours: u64) -> Problem {
     let vni = node.annotation(flannel::keys(Family::V4).backend_data);
     let vni = vni
         .and_then(|json| BackendData::parse(json).ok()?.vni)
         .unwrap_or(4096);
+    let (setting, flag) = match code {
+        Code::VniMismatch => ("VNI", Setting::Vni),
+        _ => ("port", Setting::Port),
+    };
     code.error(
         format!(
             "node {} uses {setting} {theirs} for VXLAN, and this node uses {ours}, so their pods cannot reach each other",
             node.name
         ),
         match node.is_windows {
-            true => format!("Windows nodes cannot change these settings, so run every agent with --vni {vni} --port 4789"),
-            false => format!("run every agent with the same --{}", setting.to_lowercase()),
+            true => format!(
+                "Windows nodes cannot change these settings, so {}",
+                installation::fix(&[(Setting::Vni, &vni.to_string()), (Setting::Port, "4789")])
+            ),
+            false => format!(
+                "all nodes need the same {setting}; unless a rollout is changing it now, {}",
+                // flannel's is the one that the cluster already runs on.
+                flag.fix(if node.runs_overlay { ours } else { theirs })
+            ),
         },
     )
 }

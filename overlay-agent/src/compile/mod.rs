@@ -32,6 +32,7 @@ use self::local::LocalInputs;
 use self::member::Wire;
 use self::ownership::Owners;
 use self::transports::Abilities;
+#[cfg(feature = "node")]
 pub use crate::compat::compile::{diff, ruleset, tables};
 use crate::model::cluster::Cluster;
 use crate::model::code::Code;

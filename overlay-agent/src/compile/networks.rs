@@ -3,6 +3,7 @@
 use crate::model::cluster::Cluster;
 use crate::model::code::Code;
 use crate::model::config::Addressing;
+use crate::model::installation::{self, Setting};
 use crate::model::plan::{Networks, Peer};
 use crate::model::problem::Problem;
 use crate::model::subnet::{Subnet, listed};
@@ -21,14 +22,12 @@ pub fn resolve(asked: &Addressing, cluster: &Cluster, problems: &mut Vec<Problem
     .unwrap_or_default();
 
     const CONFIG_MAP: &str = "ConfigMap overlay-system/overlay";
-    let added = cluster.added_networks.values();
-    for text in added.flat_map(|list| list.split([',', ' ', '\n', '\r', '\t'])) {
-        match text.parse() {
+    for entry in added(cluster) {
+        match entry {
             Ok(range) => {
                 pods.push(range);
                 origins.push(CONFIG_MAP);
             }
-            Err(_) if text.is_empty() => {}
             Err(why) => problems.push(Code::BadPodNetwork.warning(format!("a range in {CONFIG_MAP} is ignored: {why}"),
                 "correct its pod-network key with `kubectl -n overlay-system edit configmap overlay`",
             )),
@@ -52,6 +51,13 @@ pub fn resolve(asked: &Addressing, cluster: &Cluster, problems: &mut Vec<Problem
     networks
 }
 
+/// The entries of the ConfigMap that adds ranges to the pod network.
+pub(super) fn added(cluster: &Cluster) -> impl Iterator<Item = Result<Subnet, String>> {
+    let lists = cluster.added_networks.values();
+    let entries = lists.flat_map(|list| list.split([',', ' ', '\n', '\r', '\t']));
+    entries.filter(|text| !text.is_empty()).map(str::parse)
+}
+
 /// Clusters run like this for years, so it is only a warning until a node's subnet collides.
 fn service_range_overlap(networks: &Networks) -> Option<Problem> {
     let (pods, services) = networks.pods.iter().find_map(|pods| {
@@ -62,7 +68,7 @@ fn service_range_overlap(networks: &Networks) -> Option<Problem> {
         Some((pods, services))
     })?;
     Some(Code::ServiceRangeInPodNetwork.warning(format!("the Service range {services} overlaps the pod network {pods}"),
-        format!("do not give any node a podCIDR inside {services}; --subnet-source allocate avoids that range by itself"),
+        format!("do not give any node a podCIDR inside {services}; the subnet source allocate avoids that range by itself"),
     ))
 }
 
@@ -77,6 +83,9 @@ pub fn outside(member: &Peer, networks: &Networks) -> Option<Problem> {
             member.name,
             listed(ranges)
         ),
-        "add a range that contains it to --pod-network and to kube-proxy's clusterCIDR",
+        format!(
+            "add a range that contains it to kube-proxy's clusterCIDR and to the pod network: {}",
+            Setting::PodNetwork.fix(installation::ranges(&[ranges, &[*subnet][..]].concat()))
+        ),
     ))
 }

@@ -8,6 +8,7 @@ use crate::model::code::Code;
 use crate::model::config::NicChoice;
 use crate::model::family::Family;
 use crate::model::host::{Device, Host};
+use crate::model::installation::Setting;
 use crate::model::node::Node;
 use crate::model::plan::Nic;
 use crate::model::problem::Problem;
@@ -120,7 +121,10 @@ pub fn choose(
                 tried.join(" or "),
                 listed(present)
             ),
-            "choose one of those with --iface, or correct the kubelet's --node-ip",
+            format!(
+                "correct the kubelet's --node-ip; or with the NAME of one of those, {}",
+                Setting::Iface.fix("NAME")
+            ),
         )
     })
 }

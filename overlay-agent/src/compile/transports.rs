@@ -12,6 +12,7 @@ use crate::model::config::SubnetSource;
 use crate::model::family::Family;
 use crate::model::flannel;
 use crate::model::host::Host;
+use crate::model::installation::Setting;
 use crate::model::node::{self, Node};
 use crate::model::plan::{Local, Plan};
 use crate::model::subnet::{Subnet, listed};
@@ -165,7 +166,7 @@ pub fn drop_unlinked(plan: &mut Plan, chosen: &Chosen) {
             let (name, nic) = (&peer.name, &local.tunnel().nic.name);
             let problem = Code::NoRouteToPeer.error(
                 format!("node {name} runs flannel's host-gw backend, which has no tunnel, but is not on the link of {nic}"),
-                format!("name the interface that flannel used with --iface, or run overlay on {name}"),
+                format!("run overlay on {name}; or with the NAME of the interface that flannel used, {}", Setting::Iface.fix("NAME")),
             );
             plan.problems.push(problem.of_peer(name));
         }

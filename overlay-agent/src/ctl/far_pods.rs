@@ -1,10 +1,12 @@
-//! Asks the API server for the names of other nodes' pods. The agent follows few of those, if any.
+//! Asks the API server about the pods that this node has no lease for: other nodes', and those that
+//! an earlier network started. The agent follows few of those, if any.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail, ensure};
+use parking_lot::Mutex;
 use tokio::time::timeout;
 
 use super::names::Names;
@@ -15,13 +17,18 @@ use crate::source::policy::snapshot::Snapshot;
 
 /// A trace must renew its tap within 3 s.
 const PATIENCE: Duration = Duration::from_millis(1500);
+/// For an answer that the command cannot do without.
+const LONG_PATIENCE: Duration = Duration::from_secs(5);
 const REFRESH: Duration = Duration::from_secs(5);
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(30);
+
+/// `NAMESPACE/NAME` by address.
+pub type PodNames = BTreeMap<IpAddr, String>;
 
 pub struct FarPods {
     access: Access,
     /// With when each was listed.
-    by_node: BTreeMap<String, (Instant, BTreeMap<IpAddr, String>)>,
+    by_node: BTreeMap<String, (Instant, PodNames)>,
     failed_at: Option<Instant>,
 }
 
@@ -41,7 +48,8 @@ impl FarPods {
             .or_else(|| names.describe(address))
     }
 
-    fn on(&mut self, node: &str) -> Option<&BTreeMap<IpAddr, String>> {
+    /// `None` if the API server does not answer.
+    pub fn on(&mut self, node: &str) -> Option<&PodNames> {
         let is_fresh = self
             .by_node
             .get(node)
@@ -51,20 +59,55 @@ impl FarPods {
                 .failed_at
                 .is_none_or(|at| at.elapsed() > REST_AFTER_FAILURE)
         {
-            match block_on_own_thread(async || timeout(PATIENCE, list(&self.access, node)).await) {
-                Ok(Ok(Ok(pods))) => _ = self.by_node.insert(node.into(), (Instant::now(), pods)),
-                _ => self.failed_at = Some(Instant::now()),
+            match list(&self.access, node) {
+                Ok(pods) => _ = self.by_node.insert(node.into(), (Instant::now(), pods)),
+                Err(_) => self.failed_at = Some(Instant::now()),
             }
         }
         self.by_node.get(node).map(|(_, pods)| pods)
     }
 }
 
-async fn list(access: &Access, node: &str) -> Result<BTreeMap<IpAddr, String>> {
-    let (mut snapshot, fields) = (Snapshot::default(), format!("spec.nodeName={node}"));
-    snapshot
-        .add_pods(&api::connect(access).await?, Some(&fields))
-        .await?;
+/// Asks once in the life of the process, since no inherited pod comes later. Empty with no answer.
+pub fn inherited(state: &StateDir, node: &str) -> PodNames {
+    static BY_NODE: Mutex<BTreeMap<String, PodNames>> = Mutex::new(BTreeMap::new());
+    let ask = || list(&super::agents_access(state), node).unwrap_or_default();
+    (BY_NODE.lock().entry(node.into()).or_insert_with(ask)).clone()
+}
+
+/// The addresses of a pod on any node, IPv4 first.
+pub fn addresses_of(state: &StateDir, namespace: &str, name: &str) -> Result<Vec<IpAddr>> {
+    let key = format!("{namespace}/{name}");
+    let unknown = format!("there is no pod {key:?}; `kubectl get pods -A` lists them");
+    // They go into a field selector.
+    let is_name = |word: &str| {
+        !word.is_empty() && (word.chars()).all(|it| it.is_ascii_alphanumeric() || "-.".contains(it))
+    };
+    ensure!(is_name(namespace) && is_name(name), unknown);
+    let fields = format!("metadata.namespace={namespace},metadata.name={name}");
+    let mut found = fetch(&super::agents_access(state), &fields, LONG_PATIENCE).with_context(|| {
+        format!("{key:?} is not a pod on this node, and the API server cannot be asked; give its address")
+    })?;
+    let pod = found.pods.remove(&key).context(unknown)?;
+    match pod.holder {
+        Some(holder) if !holder.addresses.is_empty() => Ok(holder.addresses.into()),
+        Some(_) => bail!("the pod {key} has no address yet; wait until it runs"),
+        None if pod.is_finished => bail!("the pod {key} has finished; give a running one"),
+        None => bail!("the pod {key} uses the host's network; give its node's address"),
+    }
+}
+
+fn fetch(access: &Access, fields: &str, patience: Duration) -> Result<Snapshot> {
+    let ask = async || {
+        let (mut snapshot, client) = (Snapshot::default(), api::connect(access).await?);
+        snapshot.add_pods(&client, Some(fields)).await?;
+        Ok(snapshot)
+    };
+    block_on_own_thread(async || timeout(patience, ask()).await)?.context("no answer in time")?
+}
+
+fn list(access: &Access, node: &str) -> Result<PodNames> {
+    let snapshot = fetch(access, &format!("spec.nodeName={node}"), PATIENCE)?;
     let mut pods = Vec::from_iter(
         snapshot
             .pods

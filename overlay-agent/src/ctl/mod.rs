@@ -7,31 +7,38 @@ pub mod doctor;
 pub mod drops;
 pub mod explain;
 mod far_pods;
-pub mod moves;
 mod names;
 pub mod peers;
 pub mod plan;
 pub mod pods;
-pub mod render;
 pub mod rotate_key;
 pub mod route;
 mod rule_denials;
 pub mod services;
 pub mod status;
 pub mod subnets;
-pub mod survey;
 mod tapped;
+#[doc(hidden)]
+pub mod test_pod;
 pub mod trace;
+pub mod uninstall;
 
 use anyhow::{Context, Result};
 
-pub use self::tapped::Selection;
+pub use self::tapped::{Selection, Until};
+pub use crate::desk::{moves, render, survey};
 use crate::model::health::Health;
+use crate::model::options::SavedSettings;
 use crate::model::paths::StateDir;
 use crate::model::policy::mode::{Mode, SavedPolicy};
 use crate::model::status::Status;
 use crate::source::api::Access;
 use crate::state::Stored;
+
+/// Words this process's fixes for the way that the node's agent was installed.
+pub fn adopt_installation(state: &StateDir) {
+    SavedSettings::read(state).installation.adopt();
+}
 
 fn saved_status(state: &StateDir) -> Result<Status> {
     let path = state.status();

@@ -6,6 +6,7 @@ use anyhow::Result;
 use nix::net::if_::if_nametoindex;
 use serde::Serialize;
 
+use super::far_pods;
 use super::render::{View, or_dash, table};
 use crate::ipam::foreign;
 use crate::ipam::host_local::HostLocal;
@@ -13,10 +14,10 @@ use crate::ipam::store::Store;
 use crate::kernel::maps::Flows;
 use crate::model::config::Datapath;
 use crate::model::host::FLANNEL_BRIDGE;
-use crate::model::lease::{Lease, PodAddress};
+use crate::model::lease::{Attachment, Lease, PodAddress};
 use crate::model::paths::StateDir;
 use crate::model::status::Status;
-use crate::model::subnet::listed;
+use crate::model::subnet::{Subnet, listed};
 use crate::resource::policy::Served;
 
 #[derive(Serialize)]
@@ -44,6 +45,7 @@ pub enum Path {
     None,
 }
 
+const FLANNEL: &str = "flannel";
 const STARTED_BY_FLANNEL: &str = "flannel started it, on its bridge";
 const STARTED_BY_ANOTHER: &str = "an earlier network started it";
 const FLOWS_NOT_RECORDED: &str = "not all of its translated flows are recorded";
@@ -65,6 +67,11 @@ impl Pod {
         })
     }
 
+    /// Whether an earlier network started it.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.device != PodAddress(self.address).host_device()
+    }
+
     /// `namespace/name`, or nothing if the runtime gave none.
     pub fn label(&self) -> String {
         match self.name.is_empty() {
@@ -76,7 +83,22 @@ impl Pod {
 
 impl Pods {
     pub fn read(state: &StateDir) -> Result<Self> {
-        Self::of(&super::saved_status(state)?, state)
+        Self::named(&super::saved_status(state)?, state)
+    }
+
+    /// With the API server's names for inherited pods, if it answers.
+    pub(super) fn named(status: &Status, state: &StateDir) -> Result<Self> {
+        let mut pods = Self::of(status, state)?;
+        if pods.0.iter().any(Pod::is_inherited) {
+            let names = far_pods::inherited(state, &status.node);
+            for pod in pods.0.iter_mut().filter(|pod| pod.is_inherited()) {
+                let label = pod.addresses.iter().find_map(|address| names.get(address));
+                if let Some((namespace, name)) = label.and_then(|label| label.split_once('/')) {
+                    (pod.namespace, pod.name) = (namespace.into(), name.into());
+                }
+            }
+        }
+        Ok(pods)
     }
 
     pub fn of(status: &Status, state: &StateDir) -> Result<Self> {
@@ -120,45 +142,35 @@ impl Pods {
             }
         };
         let leases = Store::new(state).leases()?;
-        let flannel_leases = HostLocal::find()
-            .and_then(|flannel| flannel.leases().ok())
-            .unwrap_or_default();
         let ours = leases
             .into_iter()
             .map(|(address, lease)| pod(address, lease.unwrap_or_default(), None));
         let mut pods: Vec<Pod> = ours.collect();
-        let of_flannel = flannel_leases.into_iter().map(|(address, attachment)| {
-            (
-                address,
-                attachment,
-                "flannel",
-                (STARTED_BY_FLANNEL, FLANNEL_BRIDGE.to_owned()),
-            )
-        });
-        let subnets = local.map_or(&[][..], |local| &local.subnets);
-        let routed = foreign::routed_leases(subnets).unwrap_or_default();
-        let of_others = routed.into_iter().map(|(address, attachment, device)| {
-            (
-                address,
-                attachment,
-                "host-local",
-                (STARTED_BY_ANOTHER, device),
-            )
-        });
-        for (address, attachment, network, earlier) in of_flannel.chain(of_others) {
-            if !pods.iter().any(|pod| pod.addresses.contains(&address.0)) {
-                // host-local knows only the container.
-                let pod_name = attachment.container_id.chars().take(12).collect();
-                pods.push(pod(
-                    address,
-                    Lease {
-                        pod_namespace: network.into(),
-                        pod_name,
-                        ..Lease::default()
-                    },
-                    Some(earlier),
-                ));
+        let mut inherited = inherited(local.map_or(&[][..], |local| &local.subnets));
+        inherited.retain(|it| !pods.iter().any(|pod| pod.addresses.contains(&it.address.0)));
+        inherited.sort_by_key(|it| it.address);
+        inherited.dedup_by_key(|it| it.address);
+        let ours = pods.len();
+        for found in inherited {
+            // Each family has a lease of its own.
+            let is_same = |pod: &&mut Pod| {
+                (&*pod.namespace, &pod.name) == (found.network, &found.id)
+                    && pod.address.is_ipv4() != found.address.0.is_ipv4()
+            };
+            if let Some(pod) = pods[ours..].iter_mut().find(is_same) {
+                pod.addresses.push(found.address.0);
+                continue;
             }
+            let lease = Lease {
+                pod_namespace: found.network.into(),
+                pod_name: found.id,
+                ..Lease::default()
+            };
+            let reason = match found.network {
+                FLANNEL => STARTED_BY_FLANNEL,
+                _ => STARTED_BY_ANOTHER,
+            };
+            pods.push(pod(found.address, lease, Some((reason, found.device))));
         }
         pods.sort_by_key(|pod| pod.address);
         Ok(Self(pods))
@@ -167,6 +179,43 @@ impl Pods {
     pub fn find(&self, address: IpAddr) -> Option<&Pod> {
         self.0.iter().find(|pod| pod.addresses.contains(&address))
     }
+}
+
+/// One address of a pod that an earlier network started.
+struct Inherited {
+    address: PodAddress,
+    /// These two stand in for its namespace and name.
+    network: &'static str,
+    id: String,
+    device: String,
+}
+
+/// It also finds our own pods, where their leases are mirrored.
+fn inherited(subnets: &[Subnet]) -> Vec<Inherited> {
+    // host-local knows only the container.
+    let leased = |network, address, attachment: Attachment, device| Inherited {
+        id: attachment.container_id.chars().take(12).collect(),
+        address,
+        network,
+        device,
+    };
+    // Leases outlive a reboot, and the bridge does not.
+    let flannel = HostLocal::find().filter(|_| if_nametoindex(FLANNEL_BRIDGE).is_ok());
+    let of_flannel = (flannel
+        .and_then(|flannel| flannel.leases().ok())
+        .into_iter()
+        .flatten())
+    .map(|(address, attachment)| leased(FLANNEL, address, attachment, FLANNEL_BRIDGE.into()));
+    let of_others = (foreign::routed_leases(subnets).into_iter().flatten())
+        .map(|(address, attachment, device)| leased("host-local", address, attachment, device));
+    let of_calico =
+        (foreign::calico_pods().into_iter().flatten()).map(|(address, device)| Inherited {
+            address,
+            network: "calico",
+            id: device.clone(),
+            device,
+        });
+    of_flannel.chain(of_others).chain(of_calico).collect()
 }
 
 impl View for Pods {

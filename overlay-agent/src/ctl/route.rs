@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use anyhow::{Result, bail};
 use serde::Serialize;
 
+use super::far_pods::FarPods;
 use super::names::Names;
 use super::pods::{Path, Pod};
 use super::render::{View, printable};
@@ -42,6 +43,7 @@ enum End<'a> {
 struct Explainer<'a> {
     names: &'a Names,
     local: &'a Local,
+    far_pods: FarPods,
     health: Health,
     transports: SavedTransports,
     route: Route,
@@ -77,6 +79,7 @@ impl Route {
         let mut explainer = Explainer {
             names: &names,
             local,
+            far_pods: FarPods::new(state),
             health: super::saved_health(state),
             transports: SavedTransports::read(state),
             route: Self {
@@ -95,6 +98,7 @@ impl Route {
                 "neither {source} nor {destination} is on this node; run this on the source's or the destination's node"
             );
         }
+        names.check_service(destination, port, matches!(ends.1, End::Service(_)))?;
         explainer.leave(&ends.0, &ends.1);
         match &ends {
             _ if explainer.route.path == Path::None => {}
@@ -181,6 +185,16 @@ impl<'a> Explainer<'a> {
         );
     }
 
+    /// The address, with what the API server says of it.
+    fn far_end(&mut self, address: IpAddr, peer: &Peer) -> String {
+        let is_node = peer.tunnel_addresses.contains(&address);
+        match self.far_pods.on(&peer.name).map(|pods| pods.get(&address)) {
+            Some(Some(pod)) => format!("pod {pod} ({address})"),
+            Some(None) if !is_node => format!("{address}, which no Pod has,"),
+            _ => address.to_string(),
+        }
+    }
+
     fn peer(&mut self, peer: &Peer) {
         let probed = self.transports.problem(
             &self.health.of(&peer.name),
@@ -207,6 +221,7 @@ impl<'a> Explainer<'a> {
             ),
             End::Remote(peer, subnet) => {
                 let (name, end) = (&peer.name, peer.end_for(subnet.family()));
+                let source = self.far_end(source, peer);
                 let nic = &self.tunnel_to(end.underlay()).nic.name;
                 let how = match self
                     .transports
@@ -278,6 +293,7 @@ impl<'a> Explainer<'a> {
             ),
             End::Remote(peer, subnet) => {
                 let (name, end) = (&peer.name, peer.end_for(subnet.family()));
+                let destination = self.far_end(destination, peer);
                 let tunnel = self.tunnel_to(end.underlay());
                 let transport = self
                     .transports
@@ -330,6 +346,10 @@ impl<'a> Explainer<'a> {
                     Path::Kernel,
                     format!("{destination} is in the Service range {range}: {then}"),
                 );
+                if let Some(why) = self.names.why_services_are_unknown() {
+                    let text = "this node cannot tell whether a Service has that address";
+                    self.step(Path::Kernel, format!("{text}, as {why}"));
+                }
             }
             End::Unused(why) => self.step(Path::None, format!("{destination} {why}")),
             End::Outside => {

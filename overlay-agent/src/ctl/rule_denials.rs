@@ -16,13 +16,14 @@ const PERIOD: Duration = Duration::from_millis(250);
 const SLACK: Duration = Duration::from_millis(100);
 
 pub struct RuleDenials {
-    mode: Mode,
+    /// `None` while the node has no rules for policy.
+    pub mode: Option<Mode>,
     polled_at: Instant,
     seen_at: BTreeMap<Denial, SystemTime>,
 }
 
 impl RuleDenials {
-    pub fn new(mode: Mode) -> Self {
+    pub fn new(mode: Option<Mode>) -> Self {
         let mut new = Self {
             mode,
             polled_at: Instant::now(),
@@ -32,19 +33,22 @@ impl RuleDenials {
         new
     }
 
-    /// Those seen since the last call.
-    pub fn poll<'a>(&mut self) -> Vec<Packet<'a>> {
-        match self.polled_at.elapsed() >= PERIOD {
+    /// Those seen since the last call. It looks only now and then, and on the last call.
+    pub fn poll(&mut self, is_last: bool) -> Vec<Packet> {
+        match is_last || self.polled_at.elapsed() >= PERIOD {
             true => self.read(),
             false => Vec::new(),
         }
     }
 
-    fn read<'a>(&mut self) -> Vec<Packet<'a>> {
-        let (all, now) = (denials::of_kernel_path(self.mode), SystemTime::now());
+    fn read(&mut self) -> Vec<Packet> {
+        let Some(mode) = self.mode else {
+            return Vec::new();
+        };
+        let (all, now) = (denials::of_kernel_path(mode), SystemTime::now());
         let mut before = std::mem::take(&mut self.seen_at);
         self.polled_at = Instant::now();
-        let (name, action) = match self.mode {
+        let (name, action) = match mode {
             Mode::Audit => (AUDITED, Action::Note),
             _ => (Refusal::Denied.name(), Action::Drop),
         };
@@ -62,7 +66,7 @@ impl RuleDenials {
                     help: Refusal::Denied.help(),
                     tap: None,
                 },
-                frame: &[],
+                frame: Vec::new(),
                 length: 0,
                 flow: Some(Flow {
                     protocol: protocol_name(denial.protocol.into()),

@@ -8,19 +8,22 @@ use serde::Serialize;
 
 use super::counters::{self, Meaning};
 use super::render::{View, problem_text, table};
-use crate::ipam::store::Store;
 use crate::kernel::hooks::{Hook, Role};
 use crate::kernel::maps::Tables;
 use crate::model::code::Code;
 use crate::model::config::{Datapath, SubnetSource, Vni};
+use crate::model::options::SavedSettings;
 use crate::model::paths::{PinDir, StateDir};
 use crate::model::plan::Local;
 use crate::model::policy::mode::{Mode, SavedPolicy};
-use crate::model::problem::Problem;
+use crate::model::problem::{Problem, Severity};
+use crate::model::services::ServiceMode;
 use crate::model::subnet::{Subnet, listed};
 use crate::model::transport::SavedTransports;
 use crate::model::wireguard::{self, Encryption, PublicKey};
 use crate::state::lock;
+
+const PEER_PROBLEMS_SHOWN: usize = 10;
 
 #[derive(Serialize)]
 pub struct NodeStatus {
@@ -36,11 +39,16 @@ pub struct NodeStatus {
     pod_network: Vec<Subnet>,
     #[serde(flatten)]
     tunnel: Option<Tunnel>,
+    services: ServiceMode,
     /// `None` while it is not decided.
     network_policy: Option<Mode>,
     encryption: Encryption,
     wireguard: Option<WireGuard>,
     peers: usize,
+    /// Those that do not answer this node's probes through the tunnel.
+    unreachable_peers: usize,
+    /// The first few findings of the probes, errors first.
+    peer_problems: Vec<Problem>,
     pods: usize,
     pod_capacity: u128,
     /// While the API does not answer: how long ago it last confirmed the table in use.
@@ -104,6 +112,11 @@ impl NodeStatus {
         let status = super::saved_status(state)?;
         let agent_running = lock::is_running(state);
         let (local, transports) = (status.local.as_ref(), SavedTransports::read(state));
+        let mut peer_problems = transports.probe_problems(&status, &super::saved_health(state));
+        let is_unreachable = |problem: &&Problem| problem.severity == Severity::Error;
+        let unreachable_peers = peer_problems.iter().filter(is_unreachable).count();
+        peer_problems.sort_by_key(|problem| problem.severity);
+        peer_problems.truncate(PEER_PROBLEMS_SHOWN);
         Ok(Self {
             ready: agent_running && status.is_ready(),
             agent_running,
@@ -156,11 +169,14 @@ impl NodeStatus {
                 port: local.port,
                 mtu: local.mtu,
             }),
+            services: SavedSettings::read(state).options.services,
             network_policy: SavedPolicy::read(state).and_then(|saved| saved.mode),
             encryption: transports.own.encryption,
             wireguard: local.and_then(|local| WireGuard::of(local, &transports)),
             peers: status.peers.len(),
-            pods: Store::new(state).leases()?.len(),
+            unreachable_peers,
+            peer_problems,
+            pods: super::pods::Pods::of(&status, state)?.0.len(),
             counters: counters(&status.pin_dir)?,
             node: status.node,
             agent_version: status.agent_version,
@@ -245,7 +261,11 @@ impl NodeStatus {
             ]);
         }
         facts.push(("NetworkPolicy", listed(self.network_policy)));
-        facts.push(("Peers", self.peers.to_string()));
+        let peers = match (self.peers, self.unreachable_peers) {
+            (all, 0) => all.to_string(),
+            (all, lost) => format!("{all}, with {lost} unreachable; `overlayctl peers` lists them"),
+        };
+        facts.push(("Peers", peers));
         facts.extend(self.table_age_seconds.map(|age| {
             (
                 "Cluster data",
@@ -287,7 +307,7 @@ pub(super) fn counters(pins: &PinDir) -> Result<BTreeMap<&'static str, Counter>>
 impl View for NodeStatus {
     fn text(&self) -> String {
         let mut sections = vec![table(&[], self.facts())];
-        sections.extend(self.problems.iter().map(problem_text));
+        sections.extend((self.problems.iter().chain(&self.peer_problems)).map(problem_text));
         let rows: Vec<_> = counters::all()
             .map(|outcome| (outcome, &self.counters[outcome.name]))
             .filter(|(_, counter)| counter.packets > 0)

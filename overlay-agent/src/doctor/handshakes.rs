@@ -123,8 +123,7 @@ impl Heard {
         let open_ports = format!(
             "allow UDP to port {theirs} on {name} and to port {ours} here, in the firewalls and security groups on and between both nodes"
         );
-        let same_preshared_key =
-            "give every agent the same --preshared-key-file, with flannel's PSK if that has one";
+        let same_preshared_key = "give every agent the same --preshared-key-file (the chart's presharedKeySecret), with flannel's PSK if that has one";
         let none = format!("no WireGuard handshake with node {name} has succeeded");
         Some(match self {
             Self { response: true, .. } => (

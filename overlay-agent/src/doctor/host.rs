@@ -4,9 +4,9 @@ use anyhow::Result;
 use nix::sys::statvfs::{FsFlags, statvfs};
 
 use super::Finding;
+use crate::input;
 use crate::ipam::store::Store;
 use crate::kernel::files;
-use crate::kernel::input;
 use crate::kernel::netlink::Netlink;
 use crate::model::code::Code;
 use crate::model::limits;

@@ -5,12 +5,13 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::Result;
-use nix::net::if_::{if_indextoname, if_nametoindex};
+use nix::net::if_::{Interface, if_indextoname, if_nameindex, if_nametoindex};
 
 use super::host_local::HostLocal;
 use super::store::Exclusive;
 use crate::kernel::netlink::Netlink;
 use crate::kernel::occupancy::Destination;
+use crate::kernel::routes::Target;
 use crate::kernel::runtime::block_on_own_thread;
 use crate::kernel::system::boot_time;
 use crate::model::host::FLANNEL_BRIDGE;
@@ -94,5 +95,27 @@ pub fn routed_leases(subnets: &[Subnet]) -> Result<Vec<(PodAddress, Attachment, 
             }
         }
         Ok(routed)
+    })?
+}
+
+/// The addresses that are routed to Calico's veths, each with its device. calico-ipam keeps no leases
+/// on the host.
+pub fn calico_pods() -> Result<Vec<(PodAddress, String)>> {
+    let named = |it: &Interface| (it.index(), it.name().to_string_lossy().into_owned());
+    let mut devices = Vec::from_iter(if_nameindex()?.iter().map(named));
+    devices.retain(|(_, name)| name.starts_with("cali"));
+    if devices.is_empty() {
+        return Ok(Vec::new());
+    }
+    block_on_own_thread(async || {
+        let (host, mut pods) = (Netlink::open()?, Vec::new());
+        for (index, name) in devices {
+            for (to, target) in host.routes_through(index).await.unwrap_or_default() {
+                if target == Target::Device(index) && to.host_bits() == 0 {
+                    pods.push((PodAddress(to.first()), name.clone()));
+                }
+            }
+        }
+        Ok(pods)
     })?
 }

@@ -10,8 +10,8 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use serde_json::json;
 
+use crate::input;
 use crate::kernel::files::{self, Durability};
-use crate::kernel::input;
 use crate::model::family::Family;
 use crate::model::lease::{Attachment, Lease, NETWORK_NAME, PodAddress};
 use crate::model::limits;

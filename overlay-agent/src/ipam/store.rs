@@ -15,8 +15,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 
 use super::pool;
+use crate::input;
 use crate::kernel::files::{self, Durability};
-use crate::kernel::input;
 use crate::model::family::Family;
 use crate::model::lease::{Lease, PodAddress};
 use crate::model::limits;

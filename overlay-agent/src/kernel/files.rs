@@ -109,7 +109,7 @@ pub fn holds(path: &Path, content: &[u8]) -> io::Result<bool> {
 }
 
 fn has_bytes(path: &Path, mut content: impl Read, length: u64) -> io::Result<bool> {
-    let mut file = super::input::open(path)?;
+    let mut file = crate::input::open(path)?;
     if file.metadata()?.len() != length {
         return Ok(false);
     }

@@ -1,6 +1,7 @@
 //! Thin, typed handles on the kernel. They make no decisions.
 
 pub(crate) mod bpf;
+mod bridge;
 pub(crate) mod child;
 mod clsact;
 pub mod conntrack;
@@ -9,7 +10,6 @@ pub(crate) mod files;
 pub(crate) mod handshake_tap;
 pub mod hooks;
 pub(crate) mod injector;
-pub(crate) mod input;
 pub mod iptables;
 pub mod links;
 pub mod loader;
@@ -19,6 +19,7 @@ mod netfilter;
 pub mod netlink;
 pub mod nft;
 pub(crate) mod occupancy;
+pub(crate) mod packet_socket;
 pub(crate) mod policy_maps;
 pub(crate) mod processes;
 pub mod program_log;

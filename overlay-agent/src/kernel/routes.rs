@@ -16,11 +16,8 @@ use crate::model::family::Family;
 use crate::model::host::UnderlayRoute;
 use crate::model::steering::TunnelPacket;
 use crate::model::subnet::Subnet;
+pub(crate) use crate::model::tables::LAST_RESORT;
 use crate::model::tables::PeerRoute;
-
-/// The metric of [`Target::Unreachable`]. Any other route to the range wins, and it marks the route
-/// as ours.
-pub(crate) const LAST_RESORT: u32 = 4_294_908_472;
 
 /// Marks a peer's route that is not in flannel's shape.
 pub(super) const OUR_PROTOCOL: RouteProtocol = RouteProtocol::Other(79);

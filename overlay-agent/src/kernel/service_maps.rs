@@ -204,6 +204,11 @@ impl<A: Keyed> FlowTable<A> {
         reply.map_or(0, |reply| reply.seen)
     }
 
+    /// A backend's reply as its pod sees it, if it is of one of these flows.
+    pub fn reply_for_pod(&self, key: Tuple<A>) -> Option<Tuple<A>> {
+        Some(self.replies.get(&key.into(), 0).ok()?.for_pod(&key))
+    }
+
     /// It never replaces an entry. False if there is no room.
     pub fn add(&mut self, key: Tuple<A>, flow: Translation) -> bool {
         super::maps::add_new(&mut self.flows, key.into(), flow)

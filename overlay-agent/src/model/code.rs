@@ -96,6 +96,7 @@ codes! {
     OnlyPingsPass,
     PeerDown,
     TunnelBlocked,
+    TunnelChanging,
 
     // The host's own rules.
     HostRulesUnreadable,

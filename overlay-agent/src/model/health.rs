@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use serde::{Deserialize, Serialize};
 
 use super::code::Code;
+use super::installation::Setting;
 use super::problem::Problem;
 use super::subnet::listed;
 
@@ -117,7 +118,7 @@ impl PeerHealth {
             (_, Some(mtu)) => Code::NarrowPath.warning(format!(
                     "the path MTU to node {name} is only {mtu} bytes; overlay has lowered the MTU of pod traffic to that node"
                 ),
-                "raise the MTU of the links between the two nodes, or run every agent with that size as --mtu",
+                format!("raise the MTU of the links between the two nodes, or {}", Setting::Mtu.fix(mtu)),
             ),
             _ => return None,
         };

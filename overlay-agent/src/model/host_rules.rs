@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::services::Protocol;
 use super::steering::Steering;
 use super::subnet::Subnet;
 
@@ -30,7 +31,7 @@ pub struct IpsecPolicy {
 
 impl IpsecPolicy {
     pub fn covers_udp_to(&self, port: u16) -> bool {
-        [0, libc::IPPROTO_UDP as u8].contains(&self.protocol)
+        [0, Protocol::Udp.number()].contains(&self.protocol)
             && (port ^ self.port) & self.port_mask == 0
     }
 }

@@ -15,9 +15,12 @@ pub mod health;
 pub(crate) mod heartbeat;
 pub mod host;
 pub(crate) mod host_rules;
+pub(crate) mod installation;
 pub mod lease;
 pub(crate) mod limits;
 pub mod mac;
+#[doc(hidden)]
+pub mod mailbox;
 pub(crate) mod marks;
 pub mod net_conf;
 pub mod node;

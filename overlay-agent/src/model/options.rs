@@ -3,6 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::installation::Installation;
 use super::marks::Marks;
 use super::policy::mode::PolicyMode;
 use super::services::ServiceMode;
@@ -36,6 +37,7 @@ pub struct SavedSettings {
     pub pod_networks: Vec<Subnet>,
     /// Whether the agent may come to enforce policy, so that a pod under one must wait for `policy.json`.
     pub may_enforce: bool,
+    pub installation: Installation,
     #[serde(flatten)]
     pub options: Options,
 }

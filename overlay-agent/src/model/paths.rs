@@ -94,7 +94,7 @@ impl StateDir {
         self.0.join("health.json")
     }
 
-    /// Locked by a running `overlayctl trace` or `capture`.
+    /// Locked by each running `overlayctl trace` or `capture`.
     pub fn tap_lock(&self, name: &str) -> PathBuf {
         self.0.join(format!("{name}.lock"))
     }

@@ -96,7 +96,7 @@ impl Protocol {
         match self {
             Self::Tcp => PROTOCOL_TCP,
             Self::Udp => PROTOCOL_UDP,
-            Self::Sctp => libc::IPPROTO_SCTP as u8,
+            Self::Sctp => 132,
         }
     }
 

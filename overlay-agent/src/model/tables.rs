@@ -14,6 +14,10 @@ use crate::model::plan::{End, Local, Peer};
 use crate::model::subnet::{Subnet, number};
 use crate::model::transport::{IpDevices, Remote, Transport};
 
+/// The metric of an unreachable route. Any other route to the range wins, and it marks the route
+/// as ours.
+pub(crate) const LAST_RESORT: u32 = 4_294_908_472;
+
 /// The kernel path, in flannel's shape: a subnet is routed via an address that resolves to the
 /// node's tunnel MAC, which is forwarded to the node's address. A family in a key names the tunnel
 /// device over that underlay.

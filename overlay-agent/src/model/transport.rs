@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use super::calico;
 use super::family::Family;
-use super::health::PeerHealth;
+use super::health::{Health, PeerHealth};
 use super::plan::{Local, Peer};
 use super::problem::Problem;
+use super::status::Status;
 use super::subnet::{Subnet, listed};
 use super::wireguard::{self, Encryption, Offer};
 
@@ -190,6 +191,15 @@ impl SavedTransports {
             offer: None,
         };
         self.peers.get(peer).unwrap_or(&PLAIN)
+    }
+
+    /// What the probes found, in the order of the peers' names. An error means no pod there is reached.
+    pub fn probe_problems(&self, status: &Status, health: &Health) -> Vec<Problem> {
+        let problem = |name: &str| {
+            let port = status.local.as_ref()?.port;
+            self.problem(&health.of(name), name, &status.node, port)
+        };
+        (status.peers.iter().filter_map(|peer| problem(&peer.name))).collect()
     }
 
     /// As [`PeerHealth::problem`], in the words of the peer's transport. `port` is VXLAN's.

@@ -19,6 +19,7 @@ use crate::kernel::runtime::unblock;
 use crate::kernel::service_maps::Gate;
 use crate::model::code::Code;
 use crate::model::desired::Feature;
+use crate::model::installation::Setting;
 use crate::model::plan::Local;
 
 pub static KIND: Kind = Kind {
@@ -281,6 +282,9 @@ impl Hooks {
 }
 
 fn xdp_unavailable(device: &str, error: &anyhow::Error) -> anyhow::Error {
-    let fix = "use a NIC whose driver has native XDP at this MTU and no other XDP program, or pass --datapath tc";
+    let fix = format!(
+        "use a NIC whose driver has native XDP at this MTU and no other XDP program, or {}",
+        Setting::Datapath.fix("tc")
+    );
     (Code::XdpUnavailable.warning(format!("using TC on {device}: {error:#}"), fix)).into()
 }

@@ -16,6 +16,7 @@ use crate::kernel::{files, maps, policy_maps, program_log, service_maps};
 use crate::model::code::Code;
 use crate::model::desired::Feature;
 use crate::model::family::Family;
+use crate::model::installation::{Setting, use_kernel_path_here};
 use crate::model::plan::Local;
 use crate::model::problem::Problem;
 
@@ -121,7 +122,10 @@ impl Resource for Programs {
             };
             anyhow::bail!(Code::UpgradeFailed.error(
                 format!("{why}; {effect}"),
-                "roll back to the previous release, or pass --datapath kernel",
+                format!(
+                    "roll back to the previous release, or {}",
+                    Setting::Datapath.fix("kernel")
+                ),
             ));
         }
         // The kernel path does without the programs, so this holds up nothing.
@@ -217,6 +221,9 @@ fn brief(error: &anyhow::Error) -> String {
 pub fn unavailable(why: &str) -> Problem {
     Code::FastPathUnavailable.warning(
         format!("all pod traffic takes the slower kernel path: {why}"),
-        "run the agent as root on Linux 5.13 or later, with eBPF allowed; or pass --datapath kernel to accept this",
+        format!(
+            "run the agent as root on Linux 5.13 or later, with eBPF allowed; or to accept this, {}",
+            use_kernel_path_here()
+        ),
     )
 }

@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::{Context, Drift, Failures, Kind, Resource, RowDiff, Rows};
+use crate::model::installation::Installation;
 use crate::model::options::{Options, SavedSettings};
 use crate::model::policy::mode::PolicyMode;
 use crate::state::Stored;
@@ -24,6 +25,7 @@ impl Resource for SettingsFile {
         let settings = cx.desired.local.as_ref().map(|local| SavedSettings {
             pod_networks: local.networks.pods.clone(),
             may_enforce: cx.options.network_policy != PolicyMode::Off,
+            installation: Installation::current().clone(),
             options: Options {
                 marks: Default::default(),
                 preshared_key: None,

@@ -12,6 +12,7 @@ use crate::kernel::runtime::unblock;
 use crate::model::code::Code;
 use crate::model::config::Config;
 use crate::model::footprint::Footprint;
+use crate::model::installation::Setting;
 use crate::model::lease::Attachment;
 
 pub static KIND: Kind = Kind {
@@ -92,7 +93,10 @@ fn find_plugin(config: &Config) -> Result<()> {
     delegate::locate(&config.ipam_plugin, directories).map_err(|error| {
         Code::NoIPAMPlugin.error(
             format!("this cluster uses Calico's blocks, but {error}"),
-            "install it there, or pass --subnet-source node if Calico's blocks are left over",
+            format!(
+                "install it there; or if Calico's blocks are left over, {}",
+                Setting::SubnetSource.fix("node")
+            ),
         )
     })?;
     Ok(())

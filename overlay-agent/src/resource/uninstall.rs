@@ -33,6 +33,11 @@ use crate::state::lock;
 /// Returns what the operator should know. Where flannel or Calico may take over, the tunnel and the
 /// running pods stay.
 pub async fn run(paths: &Paths) -> Result<Vec<String>> {
+    run_with(paths, async |_| {}).await
+}
+
+/// `last_step` can still read the state directory. It is told whether the tunnel stays.
+pub async fn run_with(paths: &Paths, last_step: impl AsyncFnOnce(bool)) -> Result<Vec<String>> {
     ensure!(
         nix::unistd::geteuid().is_root(),
         "uninstalling needs root; use sudo"
@@ -101,6 +106,7 @@ pub async fn run(paths: &Paths) -> Result<Vec<String>> {
     multicast::remove()?;
     let pods_stay = successor != Successor::Nobody && !running.is_empty();
     restore_sysctls(paths, &footprint, pods_stay, &others)?;
+    last_step(successor != Successor::Nobody).await;
     remove_files(paths, &footprint, &others)?;
     Ok(Vec::from_iter(note(successor, &running, &devices)))
 }

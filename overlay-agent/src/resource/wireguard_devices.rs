@@ -17,6 +17,7 @@ use crate::kernel::wireguard::{self, Settings};
 use crate::model::code::Code;
 use crate::model::family::Family;
 use crate::model::host::{Device, TUNNEL_ALIAS};
+use crate::model::installation::Setting;
 use crate::model::wireguard::{Offer, device_name};
 
 /// Peers take up a new key when this node sees it announced, and both ends then begin a handshake.
@@ -85,7 +86,10 @@ async fn create(netlink: &Netlink, name: &str) -> Result<Device> {
     match netlink.add_link(LinkWireguard::new(name).build()).await {
         Err(error) if errno(&error) == Some(libc::EOPNOTSUPP) => anyhow::bail!(Code::WireGuardUnavailable.error(
             "this kernel has no WireGuard, so pod traffic cannot be encrypted",
-            "load the wireguard module, or boot a kernel that has it; or pass --encryption off to send pod traffic in clear",
+            format!(
+                "load the wireguard module, or boot a kernel that has it; or to send pod traffic in clear, {}",
+                Setting::Encryption.fix("off")
+            ),
         )),
         added => added.with_context(|| format!("cannot create {name}"))?,
     }
@@ -106,7 +110,8 @@ async fn set_up(cx: &Context, offer: Offer, device: &Device) -> Result<()> {
     }
     let is_taken = || {
         format!(
-            "cannot listen on UDP port {port}; if something else does, choose another with --wireguard-port"
+            "cannot listen on UDP port {port}; if something else does, choose a free PORT and {}",
+            Setting::WireguardPort.fix("PORT")
         )
     };
     (unblock(move || wireguard::Device::named(name)?.set_port(port)).await)

@@ -7,7 +7,8 @@ use anyhow::Result;
 use nix::net::if_::if_nametoindex;
 
 use super::{Context, Drift, Failures, Kind, Machine, Postponed, Resource, RowDiff, Rows};
-use crate::kernel::{input, wireguard};
+use crate::input;
+use crate::kernel::wireguard;
 use crate::model::family::Family;
 use crate::model::limits;
 use crate::model::wireguard::{PublicKey, Secret, device_name};

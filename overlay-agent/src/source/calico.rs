@@ -5,7 +5,9 @@ use kube::{Api, Client};
 use serde_json::{Value, json};
 
 use super::api::dynamic;
-use crate::kernel::{files, input};
+use crate::input;
+#[cfg(feature = "node")]
+use crate::kernel::files;
 use crate::model::calico::{Block, Pool};
 use crate::model::config::Config;
 use crate::model::lease::Delegate;
@@ -69,6 +71,7 @@ pub fn pool(spec: &Value) -> Option<Pool> {
 
 /// How to call the IPAM plugin: as Calico's own configuration does, since the plugin finds its
 /// datastore there and names its allocations after the network.
+#[cfg(feature = "node")]
 pub fn delegate(config: &Config) -> Delegate {
     let directory = &config.paths.cni_conf_dir;
     let of_calico = |(_, path): (String, std::path::PathBuf)| {

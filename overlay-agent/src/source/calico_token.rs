@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{calico, yaml};
-use crate::kernel::input;
+use crate::input;
 use crate::model::config::Config;
 use crate::model::limits;
 

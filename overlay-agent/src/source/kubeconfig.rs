@@ -3,12 +3,13 @@
 use std::env;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use kube::config::Kubeconfig;
 
 use super::text_file;
-use crate::kernel::input;
+use crate::input;
 use crate::model::limits;
+use crate::model::subnet::listed;
 
 pub fn read(path: &Path) -> Result<Kubeconfig> {
     let text = text_file::read_argument(path, limits::KUBECONFIG)?;
@@ -21,9 +22,46 @@ pub fn read(path: &Path) -> Result<Kubeconfig> {
 
 /// As kubectl finds it: the files in `KUBECONFIG`, else `~/.kube/config`.
 pub async fn resolve_default() -> Result<kube::Config> {
+    resolve(read_default()?).await
+}
+
+/// As kubectl takes `--kubeconfig` and `--context`.
+pub async fn as_kubectl(path: Option<&Path>, context: Option<&str>) -> Result<kube::Config> {
+    let read = match path {
+        Some(path) => {
+            read(path).with_context(|| format!("cannot use {} as --kubeconfig", path.display()))
+        }
+        None => read_default().context("no cluster is configured; pass --kubeconfig"),
+    };
+    let mut file = match read {
+        Err(error) if path.is_none() => return kube::Config::incluster().map_err(|_| error),
+        read => read?,
+    };
+    let names = Vec::from_iter(file.contexts.iter().map(|it| it.name.as_str()));
+    let wanted = context
+        .or(file.current_context.as_deref())
+        .unwrap_or_default();
+    ensure!(
+        !names.is_empty(),
+        "the kubeconfig has no contexts; pass --kubeconfig with the file that kubectl uses"
+    );
+    ensure!(
+        names.contains(&wanted),
+        "the kubeconfig has no context {wanted:?}; pass --context with one of {}",
+        listed(&names)
+    );
+    file.current_context = Some(wanted.into());
+    resolve(file).await.context("cannot use the kubeconfig")
+}
+
+fn read_default() -> Result<Kubeconfig> {
     let listed = env::var_os("KUBECONFIG").unwrap_or_default();
     let mut paths: Vec<PathBuf> = env::split_paths(&listed).collect();
     paths.retain(|path| !path.as_os_str().is_empty());
+    // kubectl skips those that are missing.
+    if paths.iter().any(|path| path.exists()) {
+        paths.retain(|path| path.exists());
+    }
     if paths.is_empty() {
         paths.extend(env::home_dir().map(|home| home.join(".kube/config")));
     }
@@ -31,7 +69,7 @@ pub async fn resolve_default() -> Result<kube::Config> {
     for path in paths {
         all = all.merge(read(&path).with_context(|| format!("cannot use {}", path.display()))?)?;
     }
-    resolve(all).await
+    Ok(all)
 }
 
 /// The client's settings for the current context.

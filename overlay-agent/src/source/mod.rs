@@ -3,18 +3,23 @@
 pub mod api;
 mod bounded_value;
 pub mod calico;
+#[cfg(feature = "node")]
 pub(crate) mod calico_token;
+#[cfg(feature = "node")]
 pub mod changes;
 pub mod claims;
 mod config_map;
 pub(crate) mod discovery;
 pub(crate) mod follow;
+#[cfg(feature = "node")]
 pub(crate) mod handshakes;
+#[cfg(feature = "node")]
 pub(crate) mod host_rules;
 mod kube_proxy;
-mod kubeconfig;
+pub(crate) mod kubeconfig;
 pub mod node_json;
 pub mod node_list;
+#[cfg(feature = "node")]
 pub mod nodes_file;
 pub(crate) mod origin;
 mod policies;
@@ -29,11 +34,13 @@ mod yaml;
 
 use anyhow::Result;
 
+#[cfg(feature = "node")]
 use crate::kernel::netlink::Netlink;
 use crate::model::config::Config;
 use crate::model::footprint::Footprint;
 use crate::model::host::Host;
 
+#[cfg(feature = "node")]
 pub async fn host(netlink: &Netlink, config: &Config) -> Result<Host> {
     let reach = match config.nic.can_reach {
         Some(address) => netlink.way_to(address).await,

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use super::node_list;
-use crate::kernel::input;
+use crate::input;
 use crate::model::cluster::Cluster;
 use crate::model::code::Code;
 use crate::model::limits;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::kernel::input;
+use crate::input;
 use crate::model::limits::{self, Size};
 
 /// Reads a node list, from a file or a pipe.

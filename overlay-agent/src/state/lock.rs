@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
-use crate::kernel::input;
+use crate::input;
 use crate::model::paths::StateDir;
 
 const NAMESPACE: &str = "/proc/self/ns/net";

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::input;
 use crate::kernel::files::{Durability, replace};
-use crate::kernel::input;
 use crate::model::limits::{self, Size};
 
 /// A JSON file of ours. Adding an optional field keeps the version.

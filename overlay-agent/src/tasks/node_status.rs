@@ -4,14 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{Patch, PatchParams, PostParams};
+use kube::api::{Patch, PatchParams};
 use kube::{Api, Client};
 use serde_json::json;
 use tokio::sync::watch;
+use tokio::time::{Instant, sleep_until};
 
+use super::events;
 use crate::compile::member::announced_mac;
 use crate::model::cluster::Cluster;
 use crate::model::code::Code;
@@ -27,7 +28,15 @@ use crate::source::tracker::jittered;
 
 const RETRY: Duration = Duration::from_secs(2);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
-const COMPONENT: &str = "overlay-agent";
+/// A Node has these until its kubelet, the controller manager and its agent have each had a turn.
+const WHILE_JOINING: [Code; 5] = [
+    Code::NodeNotFound,
+    Code::NoNodeAddress,
+    Code::NoInterface,
+    Code::NoPodCIDR,
+    Code::NoSubnetClaim,
+];
+const GRACE: Duration = Duration::from_secs(5);
 
 /// Keeps the API up to date. It runs beside the reconciler, so a slow API never delays forwarding.
 /// `announced` holds the problems that already have their event.
@@ -38,8 +47,10 @@ pub async fn publish(
     announced: &mut BTreeSet<Problem>,
 ) {
     let mut last_failure = String::new();
+    let mut joining = Joining::default();
     loop {
-        let update = Update::of(&status.borrow_and_update(), &cluster.borrow_and_update());
+        let mut update = Update::of(&status.borrow_and_update(), &cluster.borrow_and_update());
+        let grace_ends = joining.hold_back(&mut update.problems, Instant::now());
         let sent = tokio::time::timeout(REQUEST_TIMEOUT, update.send(&client, announced)).await;
         match sent.context("the API server did not answer").flatten() {
             Ok(()) => last_failure.clear(),
@@ -56,10 +67,30 @@ pub async fn publish(
         let ended = tokio::select! {
             changed = status.changed() => changed.is_err(),
             changed = cluster.changed() => changed.is_err(),
+            () = sleep_until(grace_ends.unwrap_or_else(Instant::now)), if grace_ends.is_some() => false,
         };
         if ended {
             return;
         }
+    }
+}
+
+/// When the grace ends, for each code of [`WHILE_JOINING`] that this node has.
+#[derive(Default)]
+struct Joining(BTreeMap<&'static str, Instant>);
+
+impl Joining {
+    /// Takes out the problems that have not lasted yet, and returns when the first will have.
+    fn hold_back(&mut self, problems: &mut BTreeSet<Problem>, now: Instant) -> Option<Instant> {
+        for code in WHILE_JOINING.map(Code::name) {
+            if problems.iter().any(|problem| problem.code == code) {
+                self.0.entry(code).or_insert(now + GRACE);
+            } else {
+                self.0.remove(code);
+            }
+        }
+        problems.retain(|problem| self.0.get(&*problem.code).is_none_or(|&end| end <= now));
+        self.0.values().copied().filter(|&end| end > now).min()
     }
 }
 
@@ -112,13 +143,9 @@ impl Update {
                 })?;
         }
         announced.retain(|problem| self.problems.contains(problem));
-        // Events of cluster-wide objects live in the default namespace.
-        let events = Api::<Event>::namespaced(client.clone(), "default");
         for problem in self.problems {
             if !announced.contains(&problem) {
-                let event = event(&self.node, &problem);
-                (events.create(&PostParams::default(), &event).await)
-                    .context("cannot create an Event (the agent needs create on events)")?;
+                events::create(client, name, &self.node, &problem, None).await?;
                 announced.insert(problem);
             }
         }
@@ -171,30 +198,33 @@ fn patch(status: &Status, node: &Node) -> Option<serde_json::Value> {
     Some(patch)
 }
 
-fn event(node: &Node, problem: &Problem) -> Event {
-    let now = Some(Time(Timestamp::now()));
-    Event {
-        metadata: ObjectMeta {
-            generate_name: Some(format!("{}-overlay-", node.name)),
-            ..ObjectMeta::default()
-        },
-        involved_object: ObjectReference {
-            api_version: Some("v1".into()),
-            kind: Some("Node".into()),
-            name: Some(node.name.clone()),
-            uid: Some(node.uid.clone()),
-            ..ObjectReference::default()
-        },
-        type_: Some("Warning".into()),
-        reason: Some(problem.code.clone()),
-        message: Some(problem.to_string()),
-        source: Some(EventSource {
-            component: Some(COMPONENT.into()),
-            host: Some(node.name.clone()),
-        }),
-        count: Some(1),
-        first_timestamp: now.clone(),
-        last_timestamp: now,
-        ..Event::default()
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_every_joining_node_has_for_a_moment_waits_and_the_rest_does_not() {
+        let (mut joining, start) = (Joining::default(), Instant::now());
+        let mut passed = |after: Duration, codes: &[Code]| {
+            // The message may change meanwhile, as it counts Nodes.
+            let mut problems = codes
+                .iter()
+                .map(|it| it.error(format!("{after:?}"), ""))
+                .collect();
+            let next = joining.hold_back(&mut problems, start + after);
+            let codes = Vec::from_iter(problems.into_iter().map(|problem| problem.code));
+            (codes.join(" "), next.map(|at| at - start))
+        };
+        let both = [Code::NoPodCIDR, Code::SubnetOverlap];
+        assert_eq!(
+            passed(Duration::ZERO, &both),
+            ("SubnetOverlap".into(), Some(GRACE))
+        );
+        assert_eq!(
+            passed(GRACE, &both),
+            ("NoPodCIDR SubnetOverlap".into(), None)
+        );
+        assert_eq!(passed(GRACE, &[]), (String::new(), None));
+        assert_eq!(passed(GRACE, &both[..1]), (String::new(), Some(GRACE * 2)));
     }
 }

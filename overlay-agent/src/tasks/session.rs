@@ -13,10 +13,12 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use super::supervisor::Supervisor;
-use super::{calico_token, claims, flanneld, node_status, policy};
+use super::{calico_token, claims, flanneld, mailbox, node_status, peer_events, policy};
 use crate::kernel::netlink::Netlink;
 use crate::model::cluster::Cluster;
 use crate::model::config::{Config, SubnetSource};
+use crate::model::health::Health;
+use crate::model::installation::Installation;
 use crate::model::policy::mode::PolicyMode;
 use crate::model::services::Sources;
 use crate::model::status::Status;
@@ -48,12 +50,17 @@ impl Session {
         })
     }
 
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
     /// Returns only when one of its tasks has ended.
     pub async fn run(
         mut self,
         config: Config,
         cluster: watch::Sender<Cluster>,
         status: watch::Receiver<Status>,
+        health: watch::Receiver<Health>,
         services: Option<watch::Sender<Sources>>,
         policy: policy::Channels,
     ) -> Result<()> {
@@ -103,6 +110,18 @@ impl Session {
             }
             let look = flanneld::run(client.clone(), config.clone(), cluster.clone());
             tasks.spawn("watch for flanneld", look);
+            if !Installation::current().is_in_pod() {
+                let answer = mailbox::run(client.clone(), config.clone());
+                tasks.spawn("answers for kubectl overlay", answer);
+            }
+            let report = peer_events::run(
+                client.clone(),
+                config.paths.state.clone(),
+                status.clone(),
+                health.clone(),
+                cluster.subscribe(),
+            );
+            tasks.spawn("Events about peers", report);
             let publish = async {
                 // Another agent that finds no record takes a Node that runs overlay for an earlier release's.
                 let mut sources = policy.sources.subscribe();

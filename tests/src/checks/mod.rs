@@ -11,6 +11,7 @@ pub mod policy;
 pub mod services;
 pub mod soak;
 mod streams;
+pub mod taps;
 
 use std::time::Duration;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use serde_json::{Value, json};
 
-use crate::namespace::stdout_of;
+use crate::brief::Brief;
 use crate::{Agent, Daemon, Datapath, Fabric, Family, Host, Namespace, Node, POD_NETWORK, http};
 
 pub const SERVICE_NETWORK: &str = "10.96.0.0/16";
@@ -191,9 +191,9 @@ impl ControlPlane {
 }
 
 fn kubectl(host: &Host, arguments: &[&str], input: &str) -> Result<String> {
-    let mut command = host.command("kubectl");
-    command.env("KUBECONFIG", ADMIN_KUBECONFIG).args(arguments);
-    stdout_of(&mut command, input).with_context(|| format!("kubectl {}", arguments.join(" ")))
+    let command = Brief::new(host, "kubectl").envs([("KUBECONFIG", ADMIN_KUBECONFIG)]);
+    (command.args(arguments).stdout(input))
+        .with_context(|| format!("kubectl {}", arguments.join(" ")))
 }
 
 fn spawn_etcd(host: &Host) -> Daemon {

@@ -33,7 +33,7 @@ impl KubeProxy {
         *self = Self::spawn_with(plane, &self.node, self.mode, flags);
     }
 
-    fn spawn_with(plane: &ControlPlane, node: &Node, mode: ProxyMode, flags: &[&str]) -> Self {
+    pub fn spawn_with(plane: &ControlPlane, node: &Node, mode: ProxyMode, flags: &[&str]) -> Self {
         let kubeconfig = plane.install_admin_kubeconfig(node);
         Self {
             process: Self::daemon(node, kubeconfig, &format!("{mode:?}").to_lowercase(), flags),

@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread;
 use std::time::Duration;
 
+use crate::brief::Brief;
 use crate::checks::PATIENCE;
-use crate::namespace::stdout_of;
 use crate::{Daemon, Namespace};
 
 /// dumpcap sees packets only when the kernel hands over a block of them, every 250 ms.
@@ -58,13 +58,12 @@ impl CapturedPackets {
     /// The `fields` of each frame that matches a display filter. Port 8472 is decoded as VXLAN and
     /// checksums are verified. A field that a tunnel packet has twice reads `outer,inner`.
     pub fn fields(&self, display_filter: &str, fields: &[&str]) -> Vec<Vec<String>> {
-        let mut command = self.namespace.command("tshark");
-        command
+        Brief::new(&self.namespace, "tshark")
             .args(["-n", "-r", &self.file, "-d", "udp.port==8472,vxlan"])
             .args(["-Y", display_filter, "-T", "fields"])
             .args(["ip", "udp", "tcp"].map(|layer| format!("-o{layer}.check_checksum:TRUE")))
-            .args(fields.iter().flat_map(|field| ["-e", field]));
-        stdout_of(&mut command, "")
+            .args(fields.iter().flat_map(|field| ["-e", field]))
+            .stdout("")
             .unwrap_or_else(|error| panic!("tshark -Y '{display_filter}': {error:#}"))
             .lines()
             .map(|line| line.split('\t').map(str::to_owned).collect())

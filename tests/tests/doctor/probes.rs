@@ -34,6 +34,13 @@ fn a_tunnel_port_blocked_one_way_is_an_error_on_both_nodes_with_its_direction() 
         assert!(member.agent.is_ready());
         let series = format!("overlay_peers{{health=\"{health}\"}}");
         wait_for_metric(&member.agent, &series, 1.0);
+        let status = member.node.overlayctl(&["status", "--output=json"]);
+        let status: serde_json::Value = status.parse().unwrap();
+        assert_eq!(status["unreachable_peers"], 1);
+        assert_eq!(status["peer_problems"][0]["peer"], peer);
+        assert_eq!(status["peer_problems"][0]["code"], "TunnelBlocked");
+        let text = member.node.overlayctl(&["status"]);
+        assert_mentions(&text, &["1 unreachable", direction]);
     }
     let route = (alder.node).overlayctl(&["route", "alder-pod", &cedar.pod.address.to_string()]);
     assert_mentions(&route, &["would not arrive", "UDP 8472 is blocked"]);

@@ -1,6 +1,7 @@
 //! Runs `overlayctl doctor`, and holds every report to the same promises.
 
 use anyhow::ensure;
+use kubectl_overlay::findings;
 use overlay_tests::{Node, product_binary};
 use serde::Deserialize;
 
@@ -40,7 +41,29 @@ impl Report {
             let code = format!("`{}`", finding.code);
             assert!(page.contains(&code), "troubleshooting.md lacks {code}");
         }
+        report.assert_shown_at_the_desk(node.name(), &output.stdout);
         report
+    }
+
+    /// `kubectl overlay doctor` merges these, and exits 1 if any finding is left.
+    fn assert_shown_at_the_desk(&self, node: &str, json: &[u8]) {
+        let answer: findings::Doctor = serde_json::from_slice(json).unwrap();
+        let merged = findings::merge(answer.reports(node).collect(), &[node].into());
+        assert_eq!(merged.is_empty(), self.findings.is_empty());
+        for own in &self.findings {
+            let names_both = |it: &findings::Finding| {
+                it.code == own.code
+                    && [node]
+                        .into_iter()
+                        .chain(own.peer.as_deref())
+                        .all(|name| it.text().contains(name))
+            };
+            assert!(merged.iter().any(names_both), "{own:#?} in {merged:#?}");
+            let is_kept = merged
+                .iter()
+                .any(|it| it.message == own.message && it.fix == own.fix);
+            assert!(is_kept || own.peer.is_some(), "{own:#?} in {merged:#?}");
+        }
     }
 
     /// Waits until the findings are exactly these, in this order.

@@ -1,5 +1,6 @@
 //! `overlayctl trace` and `overlayctl capture`.
 
+use std::fs::{self, File};
 use std::net::UdpSocket;
 use std::time::Duration;
 
@@ -8,36 +9,16 @@ use nix::sys::signal::Signal;
 use nix::time::{ClockId, clock_gettime};
 use overlay_common::abi::TABLES_VERSION;
 use overlay_common::tap::{CAPTURE, TRACE, Tap};
+use overlay_tests::checks::taps::{finish, frames_in, interrupt, listen};
 use overlay_tests::{
-    Connection, Daemon, EchoServer, Host, Node, NodeSpec, Offloads, Protocol, ping, transfer,
-    wait_until,
+    Connection, EchoServer, Host, Node, NodeSpec, Offloads, Protocol, ping, transfer, wait_until,
 };
 use serde_json::{Value, json};
 
-use crate::site::{
-    FLAGS, TIMEOUT, assert_mentions, eventually, routed_pair, shell, spawn_overlayctl, start,
-};
+use crate::site::{FLAGS, TIMEOUT, assert_mentions, routed_pair, shell, start};
 use crate::views::spoof;
 
-fn listen(node: &Node, arguments: &str) -> Daemon {
-    let mut tap = spawn_overlayctl(node, arguments);
-    tap.wait_for_log("Listening", TIMEOUT);
-    tap
-}
-
-/// Waits for a good exit, and returns all that it printed.
-#[track_caller]
-fn finish(mut tap: Daemon) -> String {
-    let status = eventually("the exit", || tap.exit_status().ok_or("still running"));
-    assert!(status.success(), "{status}");
-    tap.log()
-}
-
-#[track_caller]
-fn interrupt(mut tap: Daemon) -> String {
-    tap.signal(Signal::SIGINT);
-    finish(tap)
-}
+const SINK: u16 = 7009;
 
 /// The packets shown and lost, from the last line.
 fn totals(log: &str) -> [u64; 2] {
@@ -72,8 +53,6 @@ fn trace_shows_drops_and_hand_offs_with_names_and_obeys_its_filters() {
     };
 
     let trace = listen(node, "trace");
-    let second = shell(node, "! overlayctl trace --seconds 1 2>&1").unwrap();
-    assert_mentions(&second, &["another `overlayctl trace`"]);
     stir();
     let text = interrupt(trace);
     assert_mentions(
@@ -81,6 +60,7 @@ fn trace_shows_drops_and_hand_offs_with_names_and_obeys_its_filters() {
         &[
             "spoofed_source",
             "icmp 10.71.1.200 -> 10.71.3.2 (pod on cedar)",
+            "sent by default/alder-pod",
         ],
     );
     assert_mentions(
@@ -96,7 +76,7 @@ fn trace_shows_drops_and_hand_offs_with_names_and_obeys_its_filters() {
         "the fast path's packets are not traced"
     );
 
-    for (filter, field, values) in [
+    let cases = [
         (
             "--drops",
             "reason",
@@ -109,9 +89,18 @@ fn trace_shows_drops_and_hand_offs_with_names_and_obeys_its_filters() {
         ),
         ("--port 7000", "source_name", json!(["default/alder-pod"])),
         ("--address 10.71.1.200 --count 1", "action", json!(["drop"])),
-    ] {
-        let trace = listen(node, &format!("trace --output json {filter}"));
-        stir();
+        // Its own address is nowhere in them.
+        (
+            "--pod 10.71.1.2 --drops",
+            "sent_by",
+            json!(vec!["default/alder-pod"; 3]),
+        ),
+        ("--pod other --drops", "sent_by", json!([])),
+    ];
+    let traces = (cases.each_ref())
+        .map(|(filter, ..)| listen(node, &format!("trace --output json {filter}")));
+    stir();
+    for ((filter, field, values), trace) in cases.into_iter().zip(traces) {
         let events = events(&interrupt(trace));
         assert_eq!(
             Value::from_iter(events.iter().map(|event| event[field].clone())),
@@ -199,13 +188,35 @@ fn tshark_reads_a_capture_of_both_directions() {
     }
 
     let piped = format!(
-        "overlayctl capture --pod neighbour --count 1 --snap-length 64 --seconds 30 2>/run/said \
+        "overlayctl capture --pod 10.71.3.2 --count 1 --snap-length 64 --seconds 30 2>/run/said \
          | tshark -n -r - -T fields -e ip.dst -e frame.len -e frame.cap_len &
          until grep -q Listening /run/said; do sleep 0.1; done
-         nsenter --net={} sh -c 'ping -c 1 10.71.3.2; ping -c 1 10.71.1.3' >/dev/null; wait",
+         nsenter --net={} sh -c 'ping -c 1 10.71.1.3; ping -c 1 10.71.3.2' >/dev/null; wait",
         alder.pod.sandbox.netns_path
     );
-    assert_eq!(shell(&alder.node, &piped).unwrap(), "10.71.1.3\t98\t64\n");
+    assert_eq!(shell(&alder.node, &piped).unwrap(), "10.71.3.2\t98\t64\n");
+    let said = alder.node.read("/run/said").unwrap();
+    assert_mentions(&said, &["No pod on this node has 10.71.3.2"]);
+
+    // What one captured pod sends to another is there once.
+    let server = EchoServer::start(&neighbour, 7000);
+    let flags = "--pod alder-pod --pod neighbour --pod 10.71.1.3 --port 7000";
+    let capture = listen(&alder.node, &format!("capture {flags} > /run/two.pcap"));
+    for from in [&*alder.pod, &cedar.pod] {
+        let flow = Connection::open(Protocol::Udp, from, server.address).unwrap();
+        flow.echo(100).unwrap();
+    }
+    assert_eq!(totals(&interrupt(capture)), [4, 0]);
+
+    let read_only = "mkdir /run/ro; mount -t tmpfs -o ro none /run/ro
+                     ! overlayctl capture --pod neighbour --write /run/ro/x.pcap 2>&1";
+    assert_mentions(
+        &shell(&alder.node, read_only).unwrap(),
+        &[
+            "/run/ro/x.pcap",
+            "`kubectl overlay capture NAMESPACE/POD > FILE`",
+        ],
+    );
 }
 
 /// How much longer the programs will copy packets to a reader.
@@ -230,8 +241,96 @@ fn nothing_is_copied_without_a_reader_even_if_the_last_was_killed() {
         interrupt(tap);
     }
     assert_eq!(time_left_on_taps(node), Duration::ZERO);
+
+    // No packet has to come for either end of a pipe to be missed.
+    for command in ["trace --port 1", "capture --port 1"] {
+        for (name, redirection) in [("in", "--until-stdin-closes >/dev/null <"), ("out", ">")] {
+            let other_end = fifo(node, name);
+            let tap = listen(node, &format!("{command} {redirection} /run/{name}"));
+            drop(other_end);
+            assert_eq!(totals(&finish(tap)), [0, 0]);
+            assert_eq!(time_left_on_taps(node), Duration::ZERO);
+        }
+    }
+    assert!(!has_ring(node));
     listen(node, "trace").kill();
     assert!(time_left_on_taps(node) <= Duration::from_secs(3));
+    interrupt(listen(node, "trace"));
+    assert!(!has_ring(node));
+}
+
+/// Makes a named pipe under /run, and holds both its ends.
+fn fifo(node: &Node, name: &str) -> File {
+    let path = format!("/run/{name}");
+    node.sh(&format!("rm -f {path}; mkfifo {path}"));
+    let open = || File::options().read(true).write(true).open(path);
+    node.run(open).unwrap()
+}
+
+fn has_ring(node: &Node) -> bool {
+    let pins = node.sh("ls /sys/fs/bpf/overlay/tables-v*");
+    pins.lines().any(|name| name.ends_with("_ring"))
+}
+
+#[test]
+fn readers_that_are_stopped_killed_or_blocked_cost_the_others_nothing() {
+    const BURST: u64 = 500;
+    /// Together they are more than the ring holds.
+    const BURSTS: u64 = 14;
+    let mut network = routed_pair();
+    let [alder, cedar] = &mut network.members;
+    let node = &alder.node;
+    ping(&cedar.pod, alder.pod.address).unwrap();
+    let capture = |flags: &str| listen(node, &format!("capture --port {SINK} {flags}"));
+    let (stdin, _unread) = (fifo(node, "in"), fifo(node, "out"));
+    let short = capture("--snap-length 64 > /run/64");
+    let long = capture("--pod alder-pod > /run/1242");
+    let blocked = capture("--until-stdin-closes < /run/in > /run/out");
+    let [mut stopped, mut killed] = ["> /run/stopped", "> /dev/null"].map(capture);
+    stopped.signal(Signal::SIGSTOP);
+    stopped.wait_for_state('T');
+    killed.kill();
+
+    let size = |path: &str| node.run(|| fs::metadata(path)).unwrap().len();
+    for burst in 1..=BURSTS {
+        flood(&cedar.pod, &alder.pod, BURST);
+        for kept in [64, 1242] {
+            wait_until("the burst to be written", TIMEOUT, || {
+                size(&format!("/run/{kept}")) == 24 + burst * BURST * (16 + kept)
+            });
+        }
+    }
+    drop(stdin);
+    let [shown, lost] = totals(&finish(blocked));
+    assert!(
+        shown > 0 && shown + lost >= BURST * BURSTS,
+        "{shown} {lost}"
+    );
+    for reader in [short, long] {
+        assert_eq!(totals(&interrupt(reader)), [BURST * BURSTS, 0]);
+    }
+
+    // The one that was left behind goes on from the present, also in maps that are made anew.
+    stopped.signal(Signal::SIGCONT);
+    let wait_for_more = || {
+        let before = size("/run/stopped");
+        wait_until("a packet to be written", TIMEOUT, || {
+            flood(&cedar.pod, &alder.pod, 1);
+            size("/run/stopped") > before
+        });
+    };
+    wait_for_more();
+    for datapath in ["--datapath=kernel", "--datapath=tc"] {
+        alder
+            .agent
+            .restart_with(&[&FLAGS[..], &[datapath]].concat());
+    }
+    wait_for_more();
+    let [_, lost] = totals(&interrupt(stopped));
+    assert!(lost > 0);
+    let frames = frames_in(node, "/run/stopped");
+    assert!(frames.iter().all(|frame| frame[42..] == [0; 1200]));
+    assert!(!has_ring(node));
 }
 
 /// A stopped reader does not renew its tap, which on a busy machine would end before a flood does.
@@ -245,9 +344,9 @@ fn keep_tap_on(node: &Node, index: u32) {
     taps.set(index, tap, 0).unwrap();
 }
 
-/// Sends more than the buffers of a tap hold, to a socket that does not answer.
+/// Sends frames of 1,242 bytes to a socket that does not answer.
 fn flood(from: &Host, to: &Host, packets: u64) {
-    let sink = to.run(|| UdpSocket::bind(to.at(0))).unwrap();
+    let sink = to.run(|| UdpSocket::bind(to.at(SINK))).unwrap();
     let socket = from.run(|| UdpSocket::bind(from.at(0))).unwrap();
     for _ in 0..packets {
         socket

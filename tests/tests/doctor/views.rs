@@ -1,6 +1,7 @@
 //! `overlayctl`'s tables, explanations and completions, for people and for scripts.
 
 use anyhow::{Context, ensure};
+use overlay_tests::checks::taps::assert_captures_all;
 use overlay_tests::{Datapath, Host, Member, NodeSpec, PodSpec, ping};
 use serde_json::{Value, json};
 
@@ -123,7 +124,14 @@ fn drops_of_the_kernel_path_are_counted_too() {
     ];
     assert_columns(&alder.node.overlayctl(&["drops"]), &row);
     let refusal = shell(&alder.node, "! overlayctl trace --seconds 1 2>&1").unwrap();
-    assert_mentions(&refusal, &["kernel path", "tcpdump"]);
+    assert_mentions(
+        &refusal,
+        &["kernel path", "kubectl overlay capture", "tcpdump"],
+    );
+    assert_captures_all(&alder.node, &alder.pod, "--pod alder-pod", || {
+        ping(&alder.pod, cedar.pod.address).unwrap();
+        spoof(&alder.pod, &cedar.pod);
+    });
 }
 
 #[test]
@@ -184,7 +192,11 @@ fn route_predicts_the_path_that_the_counters_show() {
         let was_fast = node.status().fast_packets() > before;
         assert_eq!(was_fast, path == "fast", "{} to {}", from.name(), to.name());
     }
-    assert_route(["alder-pod", "10.96.0.10"], "kernel", &["kube-proxy"]);
+    assert_route(
+        ["alder-pod", "10.96.0.10"],
+        "kernel",
+        &["kube-proxy", "cannot tell", "nodes file"],
+    );
     assert_route(
         ["default/alder-pod", "10.71.1.99"],
         "none",
@@ -198,6 +210,8 @@ fn route_predicts_the_path_that_the_counters_show() {
     for (ends, words) in [
         ("nobody 10.71.3.2", "\"nobody\""),
         ("10.71.3.2 10.71.3.3", "neither"),
+        ("alder-pod shop/db", "the API server cannot be asked"),
+        ("alder-pod svc/shop/db", "cannot tell"),
     ] {
         let refusal = shell(node, &format!("! overlayctl route {ends} 2>&1")).unwrap();
         assert_mentions(&refusal, &[words]);
@@ -222,6 +236,28 @@ fn watch_prints_each_change_once() {
     assert!(lines.is_sorted_by(|line, next| line != next), "{log}");
     let counts = Vec::from_iter(lines.into_iter().map(pods));
     assert!(matches!(counts[..], [1, 2] | [1, 2, 2]), "{log}");
+
+    // flannel's leases count once for each pod, and only while its bridge exists.
+    for address in ["10.71.1.77", "fd71:0:0:1::77"] {
+        node.write(
+            format!("/var/lib/cni/networks/cbr0/{address}"),
+            "c0ffee\r\neth0",
+        );
+    }
+    assert_eq!(node.overlayctl_json::<Value>("status")["pods"], 2);
+    node.sh("ip link add cni0 type bridge
+             ip link add cali1 up type veth
+             ip route add 10.71.1.78 dev cali1");
+    table.wait_for_log("4 of 253", TIMEOUT);
+    let pods = node.overlayctl(&["pods"]);
+    assert_mentions(
+        &pods,
+        &[
+            "flannel/c0ffee",
+            "10.71.1.77, fd71:0:0:1::77",
+            "calico/cali1",
+        ],
+    );
 }
 
 #[test]

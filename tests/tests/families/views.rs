@@ -6,9 +6,10 @@ use std::time::Duration;
 use overlay_tests::Datapath::Tc;
 use overlay_tests::Family::V6;
 use overlay_tests::checks::guards::{send, unused_in};
+use overlay_tests::checks::taps::{assert_captures_all, finish, interrupt, listen};
 use overlay_tests::checks::{PATIENCE, assert_mentions, wait_for_peer};
 use overlay_tests::{
-    Daemon, Family, NODES_FILE, Network, Node, NodeSpec, Stack, ping, product_binary, wait_for,
+    Family, NODES_FILE, Network, Node, NodeSpec, Stack, ping, product_binary, wait_for,
 };
 use serde_json::{Value, json};
 
@@ -127,43 +128,35 @@ fn check_route(network: &Network<3>) {
 }
 
 /// Runs a tap that stops by itself, and returns what it printed.
-fn tap(node: &Node, arguments: &[&str], traffic: impl FnOnce()) -> String {
-    let mut command = node.command(product_binary("overlayctl"));
-    command.args(arguments);
-    let mut tap = Daemon::spawn("overlayctl", command);
-    tap.wait_for_log("Listening", PATIENCE);
-    traffic();
-    let status = wait_for("the tap to end", PATIENCE, || {
-        tap.exit_status().ok_or("it runs")
-    });
-    assert!(status.success(), "{status}");
-    tap.log()
-}
-
 fn check_taps_and_drops(network: &Network<3>) {
     let [alder, birch, cedar] = &network.members;
     let [pa, pb, pc] = [alder, birch, cedar].map(|member| member.pod.using(V6));
     let node = &alder.node;
 
-    let capture = ["capture", "--pod=pa", "--count=4", "--write=/run/pods.pcap"];
-    tap(node, &capture, || {
-        ping(&pa, pb.address).unwrap();
-        ping(&pa, pc.address).unwrap();
+    // Either address stands for the whole pod, and naming it twice doubles nothing.
+    let flags = format!("--pod={} --pod=10.71.1.2", pa.address);
+    assert_captures_all(node, &pa, &flags, || {
+        for family in Family::BOTH {
+            for other in [birch, cedar] {
+                ping(&pa, other.pod.using(family).address).unwrap();
+            }
+            ping(node, alder.pod.using(family).address).unwrap();
+        }
     });
-    let seen = node.sh("tshark -n -r /run/pods.pcap -T fields -E separator=, -e ipv6.src -e ipv6.dst -e icmpv6.type");
+    // Replies come by another way than requests, and follow them all the same.
+    let capture = listen(node, "capture --pod=10.71.1.2 --write=/run/pods.pcap");
+    ping(&pa, pb.address).unwrap();
+    ping(&pa, pc.address).unwrap();
+    interrupt(capture);
+    let seen = node.sh("tshark -n -r /run/pods.pcap -Y icmpv6.echo.identifier -T fields -E separator=, -e ipv6.src -e ipv6.dst -e icmpv6.type");
     let (pa_at, pb_at, pc_at) = (pa.address, pb.address, pc.address);
     let expected = [pb_at, pc_at].map(|at| format!("{pa_at},{at},128\n{at},{pa_at},129\n"));
     assert_eq!(seen, expected.concat());
 
     let forged = unused_in(NodeSpec::alder(), V6);
-    let trace = [
-        "trace",
-        "--drops",
-        "--count=1",
-        "--address",
-        &pc_at.to_string(),
-    ];
-    let log = tap(node, &trace, || send(&pa, forged, pc.at(7000), b"forged"));
+    let trace = listen(node, &format!("trace --drops --count=1 --address {pc_at}"));
+    send(&pa, forged, pc.at(7000), b"forged");
+    let log = finish(trace);
     let words = [
         "spoofed_source",
         &forged.to_string(),

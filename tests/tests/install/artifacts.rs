@@ -24,7 +24,7 @@ fn built(variable: &str, usual_name: &str) -> PathBuf {
     env::var_os(variable).map_or_else(|| checkout().join("target").join(usual_name), PathBuf::from)
 }
 
-fn checkout() -> PathBuf {
+pub fn checkout() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..")
 }
 

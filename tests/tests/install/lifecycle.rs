@@ -1,6 +1,7 @@
 //! From NotReady nodes to a working cluster and back, as docs/install.md tells it. A cluster is
 //! slow to start, so each test takes one through all of its life.
 
+use overlay_tests::checks::assert_mentions;
 use overlay_tests::{Datapath, NumberedStream, POD_NETWORK, ProxyMode, Stack, VXLAN_DEVICE};
 use serde_json::{Value, json};
 
@@ -8,10 +9,12 @@ use crate::artifacts::{NAMESPACE, deploy, fixture};
 use crate::cluster::{Cluster, RealNode};
 use crate::discovery::kubeadm_config;
 use crate::footprint::Footprint;
+use crate::manual::{command_in, documented};
+use crate::operator::wait_for_event;
 use crate::releases::layouts;
 use crate::rollout::Rollout;
 use crate::traffic::Pods;
-use crate::{kernel_path, policy};
+use crate::{desk, kernel_path, policy};
 
 #[test]
 fn the_manifest_installs_upgrades_and_uninstalls_under_iptables_kube_proxy() {
@@ -85,16 +88,20 @@ fn the_chart_installs_yields_to_policy_upgrades_and_uninstalls_under_nftables_ku
     // No kube-proxy runs yet, so only the direct address leads to the API.
     let chart = deploy("chart");
     cluster.helm(&format!(
-        "install overlay '{chart}' --set apiServer=https://192.0.2.1:6443"
+        "install overlay '{chart}' --set apiServer=https://192.0.2.1:6443 \
+         --set 'nodeSelector.pod-network=overlay,extraArgs={{--mtu=700,--log-level=info}}'"
     ));
+    o5_helms_commands_work_as_printed(&cluster);
     cluster.wait_until_installed();
     assert_hosts_are_furnished(&cluster);
+    o7_helm_warns_of_a_new_tunnel(&cluster);
     cluster.passed("installed");
 
     cluster.start_kube_proxy(ProxyMode::Nftables);
     let pods = Pods::start(&cluster);
     let services = pods.assert_all_traffic(&cluster);
     pods.assert_ipv6_traffic(&cluster);
+    desk::assert_test_passes(&cluster);
     cluster.passed("all traffic passes");
 
     policy::assert_upstream_situations(&cluster);
@@ -124,6 +131,41 @@ fn the_chart_installs_yields_to_policy_upgrades_and_uninstalls_under_nftables_ku
     assert_restored(&cluster, &before);
     cluster.helm("uninstall overlay");
     cluster.passed("uninstalled");
+}
+
+/// The release selects no node, and its MTU is too small for IPv6.
+fn o5_helms_commands_work_as_printed(cluster: &Cluster) {
+    cluster.shell_twice(&documented(
+        "migration.md",
+        "nodeSelector.pod-network=false",
+    ));
+    let advice = wait_for_event(cluster, "alder", "MtuTooSmall");
+    let command = command_in(&advice, "helm upgrade overlay deploy/chart -n default ");
+    cluster.shell_twice(command);
+    cluster.wait_for_rollout();
+    let arguments = cluster.kubectl(&["get", "daemonset/overlay", "--output=jsonpath={..args}"]);
+    assert_eq!(arguments, r#"["--log-level=info"]"#);
+}
+
+fn o7_helm_warns_of_a_new_tunnel(cluster: &Cluster) {
+    cluster.wait(&["--for=condition=NetworkUnavailable=false", "node/alder"]);
+    let notes = |values: &str| {
+        let upgrade = "helm upgrade overlay deploy/chart --reuse-values --dry-run=server";
+        cluster.shell(&format!(
+            "{upgrade} --set '{values}' | sed -n '/^NOTES/,$p'"
+        ))
+    };
+    let warnings = [
+        "port from 8472 to 4789",
+        "vni from 1 to 7",
+        "helm rollback overlay",
+    ];
+    assert_mentions(&notes("port=4789,extraArgs={--vni=7}"), &warnings);
+    let same = notes("port=8472,vni=1");
+    assert!(
+        same.contains("kubectl overlay doctor") && !same.contains("WARNING"),
+        "{same}"
+    );
 }
 
 fn footprints(cluster: &Cluster) -> [Footprint; 2] {
@@ -239,6 +281,11 @@ fn assert_restored(cluster: &Cluster, before: &[Footprint; 2]) {
         ]);
         Footprint::of(node).assert_same_as(before);
     }
+    let nodes = cluster.plane.get("nodes").to_string();
+    assert!(
+        !nodes.contains("OverlayIsUp") && !nodes.contains("flannel"),
+        "{nodes}"
+    );
     let restarts = "--output=jsonpath={..restartCount}";
     let counts = cluster
         .plane

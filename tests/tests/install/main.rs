@@ -4,13 +4,17 @@
 
 mod artifacts;
 mod cluster;
+mod desk;
 mod discovery;
 mod footprint;
 mod kernel_path;
 mod lifecycle;
 mod manifests;
+mod manual;
 mod migration;
+mod operator;
 mod policy;
+mod publishing;
 mod releases;
 mod rollout;
 mod traffic;

@@ -5,7 +5,7 @@ use std::fs;
 use overlay_tests::Namespace;
 use overlay_tests::checks::assert_mentions;
 
-use crate::artifacts::{deploy, dist};
+use crate::artifacts::{checkout, deploy, dist};
 
 fn render(options: &str) -> String {
     Namespace::new("helm").sh(&format!(
@@ -82,7 +82,7 @@ fn the_charts_values_reach_the_daemonset() {
     let rendered = render(
         "--namespace overlay-system --set image.repository=mine/overlay,image.tag=7 \
          --set 'podNetwork={10.1.0.0/16,10.2.0.0/16},extraArgs={--mtu=9000}' \
-         --set subnetSource=allocate,iface=bond0,port=4789,directRouting=true,markMask=0x300,multicast=true,nonMasqueradeCidrs=192.0.2.0/24 --set-json vni=16000000 \
+         --set subnetSource=allocate,iface=bond0,port=4789,mtu=1400,directRouting=true,markMask=0x300,multicast=true,nonMasqueradeCidrs=192.0.2.0/24 --set-json vni=16000000 \
          --set encryption=wireguard,wireguardPort=40000,presharedKeySecret=psk \
          --set services=off,networkPolicy=audit,cniBinDir=/data/cni,stateDir=/data/overlay/,http.host=::,http.port=9000",
     );
@@ -113,6 +113,9 @@ fn the_charts_values_reach_the_daemonset() {
         "mountPath: /data/overlay",
         r#"value: "[::]:9000""#,
         r#"host: """#,
+        "- name: OVERLAY_MTU",
+        "containerPort: 9000",
+        "kubectl.kubernetes.io/default-container: agent",
     ] {
         assert!(
             rendered.lines().any(|found| found.trim() == line),
@@ -123,4 +126,65 @@ fn the_charts_values_reach_the_daemonset() {
         !rendered.contains("kind: Namespace"),
         "Helm made the namespace itself"
     );
+}
+
+fn refusal(options: &str) -> String {
+    let chart = deploy("chart");
+    Namespace::new("helm").sh(&format!("! helm template overlay '{chart}' {options} 2>&1"))
+}
+
+#[test]
+fn o8_a_misspelt_or_impossible_value_is_refused_by_name() {
+    let said = refusal(
+        "--set podNetwrok=a,image.tga=1,http.prot=1,resources.limit.cpu=1,podMonitor.enable=true \
+         --set datapath=tcx,encryption=true,port=70000,vni=one,extraArgs=--mtu=9000",
+    );
+    let names =
+        "'podNetwrok' 'tga' 'prot' 'limit' 'enable' /datapath /encryption /port /vni /extraArgs";
+    assert_mentions(&said, &Vec::from_iter(names.split(' ')));
+}
+
+#[test]
+fn o8_the_schema_takes_every_form_that_worked_without_it() {
+    for options in [
+        "--set podNetwork=10.1.0.0/16,iface=eth0,image.tag=1,maxUnavailable=10%,global.a=b",
+        "--set-string vni=7,port=4789,http.port=9000,directRouting=true,image.tag=1",
+        "--set subnetSource=auto,datapath=,extraArgs=,priorityClassName=,directRouting=1",
+        "--set resources=null,tolerations=null,nodeSelector=null,vni=null,image.pullSecrets=null",
+        "--set 'image.pullSecrets[0].name=a,resources.limits.cpu=1,iface={a,10.0.0.0/8}'",
+    ] {
+        assert_mentions(&render(options), &["kind: DaemonSet"]);
+    }
+    let helm = Namespace::new("helm");
+    let values =
+        "{services: off, networkPolicy: off, encryption: off, vni: 16000000, markMask: 0x300}";
+    let chart = deploy("chart");
+    let unquoted = helm.sh(&format!("echo '{values}' | helm template '{chart}' -f -"));
+    assert_eq!(unquoted.matches(r#"value: "off""#).count(), 2);
+    assert!(!unquoted.contains("--encryption"));
+
+    // `--reuse-values` renders today's templates with the earlier release's defaults.
+    let reused = helm.sh(&format!(
+        "cp -r '{chart}' /run/chart
+         git -c safe.directory='*' -C '{}' show a7079cb:deploy/chart/values.yaml > /run/chart/values.yaml
+         helm template /run/chart",
+        checkout().display()
+    ));
+    assert_mentions(&reused, &["memory: 64Mi", "pods/exec"]);
+}
+
+#[test]
+fn o8_the_pod_monitor_names_the_agents_port_and_needs_it_exposed() {
+    let enabled = "--set podMonitor.enabled=true,podMonitor.labels.release=mine";
+    assert_mentions(&refusal(enabled), &["http.host=0.0.0.0"]);
+    assert_mentions(
+        &render(&format!("{enabled},http.host=0.0.0.0")),
+        &[
+            "kind: PodMonitor",
+            r#""release": "mine""#,
+            "- port: metrics",
+            "- name: metrics",
+        ],
+    );
+    assert!(!render("--set http.host=0.0.0.0").contains("PodMonitor"));
 }

@@ -58,6 +58,12 @@ fn without_loss<T>(pods: &[&Host], step: impl FnOnce() -> T) -> T {
 fn assert_overlay_is_gone(cluster: &Cluster) {
     for node in &cluster.nodes {
         assert!(!Footprint::of(node).mentions("overlay"));
+        let object = cluster
+            .plane
+            .get(&format!("node/{}", node.name()))
+            .to_string();
+        let has = ["OverlayIsUp", "overlay.internal", "VtepMAC"].map(|word| object.contains(word));
+        assert_eq!(has, [false, false, true], "{object}");
     }
 }
 

@@ -1,4 +1,4 @@
-//! Released binaries as plain processes: each kind of download, and the way from one to another.
+//! A release's binaries as plain processes: each kind of download, and the way from one to another.
 
 use std::fs::{self, File};
 use std::time::Duration;
@@ -6,8 +6,8 @@ use std::{env, io};
 
 use aya::maps::MapInfo;
 use overlay_tests::{
-    Agent, Daemon, Datapath, Fabric, Member, NODES_FILE, Network, Node, NodeSpec, NumberedStream,
-    assert_mesh, product_binary,
+    Agent, Daemon, Datapath, Fabric, Member, NODES_FILE, Namespace, Network, Node, NodeSpec,
+    NumberedStream, assert_mesh, product_binary,
 };
 
 use crate::artifacts::{dist, fixture};
@@ -32,7 +32,7 @@ fn spawn_agent(node: &Node, directory: &str) -> Daemon {
     Daemon::spawn(&format!("{directory}/overlay-agent"), command)
 }
 
-fn unpack_tarball(node: &Node) -> String {
+pub fn unpack_tarball(node: &Namespace) -> String {
     let name = format!(
         "overlay-{}-linux-{}",
         env!("CARGO_PKG_VERSION"),
@@ -45,7 +45,7 @@ fn unpack_tarball(node: &Node) -> String {
     format!("/opt/{name}")
 }
 
-fn copy_cargo_install(node: &Node) -> String {
+pub fn copy_cargo_install(node: &Node) -> String {
     node.sh(&format!("cp -r '{}' /opt/cargo-bin", fixture("next/bin")));
     "/opt/cargo-bin".to_owned()
 }

@@ -11,28 +11,41 @@ mod site;
 mod underlays;
 mod wires;
 
-// These are slow, and need a guest for its modules and not for its version, so one runs each.
-const ONLY_ON_6_1: [&str; 5] = [
-    "ipsec",
-    "underlays",
-    "wires::calico",
-    "wires::faults",
-    "wires::flannel",
-];
-const ONLY_ON_6_12: [&str; 5] = [
-    "ipvs",
-    "wires::bench",
-    "wires::carrying",
-    "wires::leaks",
-    "wires::switch",
-];
+use guest::Selection;
 
 #[test]
 fn linux_6_1_carries_pods_with_clsact() {
-    guest::run_tests("6.1", "clsact", &ONLY_ON_6_12);
+    let selection = Selection {
+        has_packet_tests: true,
+        always: &[
+            "attachments::a_removed",
+            "attachments::status",
+            "paths::the_mesh",
+            "policy::",
+        ],
+        elsewhere: &[
+            "ipvs",
+            "wires::bench",
+            "wires::carrying",
+            "wires::leaks",
+            "wires::switch",
+        ],
+    };
+    guest::run_tests("6.1", "clsact", &selection);
 }
 
 #[test]
 fn linux_6_12_carries_pods_with_tcx() {
-    guest::run_tests("6.12", "tcx", &ONLY_ON_6_1);
+    let selection = Selection {
+        has_packet_tests: false,
+        always: &["attachments::status", "wires::carrying", "wires::leaks"],
+        elsewhere: &[
+            "ipsec",
+            "underlays",
+            "wires::calico",
+            "wires::faults",
+            "wires::flannel",
+        ],
+    };
+    guest::run_tests("6.12", "tcx", &selection);
 }

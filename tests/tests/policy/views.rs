@@ -2,17 +2,32 @@
 
 use overlay_tests::Datapath::{Kernel, Tc};
 use overlay_tests::checks::policy::pods_with;
+use overlay_tests::checks::taps::{assert_captures_all, interrupt, listen};
 use overlay_tests::checks::{Layout, PATIENCE, assert_mentions};
-use overlay_tests::{Daemon, product_binary, wait_until};
+use overlay_tests::wait_until;
 use serde_json::{Value, json};
 
 use crate::explain::run;
 use crate::site::{Site, wait_until_fast};
 
+fn check_route_by_name(site: &Site, db: &str) {
+    let route = |to: &str| site.nodes[0].try_overlayctl(&["route", "shop/web", to]);
+    for to in ["shop/db", db] {
+        assert_mentions(&route(to).unwrap(), &[&format!("pod shop/db ({db})")]);
+    }
+    assert_mentions(&route(&format!("{db}0")).unwrap(), &["which no Pod has"]);
+    for unknown in ["shop/nobody", "shop/db,spec.nodeName=x", "shop/"] {
+        let error = format!("{:#}", route(unknown).unwrap_err());
+        assert_mentions(&error, &[&format!("there is no pod {unknown:?}")]);
+    }
+}
+
 #[test]
 fn a_denied_flow_is_shown_with_both_names_on_both_datapaths() {
     let mut site = Site::start(Layout::IPV4, &[Tc, Kernel]);
     let pods = [(0, "shop/web"), (1, "shop/db")].map(|(node, name)| site.add_pod(node, name));
+    check_route_by_name(&site, &pods[1].address.to_string());
+    let from_before = listen(&site.nodes[0], "trace --drops --pod shop/web");
     site.policy("shop/deny-ingress", json!({}));
     site.wait_for(
         "the policy",
@@ -22,16 +37,25 @@ fn a_denied_flow_is_shown_with_both_names_on_both_datapaths() {
         ],
     );
     wait_until_fast(&site.nodes[0]);
+    // nftables judges a ping, and had no rules when that trace began.
+    wait_until("the denied ping", PATIENCE, || {
+        pods[1].sh(&format!("! ping -c 1 -W 0.1 {}", pods[0].address));
+        from_before.log().contains("by nftables")
+    });
+    interrupt(from_before);
     for (at, [own, other]) in [["shop/web", "shop/db"], ["shop/db", "shop/web"]]
         .into_iter()
         .enumerate()
     {
         let (node, server, client) = (&site.nodes[at], &pods[at], &pods[1 - at]);
-        let mut command = node.command(product_binary("overlayctl"));
-        command.args(["trace", "--drops", "--port", "80", "--count", "2"]);
-        let mut trace = Daemon::spawn("trace", command);
-        trace.wait_for_log("Listening", PATIENCE);
-        site.assert("a denial", &[(client, server, 80, false)]);
+        let mut trace = listen(node, "trace --drops --port 80 --count 2");
+        // The pod's own attempt is captured, and the other's never reaches it.
+        assert_captures_all(node, server, &format!("--pod {own}"), || {
+            site.assert(
+                "denials",
+                &[(client, server, 80, false), (server, client, 81, false)],
+            );
+        });
         trace.wait_for_log("2 packets shown", PATIENCE);
         assert_mentions(
             &trace.log(),

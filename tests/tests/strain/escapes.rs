@@ -44,6 +44,7 @@ fn s8_every_view_and_both_log_formats_escape_control_characters() {
     let mut agent = Agent::start(&node, &flags);
     let pod = node.add_pod(ODD);
     node.write(format!("/etc/cni/net.d/00-{ODD}.conf"), "{}");
+    node.sh("ip link add cni0 type bridge");
     node.write(
         "/var/lib/cni/networks/cbr0/10.71.1.77",
         "odd\x1b[2J\u{202e}",

@@ -12,12 +12,16 @@ use crate::observe::report;
 const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/chart");
 const KUBECONFIG: &str = "/run/kubernetes/pod.conf";
 
+pub fn render(cluster: &Cluster, template: &str, options: &str) -> String {
+    cluster.fabric.sh(&format!(
+        "helm template overlay '{CHART}' {options} --show-only templates/{template}"
+    ))
+}
+
 /// The policies stay, since they bind no other test's token.
 fn install_policies(cluster: &Cluster) {
-    let policies = cluster.fabric.sh(&format!(
-        "helm template overlay '{CHART}' --set subnetSource=allocate --kube-version 1.31.0 \
-             --show-only templates/admission.yaml"
-    ));
+    let options = "--set subnetSource=allocate --kube-version 1.31.0";
+    let policies = render(cluster, "admission.yaml", options);
     (cluster.plane).kubectl_with_input(&["apply", "--validate=false", "-f-"], &policies);
 }
 

@@ -1,10 +1,11 @@
 //! `--subnet-source allocate`: growth, more pools, full pools, and the end of a claim.
 
+use anyhow::Context;
 use ipnetwork::IpNetwork;
 use overlay_tests::{Family, NodeSpec, POD_NETWORK, PodSpec, Stack};
 use serde_json::json;
 
-use crate::cluster::{Cluster, poll_until};
+use crate::cluster::{Cluster, poll, poll_until};
 use crate::node_list::{
     NO_EBPF, flannel_annotations, spawn_on_file, standard_specs, without_pod_cidr,
 };
@@ -77,10 +78,22 @@ fn a2_a_full_pool_gives_the_arithmetic_and_a_second_pool_is_added_live() {
     assert_eq!(cluster.wait_for_event("PodNetworkFull", &words), "cedar");
     assert!(!agent.is_ready());
 
-    cluster.add_pool("10.73.0.0/16");
+    // O5: the printed command works twice, and keeps a range that was added before.
+    cluster.add_pool("10.244.0.0/31");
+    let fix = poll("a fix that knows of that range", || {
+        let problems = report(&cedar).problems.into_iter();
+        let mut fixes = problems.map(|problem| problem.fix);
+        let found = fixes.find(|fix| fix.contains("=10.244.0.0/31,10.245.0.0/16 "));
+        found.context("there is none")
+    });
+    let command = fix.split('`').nth(1).unwrap();
+    let kubeconfig = cluster.plane.install_admin_kubeconfig(&cluster.fabric);
+    (cluster.fabric).sh(&format!(
+        "export KUBECONFIG={kubeconfig}\n{command}\n{command}"
+    ));
     agent.wait_ready();
     let pc = cedar.add_pod("pc");
-    assert!(range("10.73.0.0/16").contains(pc.address));
+    assert!(range("10.245.0.0/16").contains(pc.address));
     wait_for_contact(&[&pa, &pb, &pc]);
     assert_eq!(cluster.claims()[..2], before);
     assert_eq!(cluster.claims().len(), 3);

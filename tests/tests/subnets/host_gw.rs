@@ -66,8 +66,13 @@ fn nodes_move_one_by_one_and_back_and_lose_no_packet() {
             assert!(agent.process.terminate().success());
             nodes[at].overlayctl(&["uninstall"]);
             assert!(!nodes[at].sh("ip link").contains("flannel"));
-            // As flanneld does when it starts, in this order.
             let name = nodes[at].name();
+            let left = object(name).to_string();
+            assert!(
+                !left.contains("OverlayIsUp") && left.contains("host-gw"),
+                "{left}"
+            );
+            // As flanneld does when it starts, in this order.
             cluster.plane.patch(
                 &format!("node/{name}"),
                 &json!({ "metadata": flannels[at].node_json()["metadata"] }),

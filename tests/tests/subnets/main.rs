@@ -25,4 +25,5 @@ mod observe;
 mod race;
 mod saved_files;
 mod survey;
+mod viewer;
 mod workstation;

@@ -1,9 +1,11 @@
 //! One node moves from flannel to overlay and back, beside one that stays. flanneld itself does not
 //! run: the lab makes the devices, rules and annotations that it leaves, around the real plugins.
 
+use overlay_tests::checks::policy::pod_object;
+use overlay_tests::checks::taps::assert_captures_all;
 use overlay_tests::{
     Connection, EchoServer, Fabric, Flannel, Host, NIC, Node, NodeSpec, NumberedStream, PluginCall,
-    Pod, PodSpec, Protocol, VXLAN_DEVICE, Verb, transfer,
+    Pod, PodSpec, Protocol, VXLAN_DEVICE, Verb, ping, transfer,
 };
 use serde_json::{Value, json};
 
@@ -92,6 +94,21 @@ fn a_node_moves_from_flannel_to_overlay_and_back_while_connections_stay_open() {
     assert_fast(&alder, || wait_for_mesh(&[&new, &pb]));
     wait_for_mesh(&[&old, &new]);
     connections.extend([connect(&new, &pb), connect(&pb, &new), connect(&old, &new)]);
+    let object = pod_object("default/doomed", "alder", json!({}), &[doomed.address]);
+    cluster.plane.create(&object);
+    cluster.plane.patch_status("pod/doomed", &object["status"]);
+    let unlisted = format!("flannel/{}", &old.sandbox.container_id[..12]);
+    assert_mentions(&alder.overlayctl(&["pods"]), &["default/doomed", &unlisted]);
+    assert_mentions(&alder.overlayctl(&["status"]), &["3 of 253"]);
+    // The bridge has forgotten this idle pod, and its neighbour's packets are none of its own.
+    ping(&alder, doomed.address).unwrap();
+    let port = doomed.host_device();
+    alder.sh(&format!("ip link set {port} type bridge_slave fdb_flush"));
+    assert_captures_all(&alder, &doomed, "--pod default/doomed", || {
+        for from in [&*alder, &old, &new, &pb] {
+            ping(from, doomed.address).unwrap();
+        }
+    });
     assert!(is_leased(&doomed));
     doomed.delete().unwrap();
     assert!(!is_leased(&doomed) && is_leased(&old));

@@ -1,16 +1,18 @@
 //! What `overlayctl` and the metrics say about Services.
 
-use overlay_tests::checks::services::{ECHO_PORT, NatMaps, TIMEOUT};
+use overlay_tests::checks::services::{ECHO_PORT, NatMaps, Site, TIMEOUT};
+use overlay_tests::checks::taps::{assert_captures_all, listen};
 use overlay_tests::checks::{PATIENCE, assert_mentions};
-use overlay_tests::{Daemon, Protocol, product_binary, wait_until};
+use overlay_tests::{Connection, Datapath, Protocol, Service, ping, wait_until};
 use serde_json::Value;
 
-use crate::site::{WITNESS_PORT, Witness, expose, expose_backends, land, start_plain};
+use crate::site::{WITNESS_PORT, Witness, expose, expose_backends, land, set_mode, start_plain};
 
 #[test]
 fn every_view_names_the_service_and_who_translates_it() {
     let mut site = start_plain();
-    let [service, _] = expose_backends(&mut site, ECHO_PORT);
+    let services = expose_backends(&mut site, ECHO_PORT);
+    let service = services[0].clone();
     let own = site.near.add_pod("own");
     let _server = Witness::start(&own, WITNESS_PORT);
     let hairpin = expose(&mut site, "own", WITNESS_PORT, &[&own]);
@@ -65,10 +67,17 @@ fn every_view_names_the_service_and_who_translates_it() {
     );
     assert_mentions(&route, &["default/kubernetes", "hostNetwork"]);
 
-    let mut command = node.command(product_binary("overlayctl"));
-    command.args(["trace", "--reason", "service_hairpin"]);
-    let mut trace = Daemon::spawn("trace", command);
-    trace.wait_for_log("Listening", PATIENCE);
+    let no_service = "10.96.0.254";
+    for (destination, words) in [
+        (no_service.to_owned(), "no Service has it"),
+        (format!("svc/{name}:81"), "has no port 81; it has 80"),
+        ("svc/default/nonsense".into(), "knows no Service"),
+    ] {
+        let error = node.try_overlayctl(&["route", "client", &destination]);
+        assert_mentions(&format!("{:#}", error.unwrap_err()), &[words]);
+    }
+
+    let mut trace = listen(node, "trace --reason service_hairpin");
     own.run(|| land(Protocol::Tcp, hairpin.cluster_address, TIMEOUT))
         .unwrap();
     trace.wait_for_log(&format!("(Service default/{})", hairpin.name), PATIENCE);
@@ -102,4 +111,35 @@ fn every_view_names_the_service_and_who_translates_it() {
         &dump,
         &["\"backend_port\": 8080", "\"destination_port\": 80"],
     );
+
+    check_capture(&site, &services);
+    site.agents[0].switch_to(Datapath::Xdp);
+    site.near.wait_for_ebpf(&services);
+    check_capture(&site, &services);
+    set_mode(&mut site, "off");
+    wait_until("route to say that it cannot tell", PATIENCE, || {
+        let route = site.near.try_overlayctl(&["route", "client", no_service]);
+        route.is_ok_and(|text| text.contains("cannot tell") && text.contains("--services off"))
+    });
+}
+
+/// The client's packets by every way, so with each Service's address and not its backend's.
+fn check_capture(site: &Site, services: &[Service; 2]) {
+    assert_captures_all(&site.near, &site.client, "--pod client", || {
+        for service in services {
+            for protocol in Protocol::BOTH {
+                let open = |to| Connection::open(protocol, &site.client, to).unwrap();
+                let flows = [service.cluster_address, site.near.at(service.node_port)].map(open);
+                // GRO would merge longer ones after XDP has copied them.
+                flows.iter().for_each(|flow| flow.echo(100).unwrap());
+                assert_eq!(
+                    flows.each_ref().map(|it| site.near.translates(it)),
+                    [true, false]
+                );
+            }
+        }
+        for from in [&*site.near, &site.remote.pod, &site.neighbour.pod] {
+            ping(from, site.client.address).unwrap();
+        }
+    });
 }

@@ -1,79 +1,82 @@
-//! Writes a one-layer image in the format of `docker save`, which ctr, Docker and Podman import.
-//! The same files give the same bytes.
+//! A one-layer image for one processor. The same files give the same bytes.
 
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, fs};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use serde_json::json;
 
-use super::rootfs::RootFs;
+use super::arch::Arch;
+use super::checksums::sha256;
+use super::rootfs::{RootFs, tar};
 use crate::process;
 
 const PATH: &str = "/usr/local/bin:/usr/sbin:/usr/bin";
+const CONFIG: &str = "config.json";
 
+#[derive(Clone, Copy)]
 pub enum Layer {
     Gzipped,
     /// Quicker to write and to import.
     Plain,
 }
 
-pub fn write(
-    root: &RootFs,
-    tag: &str,
-    command: &[&str],
-    form: Layer,
-    archive: &Path,
-) -> Result<()> {
-    let parts = RootFs::new(&archive.with_extension("parts"))?;
-    let layer = parts.path().join("layer.tar");
-    process::run(tar(root.path(), &layer).arg("."))?;
-    let digest = sha256(&layer)?;
-    let layer_name = match form {
-        Layer::Plain => "layer.tar",
-        Layer::Gzipped => {
-            process::run(Command::new("gzip").arg("--no-name").arg(&layer))?;
-            "layer.tar.gz"
+impl Layer {
+    fn file_name(self) -> &'static str {
+        match self {
+            Self::Gzipped => "layer.tar.gz",
+            Self::Plain => "layer.tar",
         }
-    };
-
-    let architecture = match env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    };
-    let config = format!(
-        r#"{{
-  "architecture": "{architecture}",
-  "os": "linux",
-  "config": {{"Env": ["PATH={PATH}"], "Cmd": {command:?}}},
-  "rootfs": {{"type": "layers", "diff_ids": ["sha256:{digest}"]}}
-}}"#
-    );
-    let manifest = format!(
-        r#"[{{"Config": "config.json", "RepoTags": ["{tag}"], "Layers": ["{layer_name}"]}}]"#
-    );
-    fs::write(parts.path().join("config.json"), config)?;
-    fs::write(parts.path().join("manifest.json"), manifest)?;
-    let members = ["manifest.json", "config.json", layer_name];
-    process::run(tar(parts.path(), archive).args(members))?;
-    Ok(fs::remove_dir_all(parts.path())?)
+    }
 }
 
-/// Packs the members that the caller adds, with nothing of this machine's users, umask or clock.
-pub fn tar(directory: &Path, archive: &Path) -> Command {
-    let mut command = Command::new("tar");
-    command
-        .args(["--create", "--sort=name", "--mtime=@0", "--mode=u+w,go=rX"])
-        .args(["--owner=0", "--group=0", "--numeric-owner", "--file"])
-        .arg(archive)
-        .arg("--directory")
-        .arg(directory);
-    command
+/// Its parts lie beside the root that it was made from, until it is dropped.
+pub struct Image {
+    pub arch: Arch,
+    pub form: Layer,
+    parts: RootFs,
 }
 
-fn sha256(file: &Path) -> Result<String> {
-    let line = process::output(Command::new("sha256sum").arg(file));
-    let digest = line.as_deref().and_then(|line| line.split(' ').next());
-    Ok(digest.context("cannot run sha256sum")?.to_owned())
+impl Image {
+    pub fn pack(root: &RootFs, arch: Arch, command: &[&str], form: Layer) -> Result<Self> {
+        let parts = RootFs::new(&root.path().with_added_extension("parts"))?;
+        let layer = parts.path().join(Layer::Plain.file_name());
+        process::run(tar(root.path(), &layer).arg("."))?;
+        let config = json!({
+            "architecture": arch.name(),
+            "os": "linux",
+            "config": {"Env": [format!("PATH={PATH}")], "Cmd": command},
+            "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{}", sha256(&layer)?)]},
+        });
+        fs::write(parts.path().join(CONFIG), config.to_string())?;
+        if matches!(form, Layer::Gzipped) {
+            let mut gzip = Command::new("gzip");
+            process::run(gzip.env_remove("GZIP").arg("--no-name").arg(&layer))?;
+        }
+        Ok(Self { arch, form, parts })
+    }
+
+    pub fn layer(&self) -> PathBuf {
+        self.parts.path().join(self.form.file_name())
+    }
+
+    pub fn config(&self) -> PathBuf {
+        self.parts.path().join(CONFIG)
+    }
+
+    /// In the format of `docker save`, which ctr, Docker and Podman import.
+    pub fn save(&self, tag: &str, archive: &Path) -> Result<()> {
+        let layer = self.form.file_name();
+        let manifest = json!([{"Config": CONFIG, "RepoTags": [tag], "Layers": [layer]}]);
+        let parts = self.parts.path();
+        fs::write(parts.join("manifest.json"), manifest.to_string())?;
+        process::run(tar(parts, archive).args(["manifest.json", CONFIG, layer]))
+    }
+}
+
+impl Drop for Image {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(self.parts.path());
+    }
 }

@@ -1,141 +1,170 @@
 //! `cargo xtask dist`
 
+pub mod arch;
 pub mod base;
+pub mod chart;
+mod check;
+pub mod checksums;
+mod cni_plugins;
+mod cross;
+mod debian;
 pub mod image;
+pub mod krew;
+pub mod node;
+pub mod oci;
 pub mod rootfs;
+mod sbom;
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use self::image::Layer;
-use self::rootfs::RootFs;
-use crate::build::{self, PRODUCT};
+use self::arch::Arch;
+use self::image::{Image, Layer};
+use self::krew::Platform;
+use self::node::Binaries;
+use self::oci::Layout;
+use self::sbom::Sbom;
+use crate::build::KUBECTL_PLUGIN;
 use crate::setup::{self, Need};
-use crate::workspace::{self, Profile};
-use crate::{process, tools};
+use crate::workspace;
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+const LICENCES: [&str; 2] = ["LICENSE-APACHE", "LICENSE-MIT"];
 const MAX_IMAGE_BYTES: u64 = 30_000_000;
-const BIN_DIR: &str = "usr/local/bin";
-const DOC_DIR: &str = "usr/share/doc";
-/// The agent gives these to a host that lacks them.
-const CNI_PLUGINS: [&str; 3] = ["bandwidth", "loopback", "portmap"];
+/// The image for one processor, which older tools import too. Its files are in `rootfs`.
+const SAVED_IMAGE: &str = "overlay-image.tar";
 
-pub fn run() -> Result<()> {
-    setup::ensure(&[Need::Packaging])?;
-    let [image, tarball] = package(&binaries()?)?;
-    let size = fs::metadata(&image)?.len();
-    ensure!(
-        size <= MAX_IMAGE_BYTES,
-        "the image has grown to {size} bytes, over its limit of {MAX_IMAGE_BYTES}"
-    );
-    println!("{}\n{}", image.display(), tarball.display());
+#[derive(clap::Args)]
+pub struct Options {
+    /// Build for this processor only
+    #[arg(long, value_enum)]
+    arch: Option<Arch>,
+    /// Also package the kubectl plugin for macOS and Windows, from DIR/TARGET/kubectl-overlay[.exe]
+    #[arg(long, value_name = "DIR")]
+    plugins: Option<PathBuf>,
+    /// Then have each build carry pod traffic, in a virtual machine with its processor
+    #[arg(long)]
+    check: bool,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let foreign = options.plugins.as_deref().map(foreign_plugins);
+    let foreign = foreign.transpose()?.unwrap_or_default();
+    setup::ensure(&[Need::Packaging, Need::Helm])?;
+    let builds = match prebuilt() {
+        Some(directory) => {
+            let binaries = Binaries::prebuilt(&directory, options.arch)?;
+            for name in binaries.dynamic()? {
+                eprintln!("dist: {name} is linked dynamically, so it will not run on every host");
+            }
+            vec![binaries]
+        }
+        None => {
+            setup::ensure(&[Need::EbpfToolchain])?;
+            let wanted = options.arch.map_or(Arch::ALL.to_vec(), |arch| vec![arch]);
+            let builds = wanted.into_iter().map(Binaries::build);
+            builds.collect::<Result<_>>()?
+        }
+    };
+    let Release { files, images } = package(&builds, &foreign)?;
+    for image in &images {
+        let (arch, size) = (image.arch, fs::metadata(image.layer())?.len());
+        eprintln!("dist: the {arch} image has {:.1} MB", size as f64 / 1e6);
+        ensure!(
+            size <= MAX_IMAGE_BYTES,
+            "the {arch} image has grown to {size} bytes, over its limit of {MAX_IMAGE_BYTES}"
+        );
+    }
+    if options.check {
+        images.iter().try_for_each(check::run)?;
+    }
+    for file in files {
+        println!("{}", workspace::dist_dir().join(file).display());
+    }
     Ok(())
 }
 
-/// The directory of the binaries to package: `OVERLAY_BIN_DIR`, else a fresh build.
-pub fn binaries() -> Result<PathBuf> {
-    if let Some(prebuilt) = env::var_os("OVERLAY_BIN_DIR") {
-        return Ok(prebuilt.into());
-    }
-    setup::ensure(&[Need::EbpfToolchain])?;
-    build::product_and(&[], Profile::Release)?;
-    Ok(Profile::Release.directory())
+/// The directory of binaries that the user has built.
+pub fn prebuilt() -> Option<PathBuf> {
+    env::var_os("OVERLAY_BIN_DIR").map(PathBuf::from)
 }
 
-/// Makes the image and the tarball of the binaries in `binaries`.
-pub fn package(binaries: &Path) -> Result<[PathBuf; 2]> {
+fn foreign_plugins(directory: &Path) -> Result<Vec<(Platform, PathBuf)>> {
+    let find = |platform: Platform| {
+        let program = directory.join(platform.triple()).join(platform.program());
+        ensure!(program.is_file(), "--plugins lacks {}", program.display());
+        Ok((platform, program))
+    };
+    krew::FOREIGN.into_iter().map(find).collect()
+}
+
+pub struct Release {
+    files: Vec<String>,
+    images: Vec<Image>,
+}
+
+/// Fills the directory of a release, in place of the last one.
+pub fn package(builds: &[Binaries], foreign: &[(Platform, PathBuf)]) -> Result<Release> {
     let directory = workspace::dist_dir();
-    let root = product_files(binaries, &directory.join("rootfs"))?;
-    for plugin in CNI_PLUGINS {
-        ensure_static(&root.path().join(BIN_DIR).join("cni-plugins").join(plugin))?;
+    let inputs = builds.iter().map(|build| &build.directory);
+    for input in inputs.chain(foreign.iter().map(|(_, program)| program)) {
+        ensure!(
+            !std::path::absolute(input)?.starts_with(&directory),
+            "move {} out of {}, which is emptied first",
+            input.display(),
+            directory.display()
+        );
     }
-    // Only a prebuilt one can be dynamic, and its builder may know the hosts.
-    if let Err(error) = ensure_static(&binaries.join("overlay-cni")) {
-        eprintln!("dist: {error}; `cargo xtask build` makes a static one");
+    workspace::empty_directory(&directory)?;
+    let own = (builds.iter()).find(|build| Some(build.arch) == Arch::host());
+    let saved = own.or(builds.first()).context("nothing to package")?.arch;
+
+    let (mut files, mut images, mut sbom) = (Vec::new(), Vec::new(), Sbom::default());
+    let mut plugins = Vec::new();
+    for build in builds {
+        let arch = build.arch;
+        let root = match arch == saved {
+            true => directory.join("rootfs"),
+            false => directory.join(format!("rootfs-{arch}")),
+        };
+        let root = node::image_files(build, &root)?;
+        let image = Image::pack(&root, arch, &["overlay-agent"], Layer::Gzipped)?;
+        if arch == saved {
+            image.save(&format!("overlay:{VERSION}"), &directory.join(SAVED_IMAGE))?;
+        }
+        images.push(image);
+        plugins.extend(node::write_tarballs(build, &root, &directory)?);
+        files.push(node::tarball_name(arch));
+
+        sbom.add_crates("overlay-agent", &arch.triple())?;
+        sbom.add_debian(&debian::packages(root.path())?);
+        sbom.add_debian(&build.libraries);
+        sbom.add_cni_plugins(arch)?;
+    }
+    sbom.add_crates("overlay-ebpf", "bpfel-unknown-none")?;
+    Layout::of(&images, &directory.join("oci"))?.into_archive(&directory.join(oci::file_name()))?;
+
+    for (platform, program) in foreign {
+        platform.pack(program, None, &directory)?;
+        plugins.push(*platform);
+    }
+    for platform in &plugins {
+        sbom.add_crates(KUBECTL_PLUGIN, &platform.triple())?;
+        files.push(platform.archive());
+    }
+    if !plugins.is_empty() {
+        krew::write_manifest(&directory, "")?;
+        files.push(krew::MANIFEST.to_owned());
     }
 
-    let image = directory.join("overlay-image.tar");
-    image::write(
-        &root,
-        &format!("overlay:{VERSION}"),
-        &["overlay-agent"],
-        Layer::Gzipped,
-        &image,
-    )?;
-    Ok([image, write_tarball(&root, &directory)?])
-}
-
-/// Everything in the image, under `directory`.
-pub fn product_files(binaries: &Path, directory: &Path) -> Result<RootFs> {
-    let root = RootFs::new(directory)?;
-    root.add_tree(&base::fetch()?, "")?;
-    for name in PRODUCT {
-        root.add_stripped(&binaries.join(name), &format!("{BIN_DIR}/{name}"))?;
-    }
-    for name in ["overlay-agent", "overlayctl"] {
-        base::ensure_starts(&root, &format!("{BIN_DIR}/{name}"))?;
-    }
-    for name in ["LICENSE-APACHE", "LICENSE-MIT"] {
-        root.add(
-            &workspace::root().join(name),
-            &format!("{DOC_DIR}/overlay/{name}"),
-        )?;
-    }
-    for name in CNI_PLUGINS {
-        let plugin = setup::static_cni_plugin(name);
-        root.add_stripped(&plugin, &format!("{BIN_DIR}/cni-plugins/{name}"))?;
-    }
-    root.add_tree(&cni_plugin_licences()?, &format!("{DOC_DIR}/cni-plugins"))?;
-    Ok(root)
-}
-
-fn write_tarball(root: &RootFs, directory: &Path) -> Result<PathBuf> {
-    let name = format!("overlay-{VERSION}-linux-{}", env::consts::ARCH);
-    let contents = RootFs::new(&directory.join(&name))?;
-    contents.add_tree(&root.path().join(BIN_DIR), "")?;
-    for owner in ["cni-plugins", "overlay"] {
-        let licences = root.path().join(DOC_DIR).join(owner);
-        contents.add_tree(&licences, &format!("licenses/{owner}"))?;
-    }
-    let tarball = directory.join(format!("{name}.tar.gz"));
-    process::run(image::tar(directory, &tarball).args(["--gzip", &name]))?;
-    fs::remove_dir_all(contents.path())?;
-    Ok(tarball)
-}
-
-/// A plugin runs on the host, whose C library may be older than ours, or absent.
-fn ensure_static(program: &Path) -> Result<()> {
-    let headers = process::output(Command::new("readelf").arg("-lW").arg(program))
-        .with_context(|| format!("readelf cannot read {}", program.display()))?;
-    ensure!(
-        !headers.contains("INTERP"),
-        "{} is linked dynamically, so it would not run on every host",
-        program.display()
-    );
-    Ok(())
-}
-
-/// conda leaves a package's licences where it unpacked it, and records that place in the prefix.
-fn cni_plugin_licences() -> Result<PathBuf> {
-    let records = fs::read_dir(tools::conda_prefix().join("conda-meta"))?;
-    records
-        .flatten()
-        .filter(|record| (record.file_name().to_string_lossy()).starts_with("cni-plugins-"))
-        .find_map(|record| {
-            let text = fs::read_to_string(record.path()).ok()?;
-            let (_, rest) = text.split_once("\"extracted_package_dir\"")?;
-            Some(Path::new(rest.split('"').nth(1)?).join("info/licenses"))
-        })
-        .filter(|directory| directory.is_dir())
-        .with_context(|| {
-            let cache = tools::cache_dir();
-            format!(
-                "cannot find the CNI plugins' licences; remove {} and try again",
-                cache.display()
-            )
-        })
+    sbom.write(&directory)?;
+    files.extend(chart::package(&directory)?);
+    files.extend([oci::file_name(), sbom::file_name()]);
+    files.sort();
+    checksums::write(&directory, &files)?;
+    files.insert(0, SAVED_IMAGE.to_owned());
+    files.push(checksums::FILE.to_owned());
+    Ok(Release { files, images })
 }

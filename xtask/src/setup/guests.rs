@@ -9,9 +9,8 @@ use std::{env, fs, thread};
 use anyhow::{Context, Result, ensure};
 
 use super::{find_program, packages, unpacked_programs};
+use crate::dist::arch::Arch;
 use crate::{process, tools};
-
-const QEMU: &str = "qemu-system-x86_64";
 
 /// Each series, with the package of Debian 12 that depends on its newest build.
 const KERNELS: [(&str, &str); 2] = [
@@ -20,7 +19,8 @@ const KERNELS: [(&str, &str); 2] = [
 ];
 
 /// The modules that a guest may load, as paths that they begin with. The rest drive hardware.
-const MODULES: [&str; 16] = [
+const MODULES: [&str; 17] = [
+    "arch/arm64/crypto",
     "arch/x86/crypto",
     "crypto",
     "drivers/net/bonding",
@@ -53,28 +53,35 @@ pub fn ensure() -> Result<()> {
                 }),
             })
         });
-        if find_program(QEMU).is_none() {
-            unpack_qemu(&directory.join("qemu")).context("cannot fetch QEMU")?;
-        }
+        ensure_qemu(Arch::Amd64)?;
         (kernels.into_iter()).try_for_each(|kernel| kernel.join().expect("no panic"))
     })
 }
 
-fn unpack_qemu(root: &Path) -> Result<()> {
-    const PARTS: [&str; 4] = [
-        "qemu-system-x86",
-        "qemu-system-common",
-        "qemu-system-data",
-        "seabios",
-    ];
+/// Returns the program that emulates `arch`.
+pub fn ensure_qemu(arch: Arch) -> Result<PathBuf> {
+    let program = format!("qemu-system-{}", arch.machine());
+    let (directory, package) = match arch {
+        Arch::Amd64 => ("guests/qemu", "qemu-system-x86"),
+        Arch::Arm64 => ("guests/qemu-arm", "qemu-system-arm"),
+    };
+    match find_program(&program) {
+        Some(path) => Ok(path),
+        None => unpack_qemu(&program, package, &tools::cache_dir().join(directory))
+            .with_context(|| format!("cannot fetch QEMU; put {program} on PATH")),
+    }
+}
+
+fn unpack_qemu(program: &str, package: &str, root: &Path) -> Result<PathBuf> {
+    let parts = [package, "qemu-system-common", "qemu-system-data", "seabios"];
     let plan = ask_apt(
         "apt-get",
-        &["install", "--simulate", "--no-install-recommends", PARTS[0]],
+        &["install", "--simulate", "--no-install-recommends", package],
     )?;
     let missing_libraries = (plan.lines())
         .filter_map(|line| line.strip_prefix("Inst ")?.split(' ').next())
         .filter(|package| package.starts_with("lib"));
-    let wanted: Vec<_> = PARTS.into_iter().chain(missing_libraries).collect();
+    let wanted: Vec<_> = parts.into_iter().chain(missing_libraries).collect();
     packages::apt_extract(root, &wanted)?;
 
     let launcher = format!(
@@ -82,14 +89,15 @@ fn unpack_qemu(root: &Path) -> Result<()> {
 root='{}'
 export LD_LIBRARY_PATH="$root/usr/lib/x86_64-linux-gnu:$root/lib/x86_64-linux-gnu"
 export QEMU_MODULE_DIR="$root/usr/lib/x86_64-linux-gnu/qemu"
-exec "$root/usr/bin/{QEMU}" -L "$root/usr/share/qemu" -L "$root/usr/share/seabios" "$@"
+exec "$root/usr/bin/{program}" -L "$root/usr/share/qemu" -L "$root/usr/share/seabios" "$@"
 "#,
         root.display()
     );
-    let path = unpacked_programs().join(QEMU);
+    let path = unpacked_programs().join(program);
     fs::create_dir_all(unpacked_programs())?;
     fs::write(&path, launcher)?;
-    Ok(fs::set_permissions(path, PermissionsExt::from_mode(0o755))?)
+    fs::set_permissions(&path, PermissionsExt::from_mode(0o755))?;
+    Ok(path)
 }
 
 /// Leaves `vmlinuz` and `lib/modules/<release>` in `target`.
@@ -101,8 +109,14 @@ fn unpack_kernel(series: &str, meta_package: &str, target: &Path) -> Result<()> 
     let release = package.trim_start_matches("linux-image-");
     let scratch = target.with_file_name(format!("{series}.partial"));
     packages::apt_extract(&scratch, &[package])?;
+    keep_kernel(&scratch, release, &scratch.join("kept"))?;
+    fs::rename(scratch.join("kept"), target)?;
+    Ok(fs::remove_dir_all(scratch)?)
+}
 
-    let (kept, modules) = (scratch.join("kept"), format!("lib/modules/{release}"));
+/// Moves what a guest needs from an unpacked package into `kept`. Needs busybox.
+pub fn keep_kernel(scratch: &Path, release: &str, kept: &Path) -> Result<()> {
+    let modules = format!("lib/modules/{release}");
     let shipped = [scratch.join(&modules), scratch.join("usr").join(&modules)];
     let shipped = shipped.iter().find(|path| path.exists());
     let shipped = shipped.context("the package has no modules")?;
@@ -113,7 +127,7 @@ fn unpack_kernel(series: &str, meta_package: &str, target: &Path) -> Result<()> 
             .is_none_or(|name| MODULES.iter().any(|start| name.starts_with(start)));
         if is_wanted {
             let destination = kept.join(&modules).join(&*name);
-            fs::create_dir_all(destination.parent().unwrap_or(&kept))?;
+            fs::create_dir_all(destination.parent().unwrap_or(kept))?;
             fs::rename(&file, &destination)?;
             compressed.extend(name.ends_with(".xz").then_some(destination));
         }
@@ -124,11 +138,9 @@ fn unpack_kernel(series: &str, meta_package: &str, target: &Path) -> Result<()> 
         process::run(Command::new(&busybox).arg("unxz").args(compressed))?;
     }
     let mut depmod = Command::new(&busybox);
-    process::run(depmod.args(["depmod", "-b"]).arg(&kept).arg(release))?;
+    process::run(depmod.args(["depmod", "-b"]).arg(kept).arg(release))?;
     let image = scratch.join(format!("boot/vmlinuz-{release}"));
-    fs::rename(image, kept.join("vmlinuz"))?;
-    fs::rename(kept, target)?;
-    Ok(fs::remove_dir_all(scratch)?)
+    Ok(fs::rename(image, kept.join("vmlinuz"))?)
 }
 
 fn ask_apt(program: &str, arguments: &[&str]) -> Result<String> {

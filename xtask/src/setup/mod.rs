@@ -1,15 +1,16 @@
 //! `cargo xtask setup`: takes each tool from PATH, else installs it and says so.
 
-mod guests;
+pub mod compilers;
+pub mod guests;
 mod packages;
 mod rust;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 
-pub use self::packages::update_package_lists;
-pub use self::rust::{rustc_fact, semver_checks};
+pub use self::packages::{conda_install, update_package_lists};
+pub use self::rust::{objcopy, rustc_fact, semver_checks};
 use crate::tools;
 
 /// A group of tools, so that a command installs only those that it uses.
@@ -26,6 +27,9 @@ pub enum Need {
     Kubelets,
     Helm,
     Packaging,
+    Skopeo,
+    PublishingTests,
+    Busybox,
     Guests,
     Benchmark,
 }
@@ -41,6 +45,9 @@ pub const FOR_TESTS: &[Need] = &[
     Need::Kubelets,
     Need::Helm,
     Need::Packaging,
+    Need::Skopeo,
+    Need::PublishingTests,
+    Need::Busybox,
     Need::Guests,
     Need::Benchmark,
 ];
@@ -57,8 +64,8 @@ enum File {
     /// Its Debian package would start a service or rebuild the initramfs, so it is only unpacked.
     UnpackedProgram(&'static str),
     CniPlugin(&'static str),
-    /// Debian's are linked dynamically.
-    StaticCniPlugin(&'static str),
+    /// An absolute path.
+    Data(&'static str),
 }
 
 const KUBERNETES_SERVER: &str = "kubernetes-server=1.34.3";
@@ -99,21 +106,25 @@ const TOOLS: &[Tool] = &[
     Tool::apt(Need::Kubelets, "git", "git"),
     Tool::unpacked(Need::Kubelets, "containerd", "containerd"),
     Tool::unpacked(Need::Kubelets, "busybox", "busybox-static"),
-    Tool::unpacked(Need::Guests, "busybox", "busybox-static"),
+    Tool::unpacked(Need::Busybox, "busybox", "busybox-static"),
     Tool::apt(Need::Guests, "ipset", "ipset"),
     Tool::apt(Need::Lab, "wg", "wireguard-tools"),
     Tool::apt(Need::Benchmark, "conntrack", "conntrack"),
     Tool::apt(Need::Benchmark, "iperf3", "iperf3"),
     Tool::apt(Need::Benchmark, "sockperf", "sockperf"),
     Tool::conda(Need::Helm, "helm", "kubernetes-helm"),
-    Tool::apt(Need::Packaging, "strip", "binutils"),
+    Tool::apt(Need::Packaging, "readelf", "binutils"),
     Tool::apt(Need::Packaging, "mmdebstrap", "mmdebstrap"),
     Tool {
         need: Need::Packaging,
-        file: File::StaticCniPlugin("portmap"),
-        apt: None,
-        conda: Some("cni-plugins"),
+        // Ubuntu lacks it, and mmdebstrap checks Debian's packages with it.
+        file: File::Data("/usr/share/keyrings/debian-archive-keyring.gpg"),
+        apt: Some("debian-archive-keyring"),
+        conda: None,
     },
+    Tool::apt(Need::Skopeo, "skopeo", "skopeo"),
+    Tool::unpacked(Need::PublishingTests, "docker-registry", "docker-registry"),
+    Tool::conda(Need::PublishingTests, "actionlint", "actionlint=1.7"),
 ];
 
 impl Tool {
@@ -146,7 +157,7 @@ impl Tool {
         let (File::Program(name)
         | File::UnpackedProgram(name)
         | File::CniPlugin(name)
-        | File::StaticCniPlugin(name)) = self.file;
+        | File::Data(name)) = self.file;
         name
     }
 
@@ -155,7 +166,7 @@ impl Tool {
             File::Program(name) => tools::find_program(name).is_none(),
             File::CniPlugin(name) => tools::find_cni_plugin(name).is_none(),
             File::UnpackedProgram(name) => find_program(name).is_none(),
-            File::StaticCniPlugin(name) => !static_cni_plugin(name).exists(),
+            File::Data(path) => !Path::new(path).exists(),
         }
     }
 }
@@ -169,10 +180,6 @@ pub fn unpacked_programs() -> PathBuf {
 pub fn find_program(name: &str) -> Option<PathBuf> {
     let unpacked = unpacked_programs().join(name);
     tools::find_program(name).or_else(|| unpacked.is_file().then_some(unpacked))
-}
-
-pub fn static_cni_plugin(name: &str) -> PathBuf {
-    tools::conda_prefix().join("lib/cni").join(name)
 }
 
 /// Installs whatever of `needs` is missing. It prints nothing if nothing is.

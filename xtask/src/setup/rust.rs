@@ -139,6 +139,19 @@ fn has_dev_files(llvm_bin_dir: &Path) -> bool {
         .all(|library| llvm_bin_dir.join(library).exists())
 }
 
+/// The toolchain's own, which reads any processor's programs, unlike the machine's `strip`.
+pub fn objcopy() -> Result<Command> {
+    let sysroot = process::output(Command::new("rustc").arg("--print=sysroot"));
+    let libraries = Path::new(sysroot.context("cannot run rustc")?.trim()).join("lib");
+    let own = libraries.join(format!("rustlib/{}/bin/rust-objcopy", rustc_fact("host")?));
+    let program = (own.exists().then_some(own))
+        .or_else(|| tools::find_program("llvm-objcopy"))
+        .context("this Rust has no rust-objcopy; use rustup's, or put llvm-objcopy on PATH")?;
+    let mut command = Command::new(program);
+    command.env("LD_LIBRARY_PATH", libraries);
+    Ok(command)
+}
+
 /// One line of `rustc -vV`.
 pub fn rustc_fact(name: &str) -> Result<String> {
     let facts = process::output(Command::new("rustc").arg("-vV")).context("cannot run rustc")?;

@@ -3,6 +3,7 @@
 use super::{iptables, without_comment};
 use crate::doctor::Finding;
 use crate::model::code::Code;
+use crate::model::installation::{self, Setting};
 use crate::model::subnet::{Subnet, listed};
 
 /// Destinations that the host, or ip-masq-agent, spares masquerade, and overlay does not.
@@ -21,10 +22,7 @@ pub fn masquerade_exceptions(pod_networks: &[Subnet], spared: &[Subnet]) -> Opti
             "iptables leaves {} out of masquerade, but overlay masquerades in a table of its own",
             listed(Subnet::union(ranges))
         ),
-        format!(
-            "give the agent --non-masquerade-cidrs {}",
-            listed(all).replace(' ', "")
-        ),
+        Setting::NonMasqueradeCidrs.fix(installation::ranges(&all)),
     );
     Some(problem.shown_by(format!("the nat table has the rule `{}`", rules.first()?)))
 }

@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 
 use super::conflist::{CHAINED, Conflist, Own, plugin_type};
 use super::versions::Answers;
+use crate::input;
 use crate::kernel::files::{self, Durability, Stamp};
-use crate::kernel::input;
 use crate::model::code::Code;
 use crate::model::lease::{Delegate, NETWORK_NAME};
 use crate::model::limits;

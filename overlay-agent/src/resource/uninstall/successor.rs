@@ -2,7 +2,8 @@
 
 use std::path::Path;
 
-use crate::kernel::{files, input};
+use crate::input;
+use crate::kernel::files;
 use crate::model::footprint::Footprint;
 use crate::model::host::Device;
 use crate::model::paths::{Paths, StateDir};

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::objects::Object;
 use super::snapshot::Snapshot;
 use super::spec;
-use crate::kernel::input;
+use crate::input;
 use crate::model::limits::{DEPTH, MANIFESTS, NAME};
 use crate::model::policy::Policy;
 use crate::model::policy::labels::Labels;

@@ -15,6 +15,7 @@ use tokio::time::{sleep, timeout};
 use crate::compile::policy::plan::Plan;
 use crate::model::cluster::{Cluster, Listing};
 use crate::model::code::Code;
+use crate::model::installation::Setting;
 use crate::model::policy::Direction;
 use crate::model::policy::mode::{Mode, RECORD, RECORD_KEY};
 use crate::model::policy::sources::Sources;
@@ -66,16 +67,25 @@ async fn follow_record(
             None => {
                 let _ = cluster.wait_for(Cluster::is_complete).await;
                 let created = timeout(TIMEOUT, create(client, &cluster, sources)).await;
-                created.context("the API server did not answer").flatten().map_err(|error| {
-                    let effect = match sources.borrow().mode {
-                        Some(mode) => format!("this node goes on in {mode} mode, and others may differ"),
-                        None => "policies are not enforced".into(),
-                    };
-                    Code::PolicyModeNotRecorded.warning(
-                        format!("cannot record the mode of policy, so {effect}: {error:#}"),
-                        "apply this release's manifest or chart, or give every agent the same --network-policy",
-                    )
-                })
+                created
+                    .context("the API server did not answer")
+                    .flatten()
+                    .map_err(|error| {
+                        let effect = match sources.borrow().mode {
+                            Some(mode) => {
+                                format!("this node goes on in {mode} mode, and others may differ")
+                            }
+                            None => "policies are not enforced".into(),
+                        };
+                        Code::PolicyModeNotRecorded.warning(
+                            format!("cannot record the mode of policy, so {effect}: {error:#}"),
+                            format!(
+                                "apply this release's manifest or chart, or {}",
+                                Setting::NetworkPolicy
+                                    .fix(sources.borrow().mode.unwrap_or(Mode::Audit))
+                            ),
+                        )
+                    })
             }
         };
         // Another agent was first. Pods would start open if we went on without its decision.
@@ -101,7 +111,10 @@ fn adopt(text: &str, sources: &watch::Sender<Sources>) -> Result<(), Problem> {
     named.map(drop).ok_or_else(|| {
         Code::PolicyModeNotRecorded.warning(
             format!("the ConfigMap {RECORD} has the {RECORD_KEY} {text:?}, so this node is in {mode} mode"),
-            format!("set it to enforce or audit: `kubectl -n {NAMESPACE} edit configmap {RECORD}`"),
+            format!(
+                "set it to enforce or audit: `kubectl -n {NAMESPACE} patch configmap {RECORD} -p \
+                 '{{\"data\":{{\"{RECORD_KEY}\":\"{mode}\"}}}}'`"
+            ),
         )
     })
 }

@@ -9,6 +9,7 @@ use super::inputs::Inputs;
 use crate::compile::policy::Compiler;
 use crate::model::cluster::Cluster;
 use crate::model::code::Code;
+use crate::model::installation::Setting;
 use crate::model::limits::{POLICY_ROWS, POLICY_ROWS_PER_POD};
 use crate::model::policy::Direction;
 use crate::model::policy::mode::{Mode, RECORD, SavedPolicy, TOTALS};
@@ -170,7 +171,8 @@ fn audit_only() -> Problem {
         format!(
             "`overlayctl drops` lists the flows that would be dropped. Once those are right, run `kubectl -n \
              {NAMESPACE} patch configmap {RECORD} -p '{{\"data\":{{\"mode\":\"enforce\"}}}}'`, or if the agents \
-             have --network-policy audit, change that"
+             are set to audit, {}",
+            Setting::NetworkPolicy.fix("enforce")
         ),
     )
 }

@@ -24,6 +24,7 @@ use crate::kernel::system::coarse_now;
 use crate::model::cluster::Failure;
 use crate::model::code::Code;
 use crate::model::family::is_link_local;
+use crate::model::installation::Setting;
 use crate::model::limits::{BACKENDS, BACKENDS_PER_FRONTEND};
 use crate::model::service_totals::TOTALS;
 use crate::model::services::{Frontend, ListedFrontend, Protocol, Reason, ServiceList, Sources};
@@ -213,10 +214,14 @@ impl Follower<'_> {
         let failures = [&sources.services.failure, &sources.slices.failure];
         let is_forbidden =
             (failures.iter()).any(|failure| matches!(failure, Some(Failure::Forbidden(_))));
+        let fix = format!(
+            "apply this release's manifest or chart, which grants that; or {}",
+            Setting::Services.fix("off")
+        );
         let words = (
             "pods' traffic to Services takes the slower kernel path, because the agent may not list \
              and watch Services and EndpointSlices",
-            "apply this release's manifest or chart, which grants that; or pass --services off",
+            fix.as_str(),
         );
         (self.services).report(
             Code::ServicesUnknown,

@@ -9,11 +9,12 @@ use anyhow::Result;
 use nix::unistd::{ForkResult, dup2_stderr, dup2_stdin, dup2_stdout, fork, setsid};
 use overlay_tests::{Daemon, Namespace, Network};
 
+use crate::cluster::Cluster;
 use crate::tour;
 
 /// Runs `start` in a process that stays, and returns once that has said how to get in.
 /// It must be called before any thread is started.
-pub fn in_background(start: impl FnOnce() -> Network<3>) -> Result<ExitCode> {
+pub fn in_background(start: impl FnOnce() -> Cluster) -> Result<ExitCode> {
     let (mut wait_for_ready, mut say_ready) = io::pipe()?;
     // SAFETY: the process has one thread, so the child inherits no lock that another holds.
     if let ForkResult::Parent { .. } = unsafe { fork() }? {
@@ -25,8 +26,8 @@ pub fn in_background(start: impl FnOnce() -> Network<3>) -> Result<ExitCode> {
     }
     drop(wait_for_ready);
     setsid()?;
-    let network = start();
-    let _doors = explain(&network);
+    let cluster = start();
+    let _doors = explain(&cluster.network);
     // Whoever reads our output would otherwise wait for this process to end.
     let null = File::options().read(true).write(true).open("/dev/null")?;
     dup2_stdin(&null)?;

@@ -1,12 +1,15 @@
 //! `cargo xtask demo`: three nodes with real agents and pods, and a tour of what they do.
 
+mod cluster;
 mod keep;
 mod tour;
 
 use std::process::ExitCode;
 
 use clap::Parser;
-use overlay_tests::{Datapath, Network};
+use overlay_tests::Datapath;
+
+use self::cluster::Cluster;
 
 /// Runs a three-node pod network in namespaces, shows it at work, and cleans up.
 #[derive(Parser)]
@@ -22,10 +25,10 @@ struct Options {
 fn main() -> anyhow::Result<ExitCode> {
     let options = Options::parse();
     let start_and_show = || {
-        tour::heading("Starting three nodes, each with an agent and a pod");
-        let network = Network::start([options.datapath; 3]);
-        tour::show(&network, options.datapath);
-        network
+        tour::heading("Starting an API server and three nodes, each with an agent and a pod");
+        let cluster = Cluster::start(options.datapath);
+        tour::show(&cluster, options.datapath);
+        cluster
     };
     if options.keep {
         return keep::in_background(start_and_show);

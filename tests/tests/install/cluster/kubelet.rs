@@ -1,9 +1,12 @@
 //! A lab node that runs containerd and a kubelet.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::net::IpAddr;
 use std::ops::Deref;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
+use nix::unistd::Pid;
 use overlay_tests::{ControlPlane, Daemon, Host, Node};
 
 use super::TIMEOUT;
@@ -57,6 +60,21 @@ impl RealNode {
             self.node.try_sh("test -S /run/containerd/containerd.sock")
         });
         self.sh(&format!("ctr --namespace k8s.io images import '{archive}'"));
+    }
+
+    /// Those of the host's network whose command lines begin like this, with NUL between words.
+    pub fn processes(&self, command: &str) -> Vec<Pid> {
+        let identity = |path: PathBuf| fs::metadata(path).ok().map(|file| file.ino());
+        let own = identity(self.net_path()).expect("the node has a network");
+        let all = fs::read_dir("/proc").expect("/proc is mounted").flatten();
+        let matching = all.filter(|entry| {
+            identity(entry.path().join("ns/net")) == Some(own)
+                && fs::read(entry.path().join("cmdline"))
+                    .is_ok_and(|line| line.starts_with(command.as_bytes()))
+        });
+        matching
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok().map(Pid::from_raw))
+            .collect()
     }
 
     /// The network stack of the pod with this address, for the lab's traffic helpers.

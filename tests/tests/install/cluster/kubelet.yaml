@@ -11,6 +11,8 @@ failSwapOn: false
 oomScoreAdj: 0
 maxOpenFiles: 4096
 resolvConf: ""
+clusterDomain: cluster.local
+clusterDNS: [10.96.0.10]
 volumePluginDir: /run/node/volume-plugins
 # The machine's free memory and disk are no business of these nodes.
 localStorageCapacityIsolation: false

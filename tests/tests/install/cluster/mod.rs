@@ -13,7 +13,7 @@ use overlay_tests::{
 
 pub use self::kubelet::RealNode;
 pub use self::workload::{ECHO_PORT, HOST_PORT, RealPod, Workload};
-use crate::artifacts::{NAMESPACE, dist, fixture};
+use crate::artifacts::{NAMESPACE, checkout, dist, fixture};
 
 pub const TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -42,6 +42,17 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn start(stack: Stack) -> Self {
+        Self::start_with(stack, &CONTROLLERS)
+    }
+
+    pub fn start_without_pod_cidrs() -> Self {
+        let others = CONTROLLERS
+            .into_iter()
+            .filter(|name| !name.contains("ipam"));
+        Self::start_with(Stack::IPV4, &Vec::from_iter(others))
+    }
+
+    fn start_with(stack: Stack, controllers: &[&str]) -> Self {
         let started = Instant::now();
         let fabric = Fabric::new();
         let [alder, birch] = [NodeSpec::alder(), NodeSpec::birch()]
@@ -61,7 +72,7 @@ impl Cluster {
             Stack::IPV4 => ControlPlane::start(&fabric),
             _ => ControlPlane::start_dual_stack(&fabric),
         };
-        plane.start_controllers(&CONTROLLERS);
+        plane.start_controllers(controllers);
         let mut scheduler = fabric.command("kube-scheduler");
         scheduler
             .args(["--kubeconfig", plane.install_admin_kubeconfig(&fabric)])
@@ -76,7 +87,13 @@ impl Cluster {
             started,
         };
         cluster.import_image(&fixture("workload-image.tar"));
-        cluster.import_image(&dist("overlay-image.tar"));
+        let archives = [
+            "overlay-image.tar",
+            concat!("overlay-", env!("CARGO_PKG_VERSION"), "-oci.tar"),
+        ];
+        for (node, archive) in cluster.nodes.iter_mut().zip(archives) {
+            node.import_image(&dist(archive));
+        }
         cluster.wait(&["--for=create", "node/alder"]);
         cluster.wait(&["--for=create", "node/birch"]);
         cluster.wait(&["--for=condition=Ready=false", "node/alder", "node/birch"]);
@@ -95,7 +112,11 @@ impl Cluster {
     }
 
     pub fn start_kube_proxy(&mut self, mode: ProxyMode) {
-        let spawn = |node: &RealNode| KubeProxy::spawn(&self.plane, node, mode);
+        self.start_kube_proxy_with(mode, &[]);
+    }
+
+    pub fn start_kube_proxy_with(&mut self, mode: ProxyMode, flags: &[&str]) {
+        let spawn = |node: &RealNode| KubeProxy::spawn_with(&self.plane, node, mode, flags);
         self.proxies = self.nodes.iter().map(spawn).collect();
     }
 
@@ -103,10 +124,25 @@ impl Cluster {
         self.fabric.twin(Family::V6)
     }
 
-    pub fn helm(&self, arguments: &str) {
+    /// Runs a script as the administrator would, in the checkout.
+    pub fn try_shell(&self, script: &str) -> anyhow::Result<String> {
         let kubeconfig = self.plane.install_admin_kubeconfig(&self.fabric);
-        self.fabric
-            .sh(&format!("helm --kubeconfig {kubeconfig} {arguments}"));
+        let checkout = checkout().display().to_string();
+        (self.fabric).try_sh(&format!(
+            "export KUBECONFIG={kubeconfig}; cd '{checkout}'\n{script}"
+        ))
+    }
+
+    pub fn shell(&self, script: &str) -> String {
+        (self.try_shell(script)).unwrap_or_else(|error| panic!("{error:#}"))
+    }
+
+    pub fn shell_twice(&self, script: &str) {
+        self.shell(&format!("{script}\n{script}"));
+    }
+
+    pub fn helm(&self, arguments: &str) {
+        self.shell(&format!("helm {arguments}"));
     }
 
     /// `kubectl` in overlay's namespace.

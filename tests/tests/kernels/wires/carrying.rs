@@ -7,6 +7,7 @@ use overlay_tests::checks::live::status_json;
 use overlay_tests::checks::policy::{
     Listeners, Probe, namespace, network_policy, pod_object, wait_for_verdicts,
 };
+use overlay_tests::checks::taps::assert_captures_all;
 use overlay_tests::checks::{Way, assert_mentions, exchange_through};
 use overlay_tests::{Connection, EchoServer, Family, NodeSpec, Protocol, Stack, service_objects};
 use serde_json::json;
@@ -75,11 +76,13 @@ fn services_policy_and_both_families_work_and_the_key_stays_on_the_node() {
         }
 
         alder.node.wait_for_owner(frontend.ip(), None);
-        for protocol in Protocol::BOTH {
-            let flow = Connection::open(protocol, &pa, frontend).unwrap();
-            assert_eq!(flow.seen_as().unwrap().ip(), pa.address);
-            assert!(alder.node.translates(&flow), "{flow}");
-        }
+        assert_captures_all(&alder.node, &pa, &format!("--pod {}", pa.address), || {
+            for protocol in Protocol::BOTH {
+                let flow = Connection::open(protocol, &pa, frontend).unwrap();
+                assert_eq!(flow.seen_as().unwrap().ip(), pa.address);
+                assert!(alder.node.translates(&flow), "{flow}");
+            }
+        });
         [&pa, &pb]
             .into_iter()
             .for_each(|pod| listeners.add(pod, &[CLOSED]));

@@ -5,6 +5,7 @@ mod builds;
 pub mod connections;
 mod moves;
 pub mod nodes;
+mod plugin;
 pub mod policies;
 pub mod services;
 pub mod subnets;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use overlay_tests::{
-    Agent, Api, Build, ControlPlane, Daemon, Fabric, Node, NodeSpec, VXLAN_DEVICE, wait_until,
+    Agent, Api, Build, ControlPlane, Daemon, Desk, Fabric, Node, NodeSpec, VXLAN_DEVICE, wait_until,
 };
 use serde_json::json;
 
@@ -71,6 +71,8 @@ pub fn measure(
     let [passes, kernel_writes] = cluster.effect_of_heartbeats(scale.changes)?;
     let mover = Mover::new(&api, peers);
     let [answers, delays] = cluster.time_changes(&mover, scale.changes)?;
+    let status_seconds =
+        super::plugin::status_seconds(&Desk::of_admin(fabric, plane), &api, peers)?;
 
     let title = format!("{} Nodes on a real API server", scale.nodes);
     let mut table = Table::new(Section::Nodes, title, ["measured"]);
@@ -93,6 +95,7 @@ pub fn measure(
         (&format!("recompiles for {heartbeats}"), passes, Some(0.0)),
         (&format!("kernel writes for {heartbeats}"), kernel_writes, Some(0.0)),
         (&idle, idle_writes as f64, Some(0.0)),
+        ("`kubectl overlay status` (s)", status_seconds, Some(5.0)),
     ];
     for (name, value, most) in figures {
         table.line(name, [Figure::Number(value)]);

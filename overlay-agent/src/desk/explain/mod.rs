@@ -1,55 +1,65 @@
-//! `overlayctl explain`: whether policy allows a connection, and why.
+//! `explain`: whether policy allows a connection, and why.
 
 mod ends;
 
 use std::net::IpAddr;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use kube::Client;
 use serde::Serialize;
 use tokio::time::timeout;
 
-use self::ends::{Name, Place, Port};
+use self::ends::Place;
+pub use self::ends::{Name, Port};
 use super::render::View;
 use crate::compile::policy::explain::{Citation, Finding, Question};
-use crate::model::paths::StateDir;
-use crate::model::policy::mode::{Mode, SavedPolicy};
 use crate::model::policy::{Action, Direction};
 use crate::model::services::Protocol;
 use crate::model::subnet::listed;
-use crate::source::api::{self, Access};
-use crate::source::policy::manifests::Manifests;
 use crate::source::policy::snapshot::Snapshot;
 
-const TIMEOUT: Duration = Duration::from_secs(60);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(60);
 /// Of a Service's backends, as text.
 const SHOWN: usize = 3;
 
-#[derive(clap::Args)]
-pub struct Query {
-    /// NAMESPACE/POD, or an IP address. In files, a Deployment or the like stands for its pods
-    from: String,
-    /// The same or svc/NAMESPACE/NAME, and then :PORT, by number or name
-    #[arg(value_name = "TO:PORT")]
-    to: String,
-    #[arg(long, value_enum, ignore_case = true, default_value = "tcp")]
+/// What was typed, parsed.
+pub struct Request {
+    from: Name,
+    to: Vec<(Name, Port)>,
     protocol: Protocol,
-    /// Read manifests or a saved `kubectl get`, and no cluster: a file, a directory or -; repeatable
-    #[arg(
-        short,
-        long,
-        visible_alias = "filename",
-        value_name = "PATH",
-        conflicts_with = "kubeconfig"
-    )]
-    file: Vec<PathBuf>,
-    /// For names and objects that have none
-    #[arg(short, long, default_value = "default")]
-    namespace: String,
-    /// The kubeconfig to use [default: the agent's, else the pod's service account, else KUBECONFIG]
-    #[arg(long, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
+}
+
+impl Request {
+    /// Each of `to` ends in `:PORT`. `namespace` is for names that have none.
+    pub fn parse(from: &str, to: &[String], protocol: Protocol, namespace: &str) -> Result<Self> {
+        let destination = |text: &String| {
+            let (name, port) = Port::split(text)?;
+            Ok((Name::parse(name, namespace)?, port))
+        };
+        Ok(Self {
+            to: to.iter().map(destination).collect::<Result<_>>()?,
+            from: Name::parse(from, namespace)?,
+            protocol,
+        })
+    }
+
+    pub async fn ask(&self, client: &Client) -> Result<Explanation> {
+        let fetched = timeout(TIMEOUT, self.fetch(client)).await;
+        let snapshot = fetched.context("the API server did not answer")??;
+        Explanation::of(self, &snapshot, Vec::new(), false)
+    }
+
+    pub(crate) async fn fetch(&self, client: &Client) -> Result<Snapshot> {
+        let mut snapshot = Snapshot::default();
+        snapshot.add_policies(client).await?;
+        snapshot.add_namespaces(client).await?;
+        snapshot.add_nodes(client).await?;
+        for name in self.to.iter().map(|(name, _)| name).chain([&self.from]) {
+            name.fetch(&mut snapshot, client).await?;
+        }
+        Ok(snapshot)
+    }
 }
 
 #[derive(Serialize)]
@@ -58,16 +68,16 @@ pub struct Explanation {
     allowed: bool,
     protocol: Protocol,
     /// The denied ones first.
-    connections: Vec<Connection>,
+    pub connections: Vec<Connection>,
     warnings: Vec<String>,
 }
 
 #[derive(Serialize)]
-struct Connection {
-    allowed: bool,
-    from: Endpoint,
-    to: Endpoint,
-    port: u16,
+pub struct Connection {
+    pub allowed: bool,
+    pub from: Endpoint,
+    pub to: Endpoint,
+    pub port: u16,
     /// Why no policy has a say, if none can.
     exemption: Option<&'static str>,
     /// `None` where that end is no pod.
@@ -76,36 +86,24 @@ struct Connection {
 }
 
 #[derive(Serialize)]
-struct Endpoint {
-    name: String,
+pub struct Endpoint {
+    pub name: String,
     /// `None` for a pod that has not started.
-    address: Option<IpAddr>,
+    pub address: Option<IpAddr>,
+    /// `None` outside the cluster, and before a pod is scheduled.
+    pub node: Option<String>,
     labels: Option<String>,
 }
 
 impl Explanation {
-    pub async fn find(query: &Query, state: &StateDir) -> Result<Self> {
-        let (to, port) = Port::split(&query.to)?;
-        let (from, to) = (
-            Name::parse(&query.from, &query.namespace)?,
-            Name::parse(to, &query.namespace)?,
-        );
-        let (snapshot, mut warnings) = match query.file.is_empty() {
-            true => {
-                let fetched = timeout(TIMEOUT, fetch(query, state, [&from, &to])).await;
-                let fix = "cannot ask the cluster; pass --kubeconfig, or saved objects with --file";
-                let snapshot = fetched
-                    .context("the API server did not answer")
-                    .flatten()
-                    .context(fix)?;
-                (
-                    snapshot,
-                    Vec::from_iter(mode_warning(state).filter(|_| query.kubeconfig.is_none())),
-                )
-            }
-            false => Manifests::read(&query.file, &query.namespace)
-                .map(|it| (it.snapshot, it.warnings))?,
-        };
+    /// With `lints`, it warns of every flawed policy, and not only of those that have a say.
+    pub(crate) fn of(
+        request: &Request,
+        snapshot: &Snapshot,
+        mut warnings: Vec<String>,
+        lints: bool,
+    ) -> Result<Self> {
+        let protocol = request.protocol;
         // What was skipped may be why an end is missing.
         let with_warnings = |error: anyhow::Error| {
             let notes = warnings
@@ -114,17 +112,14 @@ impl Explanation {
                 .map(|warning| format!(". {warning}"));
             anyhow::anyhow!("{error:#}{}", String::from_iter(notes))
         };
-        let from = ends::place(&from, &snapshot).map_err(with_warnings)?;
+        let from = ends::place(&request.from, snapshot).map_err(with_warnings)?;
         let mut connections = Vec::new();
-        for (to, port) in
-            ends::destinations(&to, &port, query.protocol, &snapshot).map_err(with_warnings)?
-        {
-            connections.push(Connection::judge(
-                &from,
-                &to,
-                (query.protocol, port),
-                &snapshot,
-            )?);
+        for (name, port) in &request.to {
+            for (to, port) in
+                ends::destinations(name, port, protocol, snapshot).map_err(with_warnings)?
+            {
+                connections.push(Connection::judge(&from, &to, (protocol, port), snapshot)?);
+            }
         }
         connections.sort_by_key(|connection| connection.allowed);
         let findings = connections
@@ -133,7 +128,7 @@ impl Explanation {
             .flatten();
         let involved = Vec::from_iter(findings.flat_map(|finding| &finding.policies));
         for policy in snapshot.policies.iter().filter(|it| !it.flaws.is_empty()) {
-            if !query.file.is_empty() || involved.contains(&&policy.to_string()) {
+            if lints || involved.contains(&&policy.to_string()) {
                 let flaws = policy.flaws.iter().take(SHOWN);
                 warnings.extend(
                     flaws.map(|flaw| format!("{policy} has a part that fails closed: {flaw}")),
@@ -142,7 +137,7 @@ impl Explanation {
         }
         Ok(Self {
             allowed: connections.iter().all(|connection| connection.allowed),
-            protocol: query.protocol,
+            protocol,
             connections,
             warnings,
         })
@@ -153,33 +148,14 @@ impl Explanation {
     }
 }
 
-async fn fetch(query: &Query, state: &StateDir, names: [&Name; 2]) -> Result<Snapshot> {
-    let access = match &query.kubeconfig {
-        Some(path) => Access {
-            kubeconfig: Some(path.clone()),
-            server: None,
-        },
-        None => super::agents_access(state),
-    };
-    let (client, mut snapshot) = (api::connect(&access).await?, Snapshot::default());
-    snapshot.add_policies(&client).await?;
-    snapshot.add_namespaces(&client).await?;
-    snapshot.add_nodes(&client).await?;
-    for name in names {
-        name.fetch(&mut snapshot, &client).await?;
-    }
-    Ok(snapshot)
-}
-
-fn mode_warning(state: &StateDir) -> Option<String> {
-    let mode = SavedPolicy::read(state)?
-        .mode
-        .map_or("undecided", Mode::name);
-    (mode != Mode::Enforce.name())
-        .then(|| format!("this node drops nothing, because its mode for policy is {mode}"))
-}
-
 impl Connection {
+    /// Egress is enforced on the source's node, and ingress on the destination's.
+    pub fn denying_nodes(&self) -> impl Iterator<Item = &String> {
+        let ends = [(&self.egress, &self.from), (&self.ingress, &self.to)].into_iter();
+        let denying = ends.filter(|(finding, _)| finding.as_ref().is_some_and(|it| !it.allowed));
+        denying.filter_map(|(_, end)| end.node.as_ref())
+    }
+
     fn judge(from: &Place, to: &Place, port: (Protocol, u16), snapshot: &Snapshot) -> Result<Self> {
         let (family, is_itself) = (from.family_with(to)?, from.name == to.name);
         let (source, destination) = (from.end(family, 1), to.end(family, 2));
@@ -202,6 +178,7 @@ impl Connection {
         let [from, to] = [(from, &source), (to, &destination)].map(|(place, end)| Endpoint {
             name: place.name.clone(),
             address: place.has_address().then_some(end.address),
+            node: Some(place.node.clone()).filter(|node| !node.is_empty()),
             labels: end.holder.as_ref().map(|holder| holder.labels.to_string()),
         });
         Ok(Self {

@@ -69,18 +69,22 @@ pub fn emit(text: &str, format: Format) -> Result<bool> {
 
 /// Only `prefix` may steer the terminal.
 fn write(prefix: &str, text: &str, format: Format) -> Result<bool> {
+    match writeln!(io::stdout(), "{prefix}{}", styled(text, format).trim_end()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
+        other => Ok(other.map(|()| true)?),
+    }
+}
+
+/// The text as it goes to standard output.
+pub(crate) fn styled(text: &str, format: Format) -> String {
     let text = match format {
         Format::Table => Vec::from_iter(text.split('\n').map(printable)).join("\n"),
         Format::Json => printable_json(text),
     };
     let wants_colour = std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    let text = match format == Format::Table && io::stdout().is_terminal() && wants_colour {
+    match format == Format::Table && io::stdout().is_terminal() && wants_colour {
         true => coloured(&text),
         false => text,
-    };
-    match writeln!(io::stdout(), "{prefix}{}", text.trim_end()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(false),
-        other => Ok(other.map(|()| true)?),
     }
 }
 
@@ -96,10 +100,10 @@ fn coloured(text: &str) -> String {
             .next()
             .unwrap_or_default();
         let colour = match word {
-            "Error" | "drop" | "skipped" | "host_down" => RED,
+            "Error" | "FAIL" | "drop" | "skipped" | "host_down" => RED,
             _ if word.starts_with("blocked") => RED,
-            "Warning" | "kernel" => YELLOW,
-            "ready" | "up" | "fast" => GREEN,
+            "Warning" | "degraded" | "kernel" => YELLOW,
+            "ready" | "ok" | "up" | "fast" => GREEN,
             _ => return cell.to_owned(),
         };
         cell.replacen(word, &format!("\x1b[{colour}m{word}\x1b[0m"), 1)

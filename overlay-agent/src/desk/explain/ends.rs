@@ -1,9 +1,11 @@
 //! Turns what was typed into the two ends of a connection.
 
+use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use k8s_openapi::api::core::v1::{ServicePort, ServiceSpec};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::Client;
 
@@ -52,7 +54,7 @@ impl Name {
     }
 
     /// Adds the objects that it may stand for.
-    pub async fn fetch(&self, snapshot: &mut Snapshot, client: &Client) -> Result<()> {
+    pub(super) async fn fetch(&self, snapshot: &mut Snapshot, client: &Client) -> Result<()> {
         let named =
             |namespace, name| format!("metadata.namespace={namespace},metadata.name={name}");
         match self {
@@ -102,6 +104,31 @@ impl Port {
         ))
     }
 
+    /// `key` is the Service's name.
+    pub fn of_service<'a>(
+        &self,
+        key: &str,
+        spec: &'a ServiceSpec,
+        protocol: Protocol,
+    ) -> Result<&'a ServicePort> {
+        let ports = spec.ports.iter().flatten();
+        let own = ports.clone().find(|it| {
+            Protocol::named(it.protocol.as_deref()) == Some(protocol)
+                && match self {
+                    Port::Number(number) => it.port == i32::from(*number),
+                    Port::Named(name) => it.name.as_ref() == Some(name),
+                }
+        });
+        own.with_context(|| {
+            let all =
+                ports.map(|it| format!("{}/{}", it.port, it.protocol.as_deref().unwrap_or("TCP")));
+            format!(
+                "the Service {key} has no such {protocol} port; it has {}",
+                listed(all)
+            )
+        })
+    }
+
     fn at(&self, place: &Place, protocol: Protocol) -> Result<u16> {
         let named = place.holder.iter().flat_map(|holder| &holder.named_ports);
         match self {
@@ -116,6 +143,15 @@ impl Port {
                     place.name
                 )
             }),
+        }
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Number(number) => number.fmt(f),
+            Self::Named(name) => name.fmt(f),
         }
     }
 }
@@ -257,22 +293,7 @@ pub fn destinations(
         (snapshot.services.get(&key).and_then(|it| it.spec.as_ref())).with_context(|| {
             format!("there is no Service {key}; `kubectl get services -A` lists them")
         })?;
-    let ports = spec.ports.iter().flatten();
-    let own = ports.clone().find(|it| {
-        Protocol::named(it.protocol.as_deref()) == Some(protocol)
-            && match port {
-                Port::Number(number) => it.port == i32::from(*number),
-                Port::Named(name) => it.name.as_ref() == Some(name),
-            }
-    });
-    let own = own.with_context(|| {
-        let all =
-            ports.map(|it| format!("{}/{}", it.port, it.protocol.as_deref().unwrap_or("TCP")));
-        format!(
-            "the Service {key} has no such {protocol} port; it has {}",
-            listed(all)
-        )
-    })?;
+    let own = port.of_service(&key, spec, protocol)?;
     let target = match own
         .target_port
         .clone()

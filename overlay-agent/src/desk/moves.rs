@@ -1,4 +1,4 @@
-//! For `overlayctl plan`: how the nodes of each earlier network move to overlay.
+//! For `plan`: how the nodes of each earlier network move to overlay.
 
 use std::collections::BTreeMap;
 
@@ -8,10 +8,10 @@ use serde_json::Value;
 use super::render::{View, printable};
 use super::survey::Survey;
 use crate::compile::preview::Preview;
-use crate::kernel::routes::LAST_RESORT;
 use crate::model::net_conf::{NetConf, WireGuardConf};
 use crate::model::node::Node;
 use crate::model::subnet::{Subnet, counted};
+use crate::model::tables::LAST_RESORT;
 use crate::model::{calico, flannel, wireguard};
 
 const NO_GAP: &str = "none";
@@ -187,6 +187,16 @@ impl Predecessors {
             .filter(|_| !has_routes)
             .map(String::from)
             .collect()
+    }
+}
+
+impl Outlook {
+    /// Whether anything stands in the way, or needs a look first.
+    pub fn has_problems(&self) -> bool {
+        let Preview {
+            problems, overlaps, ..
+        } = &self.preview;
+        !problems.is_empty() || !overlaps.is_empty() || self.moves.iter().any(|it| !it.node_by_node)
     }
 }
 

@@ -2,33 +2,27 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
-use std::os::fd::AsFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-
+#[cfg(feature = "node")]
+pub use self::on_node::open_lock;
+#[cfg(feature = "node")]
+use self::on_node::{open_at_once, open_patiently};
 use crate::model::limits::Size;
 
-/// Opening a FIFO would otherwise wait for a writer.
-fn open_at_once(path: &Path) -> io::Result<File> {
-    let flags = OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
-    File::options()
-        .read(true)
-        .custom_flags(flags.bits())
-        .open(path)
+#[cfg(feature = "node")]
+mod on_node;
+
+/// At a desk, whoever waits for a pipe can press Ctrl-C.
+#[cfg(not(feature = "node"))]
+fn open_patiently(path: &Path, _: Duration) -> io::Result<File> {
+    open_at_once(path)
 }
 
-/// Opens a file that is only there to be locked, and makes it if need be.
-pub fn open_lock(path: &Path, mode: u32) -> io::Result<File> {
-    // Locking needs no writing, so the agent goes on in a directory that is read-only.
-    open(path).or_else(|_| {
-        let mut options = File::options();
-        options.create(true).append(true).mode(mode);
-        options.custom_flags(libc::O_NONBLOCK).open(path)
-    })
+#[cfg(not(feature = "node"))]
+fn open_at_once(path: &Path) -> io::Result<File> {
+    File::open(path)
 }
 
 /// Refuses a FIFO, a device or a directory.
@@ -50,14 +44,7 @@ pub fn read_text(path: &Path, limit: Size) -> io::Result<String> {
 
 /// For a path on a command line, which may be a pipe. It waits up to `patience` for the first byte.
 pub fn read_file_or_pipe(path: &Path, limit: Size, patience: Duration) -> io::Result<Vec<u8>> {
-    let file = open_at_once(path)?;
-    let timeout = PollTimeout::try_from(patience).unwrap_or(PollTimeout::MAX);
-    if poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLIN)], timeout)? == 0 {
-        let why = format!("nothing was written to it within {} s", patience.as_secs());
-        return Err(io::Error::new(ErrorKind::TimedOut, why));
-    }
-    fcntl(&file, FcntlArg::F_SETFL(OFlag::empty()))?;
-    read_open(file, limit)
+    read_open(open_patiently(path, patience)?, limit)
 }
 
 /// Reads to the end. It never reserves more than `limit`, and refuses a larger regular file unread.

@@ -1,5 +1,6 @@
 //! Reads a cluster or a saved node list once, for the views that run from a workstation.
 
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -10,6 +11,7 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use crate::model::cluster::{Cluster, Failure};
+use crate::model::config::SubnetSource;
 use crate::source::api::{self, Interest};
 use crate::source::origin::NodeSource;
 use crate::source::{calico, discovery, node_list};
@@ -22,21 +24,25 @@ pub struct Survey {
 }
 
 pub async fn take(source: NodeSource) -> Result<Survey> {
-    let access = match source {
-        NodeSource::Api(access) => access,
-        NodeSource::File(path) => {
-            let fix = "save it with `kubectl get nodes -o yaml`";
-            let unusable = |error| anyhow!("cannot use {}: {error:#}; {fix}", path.display());
-            let list = node_list::read(&path).map_err(unusable)?;
-            let mut cluster = Cluster::offline();
-            (cluster.nodes.items, cluster.problems) = (Some(list.nodes), list.problems);
-            return Ok(Survey {
-                cluster,
-                client: None,
-            });
-        }
-    };
-    let client = api::connect(&access).await?;
+    match source {
+        NodeSource::Api(access) => of_cluster(api::connect(&access).await?).await,
+        NodeSource::File(path) => of_file(&path),
+    }
+}
+
+pub fn of_file(path: &Path) -> Result<Survey> {
+    let fix = "save it with `kubectl get nodes -o yaml`";
+    let unusable = |error| anyhow!("cannot use {}: {error:#}; {fix}", path.display());
+    let list = node_list::read(path).map_err(unusable)?;
+    let mut cluster = Cluster::offline();
+    (cluster.nodes.items, cluster.problems) = (Some(list.nodes), list.problems);
+    Ok(Survey {
+        cluster,
+        client: None,
+    })
+}
+
+pub async fn of_cluster(client: Client) -> Result<Survey> {
     let (sender, mut receiver) = watch::channel(Cluster::default());
     let _tasks = api::follow(&client, Interest::Survey, &sender);
     let has_answer = |cluster: &Cluster| cluster.is_complete() || cluster.nodes.failure.is_some();
@@ -56,6 +62,12 @@ pub async fn take(source: NodeSource) -> Result<Survey> {
 }
 
 impl Survey {
+    /// Only agents that allocate make claims.
+    pub fn evident_source(&self) -> Option<SubnetSource> {
+        let mut claims = self.cluster.claims.values();
+        claims.next().map(|_| SubnetSource::Allocate)
+    }
+
     /// Its `net-conf.json`, or nothing where that cannot be read.
     pub(super) async fn flannels_configuration(&self) -> String {
         for (client, namespace) in self
