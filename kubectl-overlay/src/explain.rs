@@ -21,6 +21,7 @@ use crate::screen::Judged;
 
 /// Of a Service with no selector. Each is looked up by its address.
 const MOST_ENDPOINTS: usize = 3;
+const DENIED: &str = "policy denies it";
 
 #[derive(Args)]
 pub struct Options {
@@ -254,9 +255,7 @@ impl Journey {
                     "node {node} does not drop what policy denies, because its mode is {}",
                     status.network_policy.as_deref().unwrap_or("undecided")
                 )),
-                None => self
-                    .obstacles
-                    .push(format!("policy denies it on node {node}")),
+                None => self.obstacles.push(format!("{DENIED} on node {node}")),
             }
         }
         let frontends = self.service.iter().flat_map(|it| &it.addresses);
@@ -315,7 +314,7 @@ impl Journey {
 impl View for Journey {
     fn text(&self) -> String {
         let verdict = match self.arrives {
-            true => "The connection gets through.".into(),
+            true => "The pod network lets the connection through.".into(),
             false => Vec::from_iter(
                 self.obstacles
                     .iter()
@@ -360,6 +359,8 @@ impl View for Journey {
         sections.extend((!facts.is_empty()).then(|| table(&[], facts)));
         sections.push(self.policy.text());
         sections.extend(self.notes.iter().map(|it| format!("Warning: {it}.")));
+        let is_denied = self.obstacles.iter().any(|it| it.starts_with(DENIED));
+        sections.extend(is_denied.then(|| "If policy allowed it, it would go this way.".into()));
         sections.extend(self.legs.iter().map(|Leg { node, to, route }| {
             let steps = (1..)
                 .zip(&route.steps)

@@ -105,9 +105,10 @@ fn fit_line(line: &str) -> String {
         .split(' ')
         .next()
         .unwrap_or_default();
-    let is_command = PROGRAMS
-        .iter()
-        .any(|name| first == *name || first.starts_with(&format!("{name}-")));
+    let is_command = !text.starts_with("kubectl overlay: ")
+        && PROGRAMS
+            .iter()
+            .any(|name| first == *name || first.starts_with(&format!("{name}-")));
     let (mut lines, mut current) = (Vec::new(), margin.to_owned());
     for (word, continues_command) in words(text, is_command) {
         if current.trim().is_empty() {
@@ -165,6 +166,7 @@ mod tests {
             fit(&format!("Run `{command}`.")),
             format!("Run `{continued}`.")
         );
+        assert!(!fit(&format!("kubectl overlay: {}", "word ".repeat(30))).contains('\\'));
         let prose = "it's ".repeat(18);
         assert_eq!(
             fit(&format!("{prose}`kubectl get nodes`")),

@@ -57,7 +57,7 @@ pub async fn of_silent<T>(
             (None, _) if !member.is_process => without_pod(fleet),
             (None, Some(Err(why))) => Problem::error(
                 NO_ANSWER,
-                format!("the agent, a plain process, does not answer: {why}"),
+                format!("cannot ask the agent, which is a plain process: {why}"),
                 format!("start overlay-agent there. If it is gone for good, run `kubectl -n overlay-system delete configmap {SIGN_PREFIX}{}`", member.name),
             ),
             (Some(pod), _) if !member.can_be_asked() => Problem::error(

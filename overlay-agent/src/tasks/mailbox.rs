@@ -8,9 +8,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use futures::TryStreamExt;
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::api::{ObjectMeta, PostParams, WatchEvent, WatchParams};
+use kube::api::{ObjectMeta, PostParams};
+use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource, ResourceExt};
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use crate::kernel::child;
 use crate::kernel::runtime::unblock;
@@ -21,8 +22,8 @@ use crate::source::api::NAMESPACE;
 use crate::source::tracker::jittered;
 
 const RETRY: Duration = Duration::from_secs(10);
-/// The server ends a watch sooner, unless the connection has died.
-const WATCH_LIMIT: Duration = Duration::from_secs(300);
+/// The client gives up on a connection that is silent for longer.
+const WATCH_SECONDS: u32 = 60;
 const ANSWER_LIMIT: Duration = Duration::from_secs(50);
 /// A ConfigMap holds a MiB.
 const MAX_OUTPUT: usize = 1_000_000;
@@ -31,11 +32,10 @@ pub async fn run(client: Client, config: Config) {
     let maps = Api::namespaced(client, NAMESPACE);
     loop {
         // The pod network does not depend on this, and the plugin reports an agent that is silent.
-        if let Ok(Err(error)) = timeout(WATCH_LIMIT, serve(&maps, &config)).await {
+        if let Err(error) = serve(&maps, &config).await {
             tracing::debug!("cannot answer `kubectl overlay`: {error:#}");
-            sleep(jittered(RETRY)).await;
         }
-        sleep(Duration::from_secs(1)).await;
+        sleep(jittered(RETRY)).await;
     }
 }
 
@@ -47,13 +47,11 @@ async fn serve(maps: &Api<ConfigMap>, config: &Config) -> Result<()> {
         ..ObjectMeta::default()
     };
     create(maps, sign, BTreeMap::new()).await?;
-    let ours = WatchParams::default().labels(&format!("{QUESTION}={}", mailbox::addressee(node)));
-    // From version 0, a watch begins with the questions that already wait.
-    let mut events = Box::pin(maps.watch(&ours, "0").await?);
-    while let Some(event) = events.try_next().await? {
-        let WatchEvent::Added(question) = event else {
-            continue;
-        };
+    let ours = watcher::Config::default()
+        .timeout(WATCH_SECONDS)
+        .labels(&format!("{QUESTION}={}", mailbox::addressee(node)));
+    let mut questions = Box::pin(watcher(maps.clone(), ours).applied_objects());
+    while let Some(question) = questions.try_next().await? {
         let field = |key| question.data.as_ref()?.get(key).cloned();
         if field(NODE).as_ref() != Some(node) {
             continue;

@@ -2,7 +2,9 @@
 
 use overlay_tests::checks::assert_mentions;
 use overlay_tests::checks::policy::{namespace, pod_object};
-use overlay_tests::{Api, ControlPlane, Daemon, Desk, Fabric, NodeSpec, assert_mesh, wait_until};
+use overlay_tests::{
+    Api, ControlPlane, Daemon, Desk, Fabric, NodeSpec, POD_NETWORK, assert_mesh, wait_for,
+};
 use serde_json::json;
 
 use crate::cluster::TIMEOUT;
@@ -25,6 +27,7 @@ fn the_tarballs_plugin_reports_on_agents_from_the_tarball_and_cargo_install() {
             "--kubeconfig",
             plane.install_agent_kubeconfig(&nodes[index]),
         ]);
+        agent.args(["--pod-network", POD_NETWORK]);
         Daemon::spawn(&directories[index], agent)
     });
     let laptop = fabric.add_visitor();
@@ -33,8 +36,11 @@ fn the_tarballs_plugin_reports_on_agents_from_the_tarball_and_cargo_install() {
         programs: unpack_tarball(&laptop).into(),
         ..Desk::of_admin(&laptop, &plane)
     };
-    wait_until("both agents", TIMEOUT, || {
-        desk.run("status").code == Some(0)
+    wait_for("both agents", TIMEOUT, || {
+        let ran = desk.run("status --timeout 5");
+        (ran.code == Some(0))
+            .then_some(())
+            .ok_or(format!("{ran:?}"))
     });
 
     (namespace("default", json!({})).iter()).for_each(|it| api.apply(it));

@@ -85,18 +85,18 @@ pub fn o3_a_capture_has_every_packet_of_the_pod(
     let sources = |filter: &str| {
         desk.machine
             .sh(&format!(
-                "tcpdump -nr /run/web.pcap '{filter}' 2> /dev/null"
+                "tshark -nr /run/web.pcap -Y '{filter}' 2> /dev/null"
             ))
             .lines()
             .count()
     };
     for (far, kind) in [
-        (db.address, "tcp[tcpflags] & tcp-syn != 0"),
-        (cluster_ip, "tcp[tcpflags] & tcp-syn != 0"),
+        (db.address, "tcp.flags.syn == 1"),
+        (cluster_ip, "tcp.flags.syn == 1"),
         (outside, "icmp"),
     ] {
         assert_eq!(
-            ["src", "dst"].map(|side| sources(&format!("{side} {far} and {kind}"))),
+            ["src", "dst"].map(|side| sources(&format!("ip.{side} == {far} and {kind}"))),
             [1, 1],
             "{far}"
         );

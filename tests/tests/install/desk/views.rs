@@ -58,7 +58,7 @@ pub fn o4_a_connection_is_explained_by_name(
     assert_mentions(
         &text,
         &[
-            "gets through",
+            "lets the connection through",
             &service.to_string(),
             &backend,
             "allowed by NetworkPolicy default/db",
