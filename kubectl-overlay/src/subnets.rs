@@ -7,7 +7,8 @@ use overlay_agent::desk::render::{View, printable, table};
 use overlay_agent::desk::subnets::{Owned, Row, Subnets};
 use overlay_agent::model::family::Family;
 use overlay_agent::model::subnet::{Subnet, counted, number};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
+use serde_json::json;
 
 use crate::api::Connection;
 use crate::plan;
@@ -33,9 +34,23 @@ pub struct Division {
     pod_network: Vec<Subnet>,
     origin: String,
     problems: Vec<String>,
+    #[serde(serialize_with = "with_fullness")]
     nodes: Vec<Row>,
     #[serde(skip)]
     shows_all: bool,
+}
+
+fn with_fullness<S: Serializer>(rows: &[Row], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(rows.iter().map(|row| {
+        let mut value = json!(row);
+        for (place, part) in row.subnets.iter().enumerate() {
+            // An IPv6 subnet can hold more than a JSON number.
+            value["subnets"][place]["capacity"] =
+                u64::try_from(part.capacity).unwrap_or(u64::MAX).into();
+            value["subnets"][place]["pods"] = part.pods.into();
+        }
+        value
+    }))
 }
 
 pub async fn read(connection: &Connection, options: &Options) -> Result<Division> {

@@ -79,7 +79,7 @@ fn every_row_carries_the_five_workloads_and_an_agent_follows_a_real_api() {
         ("service", 3, 17),
         ("same-node", 3, 0),
         ("latency", 1, 0),
-        ("nodes", 2, 7),
+        ("nodes", 2, 8),
     ];
     assert_complete(&report, &sections);
     let results = list(&report["results"]);

@@ -6,7 +6,7 @@ use super::render::{View, or_dash, printable, problem_text, table};
 use super::survey::Survey;
 use crate::compile::preview::{Capacity, Preview};
 use crate::model::code::Code;
-use crate::model::config::Addressing;
+use crate::model::config::{Addressing, SubnetSource};
 use crate::model::subnet::{Subnet, counted, listed};
 
 pub async fn preview(mut survey: Survey, mut addressing: Addressing) -> Result<Preview> {
@@ -18,6 +18,12 @@ pub async fn preview(mut survey: Survey, mut addressing: Addressing) -> Result<P
         declared.origin = "kube-controller-manager's --cluster-cidr".into();
     }
     let mut preview = Preview::of(&addressing, &survey.cluster)?;
+    let mut problems = preview.problems.iter();
+    if problems.any(|it| it.code == Code::FlannelPeerCannotReachClaims.name()) {
+        // That problem's fix asks for them.
+        addressing.source = Some(SubnetSource::Node);
+        preview.pod_cidr_commands = Preview::of(&addressing, &survey.cluster)?.pod_cidr_commands;
+    }
     let is_inside = |range: &Subnet| controller_ranges.iter().any(|outer| outer.covers(*range));
     if !controller_ranges.is_empty()
         && !preview.networks.pods.iter().all(is_inside)

@@ -31,7 +31,9 @@ pub struct Owned {
     pub subnet: Subnet,
     pub origin: &'static str,
     /// `None` where that node's pods are not known.
+    #[serde(skip)]
     pub pods: Option<u32>,
+    #[serde(skip)]
     pub capacity: u128,
 }
 

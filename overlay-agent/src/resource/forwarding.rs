@@ -1,7 +1,6 @@
 //! The switch that lets the attached programs carry packets. It goes on last, by a sweep that tells
 //! them of the flows that conntrack has translated. [`super::Machine::fall_back`] turns it off.
 
-use std::collections::BTreeSet;
 use std::sync::atomic::Ordering;
 
 use anyhow::Result;
@@ -44,7 +43,11 @@ impl Resource for Forwarding {
 
     async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
         let is_on = SweptAt::open(&cx.pinned.dir.flows())?.get()? != 0;
-        Ok([((), is_on && !cx.pinned.needs_sweep.load(Ordering::Relaxed))].into())
+        // The last hook may have been replaced since the last sweep.
+        let is_due = cx.pinned.needs_sweep.load(Ordering::Relaxed)
+            || cx.pinned.runs_only_own_programs()
+                && !cx.pinned.is_in_service.load(Ordering::Relaxed);
+        Ok([((), is_on && !is_due)].into())
     }
 
     async fn write(
@@ -66,8 +69,7 @@ impl Resource for Forwarding {
         cx.pinned
             .needs_sweep
             .fetch_or(outcome.is_err(), Ordering::Relaxed);
-        let is_current = (cx.pinned.outdated.lock().as_ref()).is_some_and(BTreeSet::is_empty)
-            && cx.pinned.is_loaded.load(Ordering::Relaxed);
+        let is_current = cx.pinned.runs_only_own_programs();
         (cx.pinned.is_in_service).fetch_or(outcome.is_ok() && is_current, Ordering::Relaxed);
         let was_stopped = stack_flows::stops() != stops;
         outcome.map(|()| Vec::from_iter(was_stopped.then(|| ((), Postponed.into()))))

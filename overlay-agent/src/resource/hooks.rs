@@ -139,12 +139,7 @@ impl Resource for Hooks {
     async fn read(&self, cx: &Context, wanted: &Rows<Self>) -> Result<Rows<Self>> {
         let (pins, mut held) = (&cx.pinned.dir, BTreeMap::new());
         let pinned = Hook::pinned(pins)?;
-        let outdated = cx
-            .pinned
-            .outdated
-            .lock()
-            .get_or_insert_with(|| pinned.iter().copied().collect())
-            .clone();
+        let outdated = cx.pinned.outdated_among(&pinned);
         for hook in pinned {
             let device = wanted
                 .get(&hook)
@@ -189,6 +184,7 @@ impl Resource for Hooks {
         // kernel takes no second link of a program.
         for hook in held.keys().filter(|hook| hook.has_strayed(pins)) {
             hook.detach(pins)?;
+            cx.pinned.note_replaced(*hook);
         }
         // While packets skip the stack, its exits must record first. While none do, the entries go
         // first: their marks keep the exits from recording direct flows.
@@ -218,7 +214,11 @@ impl Resource for Hooks {
         unwanted.sort_by_key(|hook| hook.role.removal_order());
         for hook in unwanted {
             let is_classic = hook.is_classic(pins);
-            note(&mut failures, &hook, hook.detach(pins));
+            let detached = hook.detach(pins);
+            if detached.is_ok() {
+                cx.pinned.note_replaced(hook);
+            }
+            note(&mut failures, &hook, detached);
             cx.pinned
                 .needs_sweep
                 .fetch_or(hook.role == Role::Direct, Ordering::Relaxed);
@@ -273,9 +273,7 @@ impl Hooks {
         let is_new = hook.attach_program(program, device, &cx.pinned.dir)?;
         distrust()?;
         cx.pinned.needs_sweep.fetch_or(is_new, Ordering::Relaxed);
-        if let Some(outdated) = &mut *cx.pinned.outdated.lock() {
-            outdated.remove(&hook);
-        }
+        cx.pinned.note_replaced(hook);
         self.attached.lock().push(hook);
         Ok(())
     }

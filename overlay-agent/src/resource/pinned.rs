@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -77,6 +77,26 @@ impl Pinned {
             marks_in_use: marks.or(earlier.unwrap_or(marks)),
             ..self
         }
+    }
+
+    /// Those of the pinned `hooks` that still have an earlier load's program. A pod's go with the pod.
+    pub fn outdated_among(&self, hooks: &[Hook]) -> BTreeSet<Hook> {
+        let mut outdated = self.outdated.lock();
+        let outdated = outdated.get_or_insert_with(|| hooks.iter().copied().collect());
+        outdated.retain(|hook| hooks.contains(hook));
+        outdated.clone()
+    }
+
+    /// The hook has this load's program now, or none.
+    pub fn note_replaced(&self, hook: Hook) {
+        if let Some(outdated) = &mut *self.outdated.lock() {
+            outdated.remove(&hook);
+        }
+    }
+
+    pub fn runs_only_own_programs(&self) -> bool {
+        self.is_loaded.load(Ordering::Relaxed)
+            && (self.outdated.lock().as_ref()).is_some_and(BTreeSet::is_empty)
     }
 
     /// Whether all of this release's maps and programs are there.

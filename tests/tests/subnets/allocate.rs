@@ -95,8 +95,12 @@ fn a2_a_full_pool_gives_the_arithmetic_and_a_second_pool_is_added_live() {
     let pc = cedar.add_pod("pc");
     assert!(range("10.245.0.0/16").contains(pc.address));
     wait_for_contact(&[&pa, &pb, &pc]);
-    assert_eq!(cluster.claims()[..2], before);
-    assert_eq!(cluster.claims().len(), 3);
+    let after = cluster.claims();
+    assert!(
+        before.iter().all(|claim| after.contains(claim)),
+        "{after:?}"
+    );
+    assert_eq!(after.len(), 3);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use overlay_tests::checks::services::{ECHO_PORT, NatMaps, Site, TIMEOUT};
 use overlay_tests::checks::taps::{assert_captures_all, listen};
 use overlay_tests::checks::{PATIENCE, assert_mentions};
-use overlay_tests::{Connection, Datapath, Protocol, Service, ping, wait_until};
+use overlay_tests::{Connection, Datapath, Offloads, Protocol, Service, ping, wait_until};
 use serde_json::Value;
 
 use crate::site::{WITNESS_PORT, Witness, expose, expose_backends, land, set_mode, start_plain};
@@ -115,7 +115,12 @@ fn every_view_names_the_service_and_who_translates_it() {
     check_capture(&site, &services);
     site.agents[0].switch_to(Datapath::Xdp);
     site.near.wait_for_ebpf(&services);
+    // XDP cannot tell that a veth has left a checksum unfinished, as no NIC does.
+    site.far.set_offloads(Offloads::Off);
     check_capture(&site, &services);
+    // The hook that goes must not count as one that has yet to get the new programs.
+    site.agents[0].switch_to(Datapath::Tc);
+    site.near.wait_for_ebpf(&services);
     set_mode(&mut site, "off");
     wait_until("route to say that it cannot tell", PATIENCE, || {
         let route = site.near.try_overlayctl(&["route", "client", no_service]);

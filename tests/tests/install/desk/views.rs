@@ -30,6 +30,8 @@ pub fn the_cluster_is_shown(Shop { cluster, desk, .. }: &Shop) {
         &desk.text(0, "subnets"),
         &[&alder, &birch, "1/253", "[#....", "subnets in use"],
     );
+    let first = &desk.json(0, "subnets")["nodes"][0]["subnets"][0];
+    assert_eq!([&first["pods"], &first["capacity"]], [1, 253]);
     assert_mentions(
         &desk.text(0, "doctor"),
         &["No problems found. Examined 2 of 2 nodes."],
