@@ -5,6 +5,8 @@
 
 pub mod abi;
 pub mod address;
+#[doc(hidden)]
+pub mod blocks;
 pub mod checksum;
 pub mod ecn;
 pub mod flows;

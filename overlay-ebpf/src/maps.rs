@@ -16,6 +16,7 @@ use overlay_common::abi::{
     ROUTE_SLOTS, SPILL_SLOTS,
 };
 use overlay_common::address::{Address, Ipv4, Ipv6};
+use overlay_common::blocks::{Block, MAX_BLOCKS};
 use overlay_common::flows::{Dials, FlowKey, Socket, spill_slot};
 use overlay_common::services::{
     Backend, BackendKey, Datagram, Frontend, FrontendKey, MAX_BACKENDS, MAX_FLOWS, MAX_FRAGMENTED,
@@ -36,6 +37,11 @@ static settings: Array<Settings, 1> = Array::new();
 static peers_v4: LpmTrie<[u8; 4], Peer, MAX_SUBNETS> = LpmTrie::new();
 #[btf_map]
 static peers_v6: LpmTrie<[u8; 16], Peer, MAX_SUBNETS> = LpmTrie::new();
+#[btf_map]
+static peer_blocks: HashMap<Block, Peer, MAX_BLOCKS, ON_DEMAND> = HashMap::new();
+/// By family.
+#[btf_map]
+static block_masks: Array<Block, 2> = Array::new();
 #[btf_map]
 static nodes_v4: HashMap<Ipv4, u8, MAX_NODES, ON_DEMAND> = HashMap::new();
 #[btf_map]
@@ -132,6 +138,12 @@ pub fn node_settings() -> Option<&'static Shared<Settings>> {
     value(settings.get_ptr_mut(0))
 }
 
+#[inline(always)]
+fn hashed_peer<A: Address>(address: &A) -> Option<&'static Shared<Peer>> {
+    let mask = value(block_masks.get_ptr_mut(A::IS_V6.into()))?.get();
+    (mask.size != 0).then(|| value(peer_blocks.get_ptr_mut(mask.around(address))))?
+}
+
 /// The maps that exist once for each address family.
 pub trait Family: Address<Header: Plain> + Plain + policy::Permits {
     fn peer(&self) -> Option<&'static Shared<Peer>>;
@@ -157,6 +169,9 @@ macro_rules! family {
         impl Family for $address {
             #[inline(always)]
             fn peer(&self) -> Option<&'static Shared<Peer>> {
+                if let Some(peer) = hashed_peer(self) {
+                    return Some(peer);
+                }
                 let peer = $peers.get(&Key::new(size_of::<Self>() as u32 * 8, self.octets));
                 // aya offers no pointer into a trie.
                 value(peer.map(|peer| core::ptr::from_ref(peer).cast_mut()))

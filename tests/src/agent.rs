@@ -262,6 +262,11 @@ fn launch(
     command.args(["--node-name", node.name()]).args(flags);
     // Probes would blur the counts of the tunnel device. `--peer-probes=true` turns them on.
     command.env("OVERLAY_PEER_PROBES", "false");
+    // The image has no certificates.
+    command.envs([
+        ("SSL_CERT_FILE", "/dev/null"),
+        ("SSL_CERT_DIR", "/dev/null"),
+    ]);
     adjust(&mut command);
     Daemon::spawn(&format!("overlay-agent on {}", node.name()), command)
 }

@@ -1,4 +1,4 @@
-//! A virtual machine with no network device, whose root is this machine's, read-only. Its clock
+//! A virtual machine with no way out, whose root is this machine's, read-only. Its clock
 //! counts a nanosecond for each instruction.
 
 use std::os::unix::fs::PermissionsExt;
@@ -19,6 +19,8 @@ const TIME_LIMIT: Duration = Duration::from_mins(60);
 pub struct Guest {
     /// QEMU's name for it. The plainest is the quickest to emulate.
     pub cpu: &'static str,
+    /// Pairs of virtio-net devices, from eth0 on. Each is joined to the other of its pair alone.
+    pub wires: usize,
     series: &'static str,
     kernel: PathBuf,
 }
@@ -30,6 +32,7 @@ impl Guest {
             .unwrap_or_else(|error| panic!("{kernel:?}: {error}; `cargo xtask setup` fetches it"));
         Self {
             cpu: "qemu64",
+            wires: 0,
             series,
             kernel,
         }
@@ -56,7 +59,12 @@ impl Guest {
         ];
         let exports =
             variables.map(|(name, value)| format!("export {name}='{}'\n", value.display()));
-        let job = &(exports.concat() + script);
+        let driver = match self.wires {
+            0 => "",
+            // The kernel loads no driver for a device by itself.
+            _ => "nsenter --target 1 --mount --root /bin/modprobe virtio_net\n",
+        };
+        let job = &(exports.concat() + driver + script);
         let machine = Namespace::new("hypervisor");
         let scratch = tempfile::tempdir().expect("a temporary directory");
         let (root, archive) = (scratch.path().join("root"), scratch.path().join("initrd"));
@@ -81,6 +89,13 @@ impl Guest {
             .arg(self.kernel.join("vmlinuz"))
             .arg("-initrd")
             .arg(archive);
+        for end in 0..2 * self.wires {
+            command.args(["-netdev", &format!("hubport,id=end{end},hubid={}", end / 2)]);
+            command.args([
+                "-device",
+                &format!("virtio-net-pci,netdev=end{end},romfile="),
+            ]);
+        }
         let mut qemu = Daemon::spawn(&format!("Linux {}", self.series), command);
         wait_for("the guest to power off", TIME_LIMIT, || {
             qemu.exit_status().ok_or("still running")

@@ -111,8 +111,8 @@ impl Loaded {
             fs::create_dir_all(&directory)
                 .with_context(|| format!("cannot create {}", directory.display()))?;
         }
-        let rings = (maps::TAP_RINGS.into(), pins.tables().join(maps::TAP_RINGS));
-        let paths: Vec<_> = (maps::pinned(pins).chain([rings]))
+        let newer = maps::NEWER.map(|name| (name.into(), pins.tables().join(name)));
+        let paths: Vec<_> = (maps::pinned(pins).chain(newer))
             .chain(service_maps::pinned(pins))
             .chain(policy_maps::pinned(pins))
             .collect();

@@ -26,8 +26,11 @@ const BPF_EXIST: u32 = 2;
 /// The one map whose name and layout never change: any release can turn another's fast path off.
 const SWEPT_AT: &str = "swept_at";
 
-/// In the tables directory. Release 0.1.0 lacks it, and its pins count as complete all the same.
 pub(crate) const TAP_RINGS: &str = "tap_rings";
+pub(crate) const PEER_BLOCKS: &str = "peer_blocks";
+pub(crate) const BLOCK_MASKS: &str = "block_masks";
+/// In the tables directory. Release 0.1.0 lacks them, and its pins count as complete all the same.
+pub(crate) const NEWER: [&str; 3] = [TAP_RINGS, PEER_BLOCKS, BLOCK_MASKS];
 
 /// The name of every map that forwarding needs, and where it is pinned.
 pub fn pinned(pins: &PinDir) -> impl Iterator<Item = (String, PathBuf)> {
@@ -55,7 +58,7 @@ pub fn name_in(family: Family, stem: &str) -> String {
     format!("{stem}_{}", family.suffix())
 }
 
-pub(super) fn open<M: TryFrom<Map, Error = MapError>>(directory: &Path, name: &str) -> Result<M> {
+pub(crate) fn open<M: TryFrom<Map, Error = MapError>>(directory: &Path, name: &str) -> Result<M> {
     let path = directory.join(name);
     MapData::from_pin(&path)
         .and_then(Map::from_map_data)

@@ -7,7 +7,7 @@ use anyhow::Result;
 
 use super::{
     Context, Drift, Failures, Kind, Postponed, Resource, RowDiff, Rows, firewall, hooks, opt_outs,
-    peer_maps, pod_map, programs, stack_flows, sysctls,
+    peer_blocks, peer_maps, pod_map, programs, stack_flows, sysctls,
 };
 use crate::kernel::maps::{Flows, SweptAt, Tables};
 use crate::kernel::runtime::unblock;
@@ -17,6 +17,7 @@ pub static KIND: Kind = Kind {
     needs: &[
         &opt_outs::KIND,
         &peer_maps::KIND,
+        &peer_blocks::KIND,
         &firewall::KIND,
         &sysctls::KIND,
         &pod_map::KIND,

@@ -28,6 +28,8 @@ pub static KIND: Kind = Kind {
     // An exit keeps its hook until no route leads through it.
     after: &[
         &programs::KIND,
+        // A release that ran in between has left its rows as they were.
+        &super::peer_blocks::KIND,
         &tunnel_devices::KIND,
         &wireguard_devices::KIND,
         &ipip_device::KIND,

@@ -24,6 +24,7 @@ mod masqueraded_flows;
 pub mod multicast;
 pub mod old_pins;
 pub mod opt_outs;
+mod peer_blocks;
 pub mod peer_maps;
 pub mod peer_routes;
 pub mod pinned;
@@ -81,6 +82,7 @@ pub fn all() -> Vec<Rc<dyn Converge>> {
         tracked::<programs::Programs>(),
         tracked::<settings_map::SettingsMap>(),
         tracked::<peer_maps::PeerMaps>(),
+        tracked::<peer_blocks::PeerBlocks>(),
         tracked::<firewall::Firewall>(),
         tracked::<tunnel_devices::TunnelDevices>(),
         tracked::<wireguard_devices::WireGuardDevices>(),

@@ -49,8 +49,9 @@ impl Resource for Programs {
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
         let items = pinned::all_pins(&cx.pinned.dir).map(Item::Pin);
         // The agent that a doctor looks at may be of a release that has none of these.
-        let newer = [sweep::PROGRAM, maps::TAP_RINGS].map(|name| cx.pinned.dir.tables().join(name));
-        let newer = (newer.into_iter()).chain(service_maps::all_pins(&cx.pinned.dir));
+        let newer = maps::NEWER.into_iter().chain([sweep::PROGRAM]);
+        let newer = newer.map(|name| cx.pinned.dir.tables().join(name));
+        let newer = newer.chain(service_maps::all_pins(&cx.pinned.dir));
         let newer = newer.chain(policy_maps::pinned(&cx.pinned.dir).map(|(_, path)| path));
         let newer = newer.chain(
             for_ip_devices(&cx.pinned)

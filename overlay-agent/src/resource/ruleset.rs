@@ -97,7 +97,7 @@ impl Inputs<'_> {
         direct.dedup_by(|later, earlier| earlier.covers(*later));
         elements.extend(direct.into_iter().map(Element::Direct));
         let chains = [
-            checks::of_sources(self),
+            checks::of_sources(self, &sizes),
             checks::of_senders(self, &sizes),
             encryption::chains(self),
             translation::chains(self),

@@ -25,7 +25,10 @@ const CONFIG_MAP_PERIOD: Duration = Duration::from_secs(120);
 
 /// The last answer stands while kube-proxy restarts, as its rules do.
 pub async fn follow(api: Client, sources: watch::Sender<Sources>) {
-    let proxy = Client::try_from(kube::Config::new(hyper::Uri::from_static(ADDRESS)));
+    let mut config = kube::Config::new(hyper::Uri::from_static(ADDRESS));
+    // Or the client would need the system's certificates, and the image has none.
+    config.root_cert = Some(Vec::new());
+    let proxy = Client::try_from(config);
     let (mut has_answered, mut config_map_due) = (false, Instant::now());
     loop {
         let mut found = match &proxy {

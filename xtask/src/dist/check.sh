@@ -100,7 +100,7 @@ echo '127.0.0.1 api.test' > /etc/hosts
 cat > /tmp/kubeconfig <<END
 current-context: test
 contexts: [{name: test, context: {cluster: test}}]
-clusters: [{name: test, cluster: {server: "http://api.test:1"}}]
+clusters: [{name: test, cluster: {server: "http://api.test:1", certificate-authority: /dev/null}}]
 END
 on alder overlayctl subnets --kubeconfig /tmp/kubeconfig > /tmp/lookup.log 2>&1 || true
 grep -qi 'refused' /tmp/lookup.log || fail "looking a name up"

@@ -19,15 +19,17 @@ const KERNELS: [(&str, &str); 2] = [
 ];
 
 /// The modules that a guest may load, as paths that they begin with. The rest drive hardware.
-const MODULES: [&str; 17] = [
+const MODULES: [&str; 19] = [
     "arch/arm64/crypto",
     "arch/x86/crypto",
     "crypto",
     "drivers/net/bonding",
     "drivers/net/dummy.",
     "drivers/net/ifb.",
+    "drivers/net/net_failover.",
     "drivers/net/tun.",
     "drivers/net/veth.",
+    "drivers/net/virtio_net.",
     "drivers/net/vxlan",
     "drivers/net/wireguard",
     "drivers/virtio",

@@ -140,6 +140,8 @@ pub(crate) enum Field {
         offset: u32,
         bits: u32,
     },
+    /// The source address, with the type of a [`Self::Raw`].
+    RawSource(Family),
 }
 
 impl Field {
@@ -151,12 +153,15 @@ impl Field {
             Self::DestinationPort => "th dport".into(),
             Self::UdpPort => "udp dport".into(),
             Self::Raw { offset, bits } => format!("@th,{offset},{bits}"),
+            Self::RawSource(family) => family.pick("@nh,96,32", "@nh,64,128").into(),
         }
     }
 
     pub(super) fn length(self) -> u32 {
         match self {
-            Self::Source(family) | Self::Destination(family) => family.pick(4, 16),
+            Self::Source(family) | Self::Destination(family) | Self::RawSource(family) => {
+                family.pick(4, 16)
+            }
             Self::SourcePort | Self::DestinationPort | Self::UdpPort => 2,
             Self::Raw { bits, .. } => bits / 8,
         }
@@ -169,7 +174,7 @@ impl Field {
     fn load(self, register: Register) -> Expressions {
         use libc::{NFT_PAYLOAD_NETWORK_HEADER as IP, NFT_PAYLOAD_TRANSPORT_HEADER as TRANSPORT};
         let (header, offset) = match self {
-            Self::Source(family) => (IP, family.pick(12, 8)),
+            Self::Source(family) | Self::RawSource(family) => (IP, family.pick(12, 8)),
             Self::Destination(family) => (IP, family.pick(16, 24)),
             Self::SourcePort => (TRANSPORT, 0),
             Self::DestinationPort | Self::UdpPort => (TRANSPORT, 2),
@@ -188,7 +193,9 @@ impl Field {
         Clause::new(format!("{} {words}", self.words()), code).needing(match self {
             Self::Source(family) | Self::Destination(family) => Some(Step::Family(family)),
             Self::UdpPort => Some(Step::Protocol(libc::IPPROTO_UDP as u8)),
-            Self::SourcePort | Self::DestinationPort | Self::Raw { .. } => None,
+            Self::SourcePort | Self::DestinationPort | Self::Raw { .. } | Self::RawSource(_) => {
+                None
+            }
         })
     }
 
@@ -233,6 +240,12 @@ impl Field {
     pub fn masked_is_in_set(self, mask: u128, set: &str) -> Clause {
         let code = [and(Reg1, &self.bytes(mask)), look_up(set, 0)];
         self.then(format!("& {mask:#x} @{set}"), code)
+    }
+
+    pub fn masked_is_not_in_set(self, mask: u128, set: &str) -> Clause {
+        let inverted = libc::NFT_LOOKUP_F_INV as u32;
+        let code = [and(Reg1, &self.bytes(mask)), look_up(set, inverted)];
+        self.then(format!("& {mask:#x} != @{set}"), code)
     }
 
     /// Whether the set has this field followed by `next`, masked.

@@ -49,24 +49,30 @@ fn from_pods_to_tunnel_port(inputs: Inputs) -> Vec<Clause> {
 }
 
 /// Nobody sends from a pod's address but that pod, as on the fast path.
-pub fn of_sources(inputs: Inputs) -> Vec<Chain> {
+pub fn of_sources(inputs: Inputs, sizes: &BTreeSet<Size>) -> Vec<Chain> {
     let Inputs { local, marks, .. } = inputs;
-    let mut rules = Vec::from_iter(encryption::arriving(inputs));
-    rules.push(comes_from("lo") + accept());
-    rules.extend((inputs.tunnel_devices().into_iter()).map(|name| comes_from(&name) + accept()));
-    for range in [
+    let on_link = [
         Subnet::single(Family::V6.unspecified()),
         Subnet::link_local(),
-    ] {
-        rules.push(Source(Family::V6).is_in(range) + accept());
-    }
-    rules.extend([
-        from_pod() + has_no_way_back() + refuse(FORGED),
+    ]
+    .map(|range| Source(Family::V6).is_in(range) + accept());
+    let of_pods = vec![
+        has_no_way_back() + goto("check_stray_source"),
         // The programs have translated it for a Service, and undo that for its replies.
-        has_mark(marks.remap_port) + has_mark(marks.untranslated) + from_pod() + notrack(),
-        from_pod() + accept(),
-        does_not_come_from(FLANNEL_BRIDGE) + jump("pass_tunnel_packets"),
-    ]);
+        has_mark(marks.remap_port) + has_mark(marks.untranslated) + notrack(),
+    ];
+    let stray = on_link.iter().cloned().chain([refuse(FORGED)]).collect();
+
+    let mut rules = Vec::from_iter(encryption::arriving(inputs));
+    rules.push(from_pod() + goto("check_pod_source"));
+    // The host's own traffic ends here, with no look at the routes.
+    rules.extend(Family::ALL.map(|family| {
+        claims_no_pod_address(family, sizes) + does_not_come_from(FLANNEL_BRIDGE) + accept()
+    }));
+    rules.extend((inputs.tunnel_devices().into_iter()).map(|name| comes_from(&name) + accept()));
+    rules.push(comes_from("lo") + accept());
+    rules.extend(on_link);
+    rules.push(does_not_come_from(FLANNEL_BRIDGE) + jump("pass_tunnel_packets"));
     rules.extend((local.pod_families()).flat_map(|family| from_elsewhere(inputs, family)));
 
     let tunnel_packets = (local.tunnels.iter())
@@ -86,9 +92,31 @@ pub fn of_sources(inputs: Inputs) -> Vec<Chain> {
     });
     vec![
         Chain::new("check_source", rules).at(Hook::Prerouting, RAW),
+        Chain::new("check_pod_source", of_pods),
+        Chain::new("check_stray_source", stray),
         Chain::new("pass_tunnel_packets", tunnel_packets.collect()),
-        Chain::new("guard_tunnel_port", home_made.collect()).at(Hook::Forward, FILTER - 10),
+        Chain::new(
+            "guard_tunnel_port",
+            only_tunnel_packets(inputs, "refuse_home_made").collect(),
+        )
+        .at(Hook::Forward, FILTER - 10),
+        Chain::new("refuse_home_made", home_made.collect()),
     ]
+}
+
+/// Its source is in no node's subnet, so none of the routes to pods leads there.
+fn claims_no_pod_address(family: Family, sizes: &BTreeSet<Size>) -> Clause {
+    let sizes = sizes.iter().filter(|size| size.0 == family);
+    sizes.fold(family_is(family), |all, size| {
+        all + Field::RawSource(family).masked_is_not_in_set(size.mask(), &size.subnets())
+    })
+}
+
+/// Spares all other packets the rules of `chain`.
+fn only_tunnel_packets(inputs: Inputs, chain: &str) -> impl Iterator<Item = Clause> {
+    let ipip = inputs.transports.has_ipip.then(is_ipip);
+    let kinds = [to_tunnel_port(inputs.local)].into_iter().chain(ipip);
+    kinds.map(move |packets| packets + goto(chain))
 }
 
 /// For packets that come neither from one of our pods nor through the tunnel.
@@ -131,8 +159,7 @@ pub fn of_senders(inputs: Inputs, sizes: &BTreeSet<Size>) -> Vec<Chain> {
     };
     let (local, mut chains) = (inputs.local, Vec::new());
     let from_pods = from_pods_to_tunnel_port(inputs).into_iter();
-    let mut entry = Vec::from_iter(encryption::to_sockets(inputs).map(|it| it + accept()));
-    entry.extend(from_pods.map(|sent| sent + refuse(UNKNOWN_NODE)));
+    let mut entry = Vec::from_iter(from_pods.map(|sent| sent + refuse(UNKNOWN_NODE)));
     entry.extend(encryption::refuse_vxlan(inputs));
     for tunnel in &local.tunnels {
         let (underlay, address) = (tunnel.underlay(), Subnet::single(tunnel.nic.address));
@@ -163,8 +190,10 @@ pub fn of_senders(inputs: Inputs, sizes: &BTreeSet<Size>) -> Vec<Chain> {
         entry.push(family_is(underlay) + is_tunnel_packet(local) + goto(&name));
         chains.push(Chain::new(name, rules));
     }
+    chains.push(Chain::new("sort_tunnel_packets", entry));
     // The input hook sees a fragmented packet whole.
-    chains.push(Chain::new("find_tunnel_packets", entry).at(Hook::Input, FILTER - 10));
+    let find = only_tunnel_packets(inputs, "sort_tunnel_packets").collect();
+    chains.push(Chain::new("find_tunnel_packets", find).at(Hook::Input, FILTER - 10));
     chains
 }
 

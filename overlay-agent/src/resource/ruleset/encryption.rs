@@ -41,7 +41,7 @@ fn open_sockets(inputs: Inputs) -> impl Iterator<Item = (IpAddr, u16)> {
 
 /// Each pod packet crosses the host's stack as one of these, so chains let them go first. WireGuard
 /// checks their sender by itself.
-pub fn to_sockets(inputs: Inputs) -> impl Iterator<Item = Clause> {
+fn to_sockets(inputs: Inputs) -> impl Iterator<Item = Clause> {
     open_sockets(inputs)
         .map(|(address, port)| destination_is(address) + Field::UdpPort.is(port.into()))
 }

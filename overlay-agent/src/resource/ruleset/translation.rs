@@ -132,7 +132,7 @@ fn excuse_direct_flows(inputs: Inputs) -> Chain {
 fn leave_tunnel_packets_alone(inputs: Inputs) -> Chain {
     let local = inputs.local;
     let rules = (local.tunnels.iter())
-        .map(|tunnel| source_is(tunnel.nic.address) + is_tunnel_packet(local) + notrack())
+        .map(|tunnel| is_tunnel_packet(local) + source_is(tunnel.nic.address) + notrack())
         .chain(encryption::leaving(inputs));
     Chain::new("leave_tunnel_packets_alone", rules.collect()).at(Hook::Output, RAW)
 }

@@ -3,10 +3,10 @@
 
 use std::ffi::CString;
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use anyhow::{Context, Result};
-use aya_obj::generated::{bpf_attr, bpf_cmd, bpf_prog_type};
+use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_type};
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -117,6 +117,18 @@ pub fn pin(kind: bpf_prog_type, code: &Code, path: &str) -> Result<()> {
     // SAFETY: the name outlives the call.
     let pinned = unsafe { bpf(bpf_cmd::BPF_OBJ_PIN, &pinning) };
     (pinned.map(drop)).with_context(|| format!("cannot pin {path}"))
+}
+
+/// For hooks that aya does not know. The program stays for as long as the device does.
+pub fn attach(program: BorrowedFd, ifindex: u32, hook: bpf_attach_type) -> Result<()> {
+    // SAFETY: the union is made of integers, for which zero is valid.
+    let mut attaching: bpf_attr = unsafe { std::mem::zeroed() };
+    attaching.__bindgen_anon_5.__bindgen_anon_1.target_ifindex = ifindex;
+    attaching.__bindgen_anon_5.attach_bpf_fd = program.as_raw_fd().cast_unsigned();
+    attaching.__bindgen_anon_5.attach_type = hook as u32;
+    // SAFETY: it holds no address.
+    let attached = unsafe { bpf(bpf_cmd::BPF_PROG_ATTACH, &attaching) };
+    (attached.map(drop)).with_context(|| format!("cannot attach to {hook:?}"))
 }
 
 /// # Safety

@@ -6,14 +6,8 @@ use crate::report::Report;
 use crate::row::{Route, Row};
 use crate::workload::Workload;
 
-const ROWS: [Row; 5] = [
-    Row::Tc,
-    Row::KubeProxy,
-    Row::Cilium,
-    Row::Calico,
-    Row::Flannel,
-];
-const LABELS_WIDTH: usize = 160;
+const ROWS: [Row; 4] = [Row::Policy, Row::Tc, Row::Calico, Row::Flannel];
+const LABELS_WIDTH: usize = 180;
 const PANEL_WIDTH: usize = 140;
 /// The rest of a panel is for the bar's number.
 const LONGEST_BAR: f64 = 96.0;
@@ -25,7 +19,7 @@ pub fn draw(report: &Report) -> Option<String> {
     let ratio = |row, workload| {
         let mut results = report.results.iter();
         let found =
-            results.find(|s| (s.route, s.row, s.workload) == (Route::PodToPod, row, workload));
+            results.find(|s| (s.route, s.row, s.workload) == (Route::Service, row, workload));
         found.map(|series| series.ratio.median)
     };
     let mut workloads = Workload::CLASSIC.to_vec();
@@ -38,12 +32,12 @@ pub fn draw(report: &Report) -> Option<String> {
 
     let width = LABELS_WIDTH + PANEL_WIDTH * Workload::CLASSIC.len();
     let height = TOP + PITCH * rows.len() + 34;
-    let title = "Pod to pod across nodes: work per CPU-second, as a multiple of the flannel shape";
+    let title = "Through a ClusterIP, across nodes: work per CPU-second, as a multiple of the flannel shape";
     let mut body = text(14, 26, r#"font-size="15" font-weight="600""#, title);
     for (line, &row) in rows.iter().enumerate() {
         let top = TOP + PITCH * line;
         let (colour, weight) = match row {
-            Row::Tc => ("#0b6bcb", r#"font-weight="600""#),
+            Row::Policy | Row::Tc => ("#0b6bcb", r#"font-weight="600""#),
             _ => ("#aab3bd", ""),
         };
         body += &text(14, top + 13, weight, row.title());

@@ -19,6 +19,7 @@ const SAVE_WITHOUT_COUNTERS: &str = "iptables-save | sed -E 's/-m nfacct --nfacc
 pub struct ProxyRules {
     saved: String,
     service: SocketAddr,
+    pub node_port: u16,
     backend: IpAddr,
 }
 
@@ -37,6 +38,7 @@ impl ProxyRules {
         Self {
             saved,
             service: service.cluster_address,
+            node_port: service.node_port,
             backend: backend.address,
         }
     }

@@ -3,8 +3,11 @@
 
 mod assembler;
 mod chart;
+mod cores;
+mod devices;
 mod encryption;
 mod frames;
+mod guest;
 mod kube_proxy;
 mod latency;
 mod made_up;
@@ -45,7 +48,7 @@ fn main() -> Result<()> {
         return remote::serve(address, options.hosts.serve_seconds);
     }
     if options.guest {
-        return encryption::run_in_a_guest();
+        return guest::run(&options);
     }
     let mut report = Report::new(&options)?;
     if let Some(directory) = &options.save {
@@ -86,16 +89,22 @@ fn measure_in_the_lab(options: &Options, report: &mut Report) -> Result<()> {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
 
-    let shares_testbeds = [Section::PodToPod, Section::Latency, Section::Tools]
-        .into_iter()
-        .any(|section| options.wants(section));
+    let shares_testbeds = [
+        Section::PodToPod,
+        Section::Cores,
+        Section::Latency,
+        Section::Tools,
+    ]
+    .into_iter()
+    .any(|section| options.wants(section));
     let mut rows = options.rows();
     if shares_testbeds && rows.contains(&Row::Flowtable) && !shapes::kernel_has_flowtables() {
         rows.retain(|&row| row != Row::Flowtable);
         report.note("This kernel lacks nftables flowtables, so that row is left out.");
     }
-    let needs_rules =
-        options.wants(Section::Service) || shares_testbeds && rows.contains(&Row::KubeProxy);
+    let needs_rules = options.wants(Section::Service)
+        || options.wants(Section::Host)
+        || shares_testbeds && rows.contains(&Row::KubeProxy);
 
     // The control plane ends before anything else is measured.
     let mut rules = None;
@@ -119,6 +128,9 @@ fn measure_in_the_lab(options: &Options, report: &mut Report) -> Result<()> {
         if options.wants(Section::PodToPod) {
             throughput::measure(Route::PodToPod, &testbeds, options, report)?;
         }
+        if options.wants(Section::Cores) {
+            cores::measure(&testbeds, options, report)?;
+        }
         if options.wants(Section::Latency) {
             latency::measure(&testbeds, options, report)?;
         }
@@ -127,15 +139,20 @@ fn measure_in_the_lab(options: &Options, report: &mut Report) -> Result<()> {
             outside::measure(&testbeds, options, report)?;
         }
     }
-    for route in [Route::Service, Route::SameNode] {
+    for route in [Route::Service, Route::SameNode]
+        .into_iter()
+        .chain(Route::OF_HOSTS)
+    {
         if options.wants(route.section()) {
             throughput::measure(route, &build(route)?, options, report)?;
         }
     }
 
     type Measure = fn(&Options, &mut Report) -> Result<()>;
-    let others: [(Section, Measure); 8] = [
+    let others: [(Section, Measure); 10] = [
         (Section::Encryption, encryption::measure),
+        (Section::Virtio, devices::measure_virtio),
+        (Section::Netkit, devices::measure_netkit),
         (Section::Refusal, refusal::measure),
         (Section::Programs, programs::measure),
         (Section::Services, scale::services::measure),

@@ -16,19 +16,28 @@ const THIS_THREAD: Pid = Pid::from_raw(0);
 pub struct Meter {
     /// The core's ksoftirqd, whose turns are work for us. A container cannot see it.
     ksoftirqd: Option<PathBuf>,
-    counts_others: bool,
+    counts: Counts,
+}
+
+/// Which time it counts.
+enum Counts {
+    Own,
+    All,
+    /// Of a machine with one core.
+    Busy,
 }
 
 impl Meter {
     /// Runs `work` on a thread that is pinned, with those it starts, to the last core; the first
     /// takes most interrupts. Agents must be started outside, or they would share that core.
     pub fn on_one_core<T: Send>(work: impl FnOnce(&Self) -> Result<T> + Send) -> Result<T> {
-        thread::scope(|scope| scope.spawn(|| work(&Self::pin_thread()?)).join())
+        let core = allowed_cores()?.pop().context("no core is allowed")?;
+        thread::scope(|scope| scope.spawn(|| work(&Self::pin_to(core)?)).join())
             .unwrap_or_else(|payload| panic::resume_unwind(payload))
     }
 
-    fn pin_thread() -> Result<Self> {
-        let core = allowed_cores()?.pop().context("no core is allowed")?;
+    /// Pins the calling thread.
+    pub fn pin_to(core: usize) -> Result<Self> {
         let mut only = CpuSet::new();
         only.set(core)?;
         sched_setaffinity(THIS_THREAD, &only)?;
@@ -38,7 +47,7 @@ impl Meter {
             .find(|task| fs::read_to_string(task.join("comm")).is_ok_and(|comm| comm == name));
         Ok(Self {
             ksoftirqd,
-            counts_others: false,
+            counts: Counts::Own,
         })
     }
 
@@ -46,7 +55,15 @@ impl Meter {
     pub fn by_the_clock() -> Self {
         Self {
             ksoftirqd: None,
-            counts_others: true,
+            counts: Counts::All,
+        }
+    }
+
+    /// One that leaves out the time that the only core idled, as it does while a device works.
+    pub fn while_busy() -> Self {
+        Self {
+            ksoftirqd: None,
+            counts: Counts::Busy,
         }
     }
 
@@ -70,8 +87,10 @@ impl Meter {
 
     /// How long this thread has waited for the core, and how long ksoftirqd has had it.
     fn queued_and_deferred(&self) -> Result<(Duration, Duration)> {
-        if self.counts_others {
-            return Ok(Default::default());
+        match self.counts {
+            Counts::All => return Ok(Default::default()),
+            Counts::Busy => return Ok((idle_time()?, Duration::ZERO)),
+            Counts::Own => {}
         }
         let (_, queued) = running_and_queued(Path::new("/proc/thread-self"))?;
         let deferred = self
@@ -87,6 +106,16 @@ pub fn allowed_cores() -> Result<Vec<usize>> {
     let allowed = sched_getaffinity(THIS_THREAD)?;
     let cores = (0..CpuSet::count()).filter(|&core| allowed.is_set(core) == Ok(true));
     Ok(cores.collect())
+}
+
+/// /proc/stat has only hundredths of a second.
+fn idle_time() -> Result<Duration> {
+    let timers = fs::read_to_string("/proc/timer_list")?;
+    let rest = timers.split(".idle_sleeptime").nth(1);
+    let number = rest.and_then(|rest| rest.split_whitespace().nth(1)?.parse().ok());
+    Ok(Duration::from_nanos(
+        number.context("the kernel tells no idle time")?,
+    ))
 }
 
 fn running_and_queued(task: &Path) -> Result<(Duration, Duration)> {

@@ -17,7 +17,7 @@ use crate::workload::Workload;
 pub struct Options {
     /// [default: all]
     #[arg(long, value_enum, value_delimiter = ',')]
-    sections: Vec<Section>,
+    pub sections: Vec<Section>,
     /// The rows to measure beside flannel [default: all]
     #[arg(long, value_enum, value_delimiter = ',')]
     rows: Vec<Row>,
@@ -35,8 +35,8 @@ pub struct Options {
     /// The length of one run of iperf3 or sockperf
     #[arg(long, default_value_t = 1, value_parser = value_parser!(u8).range(1..=60))]
     pub tool_seconds: u8,
-    /// Run the encryption section alone in an emulated Linux 6.12, whose clock counts instructions
-    #[arg(long, conflicts_with_all = ["sections", "remote", "save", "released"])]
+    /// Run in an emulated Linux 6.12, whose clock counts instructions [default sections: encryption, virtio, netkit]
+    #[arg(long, conflicts_with_all = ["remote", "save", "released"])]
     pub guest: bool,
     /// Print JSON, with every sample, in place of Markdown
     #[arg(long)]
@@ -102,12 +102,20 @@ pub struct Hosts {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Section {
-    /// Between pods on two nodes
-    PodToPod,
-    /// The same through a ClusterIP
+    /// Between pods on two nodes, through a ClusterIP
     Service,
+    /// The same with no Service
+    PodToPod,
     /// Between pods on one node
     SameNode,
+    /// A node's own traffic, node to pod and to ClusterIP, NodePort, and pod to outside
+    Host,
+    /// Between pods, on two cores at once
+    Cores,
+    /// TC and XDP on virtio-net, with --guest
+    Virtio,
+    /// netkit in place of the pods' veths, with --guest
+    Netkit,
     /// Between pods through WireGuard, and many WireGuard peers
     Encryption,
     /// p50 and p99 of a round trip

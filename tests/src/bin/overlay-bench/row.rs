@@ -54,6 +54,9 @@ pub enum Row {
     /// As tc, with `--encryption wireguard`
     #[value(skip)]
     Wireguard,
+    /// As tc, with netkit in place of the pods' veths
+    #[value(skip)]
+    Netkit,
     /// Node to node, under kube-proxy's rules
     KubeProxy,
     /// The limit: node to node, with no overlay and no netfilter
@@ -66,6 +69,13 @@ pub enum Route {
     PodToPod,
     Service,
     SameNode,
+    NodeToNode,
+    NodeToPod,
+    NodeToService,
+    NodePort,
+    ToOutside,
+    OverVirtio,
+    Netkit,
     Encrypted,
 }
 
@@ -95,6 +105,7 @@ impl Row {
             Self::Released => "overlay tc, released",
             Self::FlannelWireguard => "flannel shape, WireGuard",
             Self::Wireguard => "overlay tc, WireGuard",
+            Self::Netkit => "overlay tc, netkit",
             Self::KubeProxy => "hosts with kube-proxy",
             Self::Host => "bare hosts",
         }
@@ -110,6 +121,12 @@ impl Row {
                 Flannel | Calico | Tc | Xdp | Kernel | Services | Policy | Straight | Released
             ),
             Route::SameNode => matches!(self, Flannel | Calico | Cilium | Tc),
+            Route::NodeToNode => matches!(self, Flannel | Tc | Policy | Released),
+            Route::NodeToPod | Route::NodeToService | Route::NodePort | Route::ToOutside => {
+                matches!(self, Flannel | Tc)
+            }
+            // These choose their own rows.
+            Route::OverVirtio | Route::Netkit => false,
             Route::Encrypted => matches!(self, Self::FlannelWireguard | Self::Wireguard),
         }
     }
@@ -131,7 +148,7 @@ impl Row {
                 Some(Datapath::Tc)
             }
             _ if self.has_policy() => Some(Datapath::Tc),
-            Self::Wireguard => Some(Datapath::Tc),
+            Self::Wireguard | Self::Netkit => Some(Datapath::Tc),
             Self::Xdp => Some(Datapath::Xdp),
             Self::Kernel => Some(Datapath::Kernel),
             _ => None,
@@ -159,11 +176,27 @@ impl Row {
 }
 
 impl Route {
+    /// Those that cross a host's stack, whatever the pod network does. Their nodes have kube-proxy's rules.
+    pub const OF_HOSTS: [Self; 5] = [
+        Self::NodeToNode,
+        Self::NodeToPod,
+        Self::NodeToService,
+        Self::NodePort,
+        Self::ToOutside,
+    ];
+
     pub fn title(self) -> &'static str {
         match self {
             Self::PodToPod => "Pod to pod",
             Self::Service => "Through a ClusterIP",
             Self::SameNode => "Pods on one node",
+            Self::NodeToNode => "A node's own traffic",
+            Self::NodeToPod => "Node to pod",
+            Self::NodeToService => "Node to ClusterIP",
+            Self::NodePort => "NodePort from outside",
+            Self::ToOutside => "Pod to outside",
+            Self::OverVirtio => "Pod to pod over virtio-net",
+            Self::Netkit => "Pod to pod in the guest",
             Self::Encrypted => "Through WireGuard",
         }
     }
@@ -173,6 +206,13 @@ impl Route {
             Self::PodToPod => Section::PodToPod,
             Self::Service => Section::Service,
             Self::SameNode => Section::SameNode,
+            Self::NodeToNode
+            | Self::NodeToPod
+            | Self::NodeToService
+            | Self::NodePort
+            | Self::ToOutside => Section::Host,
+            Self::OverVirtio => Section::Virtio,
+            Self::Netkit => Section::Netkit,
             Self::Encrypted => Section::Encryption,
         }
     }

@@ -3,15 +3,15 @@
 use anyhow::{Context, Result, ensure};
 use overlay_tests::checks::wait_for_peer;
 use overlay_tests::{
-    Agent, Backend, Datapath, Flannel, Flanneld, Host, MockApi, NIC, Node, NodeSpec, Offloads,
-    POD_NETWORK, Pod,
+    Agent, Backend, Datapath, Fabric, Flannel, Flanneld, Host, MockApi, NIC, Node, NodeSpec,
+    Offloads, POD_NETWORK, Pod,
 };
 
 use crate::kube_proxy::ProxyRules;
 use crate::options::Scale;
 use crate::row::{Route, Row};
 use crate::workload::Ends;
-use crate::{made_up, policy, shapes};
+use crate::{devices, made_up, policy, shapes};
 
 /// The share of packets that may miss the fast path in a row that is named for it.
 const SLOW_SHARE: f64 = 0.01;
@@ -23,6 +23,8 @@ pub struct Testbed {
     pub ends: Ends,
     route: Route,
     nodes: [Node; 2],
+    /// The switch, and the machine on it that is no node.
+    outside: Option<(Fabric, Host)>,
     _pods: Vec<Pod>,
     _agents: Vec<(Agent, Option<MockApi>)>,
 }
@@ -50,8 +52,19 @@ impl Testbed {
     ) -> Result<Self> {
         eprintln!("setting up {}", row.title());
         let specs = NodeSpec::standard([row.stack(); 2]);
-        let nodes = Node::back_to_back(specs.each_ref());
-        let rules = rules.filter(|_| route == Route::Service || row == Row::KubeProxy);
+        let outside = matches!(route, Route::NodePort | Route::ToOutside).then(|| {
+            let fabric = Fabric::new();
+            let visitor = fabric.add_visitor();
+            (fabric, visitor)
+        });
+        let nodes = match &outside {
+            Some((fabric, _)) => specs.each_ref().map(|spec| fabric.add_node(spec)),
+            None if route == Route::OverVirtio => devices::on_virtio(specs.each_ref(), row)?,
+            None => Node::back_to_back(specs.each_ref()),
+        };
+        let rules = rules.filter(|_| {
+            route == Route::Service || Route::OF_HOSTS.contains(&route) || row == Row::KubeProxy
+        });
         if let Some(rules) = rules {
             // First, since kube-proxy puts its rules ahead of any others.
             nodes.iter().for_each(|node| rules.install(node));
@@ -93,30 +106,33 @@ impl Testbed {
         if row == Row::Flowtable {
             nodes.iter().for_each(shapes::add_flowtable);
         }
-        let service = rules.filter(|_| route == Route::Service);
-        let service = service.map(|rules| rules.leading_to(&server)).transpose()?;
-        if let Some(service) =
-            service.filter(|_| matches!(row, Row::Tc | Row::Xdp | Row::Services | Row::Policy))
-        {
-            nodes[0].wait_for_owner(service.ip(), None);
+        if row == Row::Netkit {
+            agents.clear();
+            (nodes.iter().zip(&pods)).try_for_each(|(node, pod)| devices::use_netkit(node, pod))?;
         }
-        let service = service.filter(|_| row != Row::Straight);
+        if row.datapath().is_none() {
+            nodes.iter().try_for_each(ensure_free_of_overlay)?;
+        }
+        let visitor = outside.as_ref().map(|(_, visitor)| visitor);
         Ok(Self {
             row,
-            ends: Ends {
-                client,
-                server,
-                service,
-            },
+            ends: ends(row, route, &nodes, [client, server], visitor, rules)?,
             route,
             nodes,
+            outside,
             _pods: pods,
             _agents: agents,
         })
     }
 
     pub fn set_offloads(&self, offloads: Offloads) {
-        (self.nodes.iter()).for_each(|node| node.set_offloads(offloads));
+        if self.route != Route::OverVirtio {
+            (self.nodes.iter()).for_each(|node| node.set_offloads(offloads));
+        }
+        if let Some((fabric, visitor)) = &self.outside {
+            visitor.set_device_offloads(NIC, offloads);
+            fabric.set_device_offloads(visitor.name(), offloads);
+        }
     }
 
     /// All namespaces share one hash table, so one row's entries would slow the others.
@@ -185,11 +201,16 @@ impl Testbed {
             // Only kube-proxy's rules lead from the ClusterIP to the server.
             (Route::Service, _) => is_tunnelled,
             (Route::Encrypted, row) => traffic.encrypted > 0 && is_fast == (row == Row::Wireguard),
+            (Route::NodeToNode | Route::ToOutside, _) => {
+                traffic.wire > 0 && traffic.tunnel_device.max(traffic.fast) <= STRAY_PACKETS
+            }
+            (Route::NodeToPod | Route::NodeToService | Route::NodePort, _) => is_tunnelled,
             (Route::SameNode, Row::Tc) => is_fast && traffic.wire <= STRAY_PACKETS,
             (Route::SameNode, _) => traffic.wire <= STRAY_PACKETS,
-            (_, Row::Tc | Row::Ipv6 | Row::Ipv6OverIpv4 | Row::Peers | Row::Released) => {
-                is_fast && traffic.by_xdp + traffic.direct == 0
-            }
+            (
+                _,
+                Row::Tc | Row::Ipv6 | Row::Ipv6OverIpv4 | Row::Peers | Row::Released | Row::Netkit,
+            ) => is_fast && traffic.by_xdp + traffic.direct == 0,
             (_, row) if row.has_policy() => is_fast,
             (_, Row::Direct) => is_fast && traffic.direct > 0,
             (_, Row::Xdp) => is_fast && traffic.by_xdp > 0,
@@ -220,6 +241,59 @@ impl Traffic {
             past_the_flowtable: self.past_the_flowtable - earlier.past_the_flowtable,
         }
     }
+}
+
+/// A baseline that paid for our rules or programs would flatter us.
+fn ensure_free_of_overlay(node: &Node) -> Result<()> {
+    let found = node.sh("nft list tables; ls /sys/fs/bpf");
+    ensure!(!found.contains("overlay"), "a baseline has {found}");
+    Ok(())
+}
+
+/// `pods` are the row's own ends, on the first node and the second.
+fn ends(
+    row: Row,
+    route: Route,
+    nodes: &[Node; 2],
+    [near_pod, far_pod]: [Host; 2],
+    visitor: Option<&Host>,
+    rules: Option<&ProxyRules>,
+) -> Result<Ends> {
+    let [near, far] = nodes.each_ref().map(|node| Host::clone(node));
+    let visitor = || visitor.cloned().context("there is no outside");
+    let rules = || rules.context("there are no rules");
+    let cluster_ip = || rules()?.leading_to(&far_pod);
+    let service = match route {
+        Route::Service => {
+            if matches!(row, Row::Tc | Row::Xdp | Row::Services | Row::Policy) {
+                nodes[0].wait_for_owner(cluster_ip()?.ip(), None);
+            }
+            Some(cluster_ip()?).filter(|_| row != Row::Straight)
+        }
+        Route::NodeToService => {
+            // As a default route would.
+            near.sh(&format!(
+                "ip route add {} via {}",
+                cluster_ip()?.ip(),
+                far.address
+            ));
+            Some(cluster_ip()?)
+        }
+        Route::NodePort => Some(near.at(rules()?.node_port)),
+        _ => None,
+    };
+    let (client, server) = match route {
+        Route::NodeToNode => (near, far),
+        Route::NodeToPod | Route::NodeToService => (near, far_pod),
+        Route::NodePort => (visitor()?, far_pod),
+        Route::ToOutside => (near_pod, visitor()?),
+        _ => (near_pod, far_pod),
+    };
+    Ok(Ends {
+        client,
+        server,
+        service,
+    })
 }
 
 /// With a Service or a policy, each agent reads a stand-in for the API server, which then stays idle.

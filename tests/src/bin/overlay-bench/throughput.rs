@@ -13,7 +13,7 @@ use crate::workload::Workload;
 
 /// The least multiple of a baseline that a row is to reach, in [`Workload::CLASSIC`]'s order.
 #[rustfmt::skip]
-const TARGETS: [(Route, Row, Row, &[f64]); 13] = [
+const TARGETS: [(Route, Row, Row, &[f64]); 24] = [
     (Route::Encrypted, Row::Wireguard, Row::FlannelWireguard, &[1.2, 1.0, 1.0, 1.0, 1.0]),
     (Route::PodToPod, Row::Tc, Row::Flannel, &[2.2, 2.0, 2.0, 1.8, 1.25]),
     (Route::PodToPod, Row::Tc, Row::Cilium, &[1.4, 1.35, 1.3, 1.3, 1.1]),
@@ -26,11 +26,25 @@ const TARGETS: [(Route, Row, Row, &[f64]); 13] = [
     (Route::PodToPod, Row::Policy, Row::Tc, &[0.9, 0.9, 0.8, 0.9]),
     (Route::PodToPod, Row::ManyRules, Row::Policy, &[0.9; 4]),
     (Route::PodToPod, Row::Unselected, Row::Tc, &[0.98; 4]),
-    (Route::Service, Row::Policy, Row::Flannel, &[1.8, 1.7, 1.5, 1.5]),
+    (Route::Service, Row::Policy, Row::Flannel, &[2.0, 1.9, 1.7, 1.6, 1.2]),
+    (Route::PodToPod, Row::Tc, Row::Host, &[0.78, 0.78, 0.78, 0.85, 0.85]),
+    (Route::PodToPod, Row::Kernel, Row::Flannel, &[1.0; 5]),
+    (Route::Service, Row::Kernel, Row::Flannel, &[1.0; 5]),
+    (Route::PodToPod, Row::Xdp, Row::Flannel, &[1.0; 5]),
+    (Route::SameNode, Row::Tc, Row::Cilium, &[1.0; 4]),
+    (Route::NodeToNode, Row::Tc, Row::Flannel, &[0.97; 5]),
+    (Route::NodeToNode, Row::Policy, Row::Flannel, &[0.97; 5]),
+    (Route::NodeToPod, Row::Tc, Row::Flannel, &[1.0; 5]),
+    (Route::NodeToService, Row::Tc, Row::Flannel, &[1.0; 5]),
+    (Route::NodePort, Row::Tc, Row::Flannel, &[1.0; 5]),
+    (Route::ToOutside, Row::Tc, Row::Flannel, &[1.0; 5]),
 ];
 
 /// Rows that are also shown as a multiple of another than the flannel shape.
-const PAIRS: [(Row, Row); 12] = [
+const PAIRS: [(Row, Row); 15] = [
+    (Row::Tc, Row::Host),
+    (Row::Xdp, Row::Tc),
+    (Row::Netkit, Row::Tc),
     (Row::Policy, Row::Tc),
     (Row::ManyRules, Row::Policy),
     (Row::Unselected, Row::Tc),
@@ -71,7 +85,7 @@ pub fn measure(
     let mut results = Results(Vec::new());
     for &workload in &workloads {
         eprintln!("measuring {}: {}", route.title(), workload.title());
-        let samples = sample(workload, testbeds, options).context(workload.title())?;
+        let samples = sample(route, workload, testbeds, options).context(workload.title())?;
         for (testbed, rates) in testbeds.iter().zip(&samples) {
             results.0.push(Series {
                 route,
@@ -84,20 +98,24 @@ pub fn measure(
             });
         }
     }
-    report.note("The wire is a veth, so these are CPU costs, not a NIC's throughput.");
+    report.note("These are CPU costs, not a NIC's throughput.");
     results.tabulate(route, testbeds, &workloads, report);
     results.judge(route, options.scale.nodes, report);
     report.results.extend(results.0);
     Ok(())
 }
 
-fn sample(workload: Workload, testbeds: &[Testbed], options: &Options) -> Result<Vec<Vec<f64>>> {
+fn sample(
+    route: Route,
+    workload: Workload,
+    testbeds: &[Testbed],
+    options: &Options,
+) -> Result<Vec<Vec<f64>>> {
     Meter::on_one_core(|meter| {
-        let clock = Meter::by_the_clock();
-        let meter = if testbeds[0].row.serves(Route::Encrypted) {
-            &clock
-        } else {
-            meter
+        let meter = match route {
+            Route::Encrypted => &Meter::by_the_clock(),
+            Route::OverVirtio => &Meter::while_busy(),
+            _ => meter,
         };
         let sample = |testbed: &Testbed, length| {
             let rate = workload.sample(&testbed.ends, meter, length);

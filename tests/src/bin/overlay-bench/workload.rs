@@ -24,7 +24,7 @@ const FLOW_SOCKETS: usize = 100;
 pub struct Ends {
     pub client: Host,
     pub server: Host,
-    /// The ClusterIP that the client dials, if it does not dial the server itself.
+    /// The ClusterIP or NodePort that the client dials, if it does not dial the server itself.
     pub service: Option<SocketAddr>,
 }
 
@@ -94,6 +94,8 @@ impl Workload {
             // A Service has one port.
             Self::Flows => route == Route::PodToPod,
             Self::WireBulk => route != Route::SameNode,
+            // QEMU's wire carries no larger frames.
+            Self::Bulk => route != Route::OverVirtio,
             _ => true,
         }
     }

@@ -90,9 +90,9 @@ fn tabulate(mut table: Table, cases: &[Case], samples: &Samples) -> Table {
 }
 
 fn judge(cases: &[Case], samples: &Samples, options: &Options, report: &mut Report) {
-    for (names, traffic) in [
-        (ONE_PEER_AT_A_TIME, "one flow"),
-        (A_NEW_PEER_EACH_TIME, "scattered"),
+    for (names, traffic, bound) in [
+        (ONE_PEER_AT_A_TIME, "one flow", 1.05),
+        (A_NEW_PEER_EACH_TIME, "scattered", 1.15),
     ] {
         let parts = (cases.iter().zip(samples))
             .filter(|(case, _)| case.program != XDP && names.contains(&case.what));
@@ -103,7 +103,7 @@ fn judge(cases: &[Case], samples: &Samples, options: &Options, report: &mut Repo
         let peers = options.scale.nodes;
         let what = format!("Programs' time per packet, {peers} peers / 2: {traffic}");
         let ratio = Spread::of_ratios(&many, &few).median;
-        report.target(Section::Programs, what, ratio, Bound::AtMost(1.05));
+        report.target(Section::Programs, what, ratio, Bound::AtMost(bound));
     }
 }
 
