@@ -1,18 +1,26 @@
-//! A copy of the peers' subnets that have the usual size, in a hash table. In a large cluster that
-//! is quicker than the trie, which still has them all.
+//! A copy of the peers' subnets that have the usual size, each in the slot that its address gives.
+//! In a large cluster that is one miss of the CPU's cache, where the trie takes a dozen.
 
 use crate::address::Address;
+use crate::tables::Peer;
 
-/// A subnet that finds no room is looked up in the trie.
-pub const MAX_BLOCKS: usize = 1 << 14;
+/// For each family. Neighbouring subnets get neighbouring slots.
+pub const SLOTS: u32 = 1 << 13;
 
-/// The key of a subnet. A family's mask has this form too, and is all zero while none is copied.
+/// A subnet, or a family's mask. With a `size` of zero it is neither.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Block {
     pub words: [u32; 4],
-    /// How many bits of an address lie outside the prefix, plus 1 for IPv4 and 256 for IPv6.
+    /// How many bits of an address lie outside the prefix, plus 256.
     pub size: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Slot {
+    pub block: Block,
+    pub owner: Peer,
 }
 
 impl Block {
@@ -25,6 +33,19 @@ impl Block {
             size: self.size,
         }
     }
+
+    #[inline(always)]
+    pub fn slot(&self, is_v6: bool) -> u32 {
+        let [a, b, c, d] = self.words;
+        u32::from_be(a ^ b ^ c ^ d).wrapping_shr(self.size) % SLOTS + SLOTS * u32::from(is_v6)
+    }
+
+    /// As [`Address::matches`].
+    #[inline(always)]
+    pub fn matches(&self, other: &Self) -> bool {
+        let ([a, b, c, d], [w, x, y, z]) = (self.words, other.words);
+        (a ^ w) | (b ^ x) | (c ^ y) | (d ^ z) | (self.size ^ other.size) == 0
+    }
 }
 
-crate::map_types!(Block = 20);
+crate::map_types!(Block = 20, Slot = 56);

@@ -16,7 +16,7 @@ use overlay_common::abi::{
     ROUTE_SLOTS, SPILL_SLOTS,
 };
 use overlay_common::address::{Address, Ipv4, Ipv6};
-use overlay_common::blocks::{Block, MAX_BLOCKS};
+use overlay_common::blocks::{Block, SLOTS, Slot};
 use overlay_common::flows::{Dials, FlowKey, Socket, spill_slot};
 use overlay_common::services::{
     Backend, BackendKey, Datagram, Frontend, FrontendKey, MAX_BACKENDS, MAX_FLOWS, MAX_FRAGMENTED,
@@ -38,7 +38,7 @@ static peers_v4: LpmTrie<[u8; 4], Peer, MAX_SUBNETS> = LpmTrie::new();
 #[btf_map]
 static peers_v6: LpmTrie<[u8; 16], Peer, MAX_SUBNETS> = LpmTrie::new();
 #[btf_map]
-static peer_blocks: HashMap<Block, Peer, MAX_BLOCKS, ON_DEMAND> = HashMap::new();
+static peer_blocks: Array<Slot, { 2 * SLOTS as usize }> = Array::new();
 /// By family.
 #[btf_map]
 static block_masks: Array<Block, 2> = Array::new();
@@ -139,9 +139,11 @@ pub fn node_settings() -> Option<&'static Shared<Settings>> {
 }
 
 #[inline(always)]
-fn hashed_peer<A: Address>(address: &A) -> Option<&'static Shared<Peer>> {
+fn indexed_peer<A: Address>(address: &A) -> Option<&'static Shared<Peer>> {
     let mask = value(block_masks.get_ptr_mut(A::IS_V6.into()))?.get();
-    (mask.size != 0).then(|| value(peer_blocks.get_ptr_mut(mask.around(address))))?
+    let block = (mask.size != 0).then(|| mask.around(address))?;
+    let slot = value(peer_blocks.get_ptr_mut(block.slot(A::IS_V6)))?;
+    slot.get().block.matches(&block).then(|| slot.owner())
 }
 
 /// The maps that exist once for each address family.
@@ -169,7 +171,7 @@ macro_rules! family {
         impl Family for $address {
             #[inline(always)]
             fn peer(&self) -> Option<&'static Shared<Peer>> {
-                if let Some(peer) = hashed_peer(self) {
+                if let Some(peer) = indexed_peer(self) {
                     return Some(peer);
                 }
                 let peer = $peers.get(&Key::new(size_of::<Self>() as u32 * 8, self.octets));

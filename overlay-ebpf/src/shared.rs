@@ -4,6 +4,7 @@
 use core::cell::UnsafeCell;
 
 use overlay_common::address::Mac;
+use overlay_common::blocks::Slot;
 use overlay_common::flows::{Dial, Dials};
 use overlay_common::policy::Permit;
 use overlay_common::services::{Reply, Translation};
@@ -53,6 +54,10 @@ impl<A: Copy> Shared<Route<A>> {
         tick: u64, remote_pod: A, ifindex: u32, nic_mac: Mac, next_hop_mac: Mac, path_mtu: u16,
         next_id: u16, peer: Peer
     );
+}
+
+impl Shared<Slot> {
+    fields!(owner: Peer);
 }
 
 impl Shared<Pod> {

@@ -75,9 +75,9 @@ fn every_row_carries_the_five_workloads_and_an_agent_follows_a_real_api() {
          --workloads=udp,request,connect,bulk,wire-bulk",
     );
     let sections = [
-        ("pod-to-pod", 3, 37),
-        ("service", 3, 17),
-        ("same-node", 3, 0),
+        ("pod-to-pod", 3, 52),
+        ("service", 3, 23),
+        ("same-node", 3, 4),
         ("latency", 1, 0),
         ("nodes", 2, 8),
     ];
@@ -91,6 +91,13 @@ fn every_row_carries_the_five_workloads_and_an_agent_follows_a_real_api() {
         assert!(cell["per_cpu_second"]["median"].as_f64().unwrap() > 0.0);
         assert_eq!(cell["ratio"]["median"] == 1.0, cell["row"] == "flannel");
     }
+}
+
+#[test]
+fn a_hosts_own_ways_and_two_cores_are_measured() {
+    let report = report("--sections=host,cores --rows=tc,host --workloads=udp,connect");
+    assert_complete(&report, &[("host", 10, 10)]);
+    assert_eq!(in_section(&report["tables"], "cores").len(), 1);
 }
 
 #[test]
@@ -126,7 +133,7 @@ fn many_flows_and_the_outside_tools_are_saved_as_markdown_json_and_a_chart() {
     let directory = tempfile::tempdir().unwrap();
     let mut command = Command::new(BENCH);
     command.arg("--save").arg(directory.path());
-    let options = "--sections=pod-to-pod,tools --rows=tc --workloads=udp,flows";
+    let options = "--sections=service,pod-to-pod,tools --rows=tc --workloads=udp,flows";
     let markdown = printed(run(command, options));
     let saved = |name| fs::read_to_string(directory.path().join(name)).unwrap();
 
@@ -137,7 +144,9 @@ fn many_flows_and_the_outside_tools_are_saved_as_markdown_json_and_a_chart() {
     let report = serde_json::from_str(&saved("figures.json")).unwrap();
     assert_complete(&report, &[("pod-to-pod", 2, 1), ("tools", 1, 0)]);
     let chart = saved("benchmark.svg");
-    let ratio = report["results"][1]["ratio"]["median"].as_f64().unwrap();
+    let is_drawn = |it: &&Value| it["route"] == "service" && it["row"] == "tc";
+    let drawn = list(&report["results"]).iter().find(is_drawn).unwrap();
+    let ratio = drawn["ratio"]["median"].as_f64().unwrap();
     assert!(chart.contains(&format!(">{ratio:.2}</text>")), "{chart}");
 }
 

@@ -1,20 +1,18 @@
-//! The hashed copy of the peers' subnets, which spares a large cluster's packets the trie.
+//! The copy of the peers' subnets that spares a large cluster's packets the trie.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::Result;
-use aya::maps::{Array, HashMap, MapData};
+use aya::maps::{Array, MapData, MapError};
 use overlay_common::address::{Address, Ipv4, Ipv6};
-use overlay_common::blocks::{Block, MAX_BLOCKS};
+use overlay_common::blocks::{Block, SLOTS, Slot};
 use overlay_common::tables::Peer;
 use parking_lot::Mutex;
 
-use super::{Context, Failures, Kind, Resource, RowDiff, Rows, ip_devices, note, programs};
-use crate::kernel::maps::{BLOCK_MASKS, PEER_BLOCKS, open, unless_absent};
-use crate::model::code::Code;
+use super::{Context, Drift, Failures, Kind, Resource, RowDiff, Rows, ip_devices, note, programs};
+use crate::kernel::maps::{BLOCK_MASKS, PEER_BLOCKS, open};
 use crate::model::desired::{Feature, Input};
 use crate::model::family::Family;
 use crate::model::subnet::Subnet;
@@ -28,50 +26,64 @@ pub static KIND: Kind = Kind {
     inputs: &[Input::Peers],
     after: &[&programs::KIND],
     protects: Some(Feature::Forwarding),
-    finding: Some((Code::MapDrift, "the eBPF maps do not match the cluster")),
-    ..Kind::named("hashed subnets")
+    // Of two subnets that want one slot, either may have it.
+    drift: Drift::Never,
+    ..Kind::named("the index of subnets")
 };
 
 #[derive(Default)]
 pub struct PeerBlocks {
     devices: Mutex<IpDevices>,
-    /// Whether each peer's rows were last found to depend on no other's.
-    are_apart: AtomicBool,
+    /// As last found, if no subnet was smaller.
+    usual: Mutex<Option<Usual>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Key {
-    Block(Block),
+    Slot(u32),
     Mask(Family),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Value {
-    Owner(Peer),
-    Mask(Block),
-}
-
-fn words(address: IpAddr) -> [u32; 4] {
-    match address {
-        IpAddr::V4(address) => Ipv4::from(address).words(),
-        IpAddr::V6(address) => Ipv6::from(address).words(),
-    }
 }
 
 fn block(subnet: Subnet) -> Block {
     Block {
-        words: words(subnet.first()),
-        size: u32::from(subnet.host_bits()) + subnet.family().pick(1, 256),
+        words: match subnet.first() {
+            IpAddr::V4(first) => Ipv4::from(first).words(),
+            IpAddr::V6(first) => Ipv6::from(first).words(),
+        },
+        size: u32::from(subnet.host_bits()) + 256,
     }
 }
 
-/// `own` gives the usual size of each family. Also returns whether no subnet is smaller.
-fn rows(own: &[Subnet], owners: &BTreeMap<Subnet, Peer>) -> (Rows<PeerBlocks>, bool) {
+/// The commonest prefix length in each family.
+type Usual = [Option<u8>; 2];
+
+fn usual(owners: &BTreeMap<Subnet, Peer>) -> Usual {
+    Family::ALL.map(|family| {
+        let mut counts = BTreeMap::<_, usize>::new();
+        for subnet in owners.keys().filter(|it| it.family() == family) {
+            *counts.entry(subnet.prefix()).or_default() += 1;
+        }
+        let commonest = counts.into_iter().max_by_key(|&(_, count)| count);
+        commonest.map(|(prefix, _)| prefix)
+    })
+}
+
+/// Also returns whether no subnet is smaller than usual.
+fn rows(usual: Usual, owners: &BTreeMap<Subnet, Peer>) -> (Rows<PeerBlocks>, bool) {
     let (mut rows, mut are_apart) = (Vec::new(), true);
-    for family in Family::ALL {
-        let Some(usual) = Subnet::only(family, own).iter().map(|it| it.prefix()).min() else {
+    for (family, usual) in Family::ALL.into_iter().zip(usual) {
+        let Some(mask) = usual.and_then(|it| Subnet::around(Subnet::everything(family).last(), it))
+        else {
             continue;
         };
+        let (usual, owner) = (mask.prefix(), Peer::default());
+        rows.push((
+            Key::Mask(family),
+            Slot {
+                block: block(mask),
+                owner,
+            },
+        ));
         let of_family = || owners.iter().filter(|(it, _)| it.family() == family);
         // The trie decides where a smaller subnet lies inside, as when Calico lends an address.
         let smaller = of_family().filter(|(it, _)| it.prefix() > usual);
@@ -79,16 +91,19 @@ fn rows(own: &[Subnet], owners: &BTreeMap<Subnet, Peer>) -> (Rows<PeerBlocks>, b
             BTreeSet::from_iter(smaller.flat_map(|(it, _)| Subnet::around(it.first(), usual)));
         are_apart &= shared.is_empty();
         let whole = of_family().filter(|(it, _)| it.prefix() == usual && !shared.contains(it));
-        let whole = whole.take(MAX_BLOCKS / 2);
-        rows.extend(whole.map(|(&it, &owner)| (Key::Block(block(it)), Value::Owner(owner))));
-        let mask = Subnet::around(Subnet::everything(family).last(), usual);
-        rows.extend(mask.map(|mask| (Key::Mask(family), Value::Mask(block(mask)))));
+        rows.extend(whole.map(|(&subnet, &owner)| {
+            let block = block(subnet);
+            (
+                Key::Slot(block.slot(family == Family::V6)),
+                Slot { block, owner },
+            )
+        }));
     }
     (rows.into_iter().collect(), are_apart)
 }
 
 struct Maps {
-    blocks: HashMap<MapData, Block, Peer>,
+    slots: Array<MapData, Slot>,
     masks: Array<MapData, Block>,
 }
 
@@ -96,60 +111,75 @@ impl Maps {
     fn open(cx: &Context) -> Result<Self> {
         let directory = cx.pinned.dir.tables();
         Ok(Self {
-            blocks: open(&directory, PEER_BLOCKS)?,
+            slots: open(&directory, PEER_BLOCKS)?,
             masks: open(&directory, BLOCK_MASKS)?,
         })
+    }
+
+    fn set(&mut self, key: Key, new: Slot) -> Result<(), MapError> {
+        let index = match key {
+            Key::Mask(family) => return self.masks.set(family as u32, new.block, 0),
+            Key::Slot(index) => index,
+        };
+        // The kernel copies it byte by byte, so no packet may match it meanwhile.
+        for mut unmatched in [self.slots.get(&index, 0)?, new] {
+            unmatched.block.size = 0;
+            self.slots.set(index, unmatched, 0)?;
+        }
+        self.slots.set(index, new, 0)
     }
 }
 
 impl PeerBlocks {
-    fn compile(&self, cx: &Context, peers: &[Arc<Remote>]) -> Option<(Rows<Self>, bool)> {
+    fn owners(&self, cx: &Context, peers: &[Arc<Remote>]) -> Option<BTreeMap<Subnet, Peer>> {
         // The running programs may be of a release that has no such maps.
         let local = (cx.desired.with_programs()).filter(|_| Maps::open(cx).is_ok())?;
-        let count = cx.desired.peers.len();
-        if count < LEAST_PEERS {
-            return Some((Rows::<Self>::new(), false));
-        }
-        let tables = MapTables::of_shared(local, peers, *self.devices.lock());
-        Some(rows(&local.subnets, &tables.peers))
+        Some(match cx.desired.peers.len() {
+            ..LEAST_PEERS => BTreeMap::new(),
+            _ => MapTables::of_shared(local, peers, *self.devices.lock()).peers,
+        })
     }
 }
 
 impl Resource for PeerBlocks {
     type Key = Key;
-    type Value = Value;
+    /// A mask has no owner.
+    type Value = Slot;
     const KIND: &'static Kind = &KIND;
 
     async fn desired(&self, cx: &Context) -> Result<Option<Rows<Self>>> {
         *self.devices.lock() = ip_devices::indexes(&cx.desired);
-        let (rows, are_apart) = self.compile(cx, &cx.desired.peers).unzip();
-        let has_room = rows
-            .as_ref()
-            .is_some_and(|rows| rows.len() < MAX_BLOCKS / 2);
-        self.are_apart
-            .store(are_apart == Some(true) && has_room, Relaxed);
-        Ok(rows)
+        Ok(self.owners(cx, &cx.desired.peers).map(|owners| {
+            let usual = usual(&owners);
+            let (rows, are_apart) = rows(usual, &owners);
+            *self.usual.lock() = (are_apart && !rows.is_empty()).then_some(usual);
+            rows
+        }))
     }
 
     fn rows_of(&self, cx: &Context, peers: &[Arc<Remote>]) -> Option<Rows<Self>> {
-        let (rows, are_apart) = self.compile(cx, peers)?;
-        let has_room = cx.desired.peers.len() < MAX_BLOCKS / 4 * 3 / 2;
-        (are_apart && has_room && self.are_apart.load(Relaxed)).then_some(rows)
+        let usual = (*self.usual.lock()).filter(|_| cx.desired.peers.len() >= LEAST_PEERS)?;
+        let (rows, are_apart) = rows(usual, &self.owners(cx, peers)?);
+        are_apart.then_some(rows)
     }
 
-    async fn read(&self, cx: &Context, _: &Rows<Self>) -> Result<Rows<Self>> {
+    async fn read(&self, cx: &Context, wanted: &Rows<Self>) -> Result<Rows<Self>> {
         let (maps, mut rows) = (Maps::open(cx)?, Vec::new());
-        for row in maps.blocks.iter() {
-            rows.push(row.map(|(block, owner)| (Key::Block(block), Value::Owner(owner)))?);
-        }
         for family in Family::ALL {
-            let mask = maps.masks.get(&(family as u32), 0)?;
-            rows.extend((mask.size != 0).then_some((Key::Mask(family), Value::Mask(mask))));
+            let (block, owner) = (maps.masks.get(&(family as u32), 0)?, Peer::default());
+            // With no mask, the programs look at no slot.
+            if block.size != 0 || wanted.contains_key(&Key::Mask(family)) {
+                rows.push((Key::Mask(family), Slot { block, owner }));
+                for index in (0..SLOTS).map(|index| index + SLOTS * family as u32) {
+                    rows.push((Key::Slot(index), maps.slots.get(&index, 0)?));
+                    rows.pop_if(|(_, slot)| slot.block.size == 0);
+                }
+            }
         }
         Ok(rows.into_iter().collect())
     }
 
-    /// It deletes first, to make room. The trie answers meanwhile.
+    /// It deletes first, so that a new mask shows no old slot. The trie answers meanwhile.
     async fn write(
         &self,
         cx: &Context,
@@ -157,19 +187,9 @@ impl Resource for PeerBlocks {
         _: &Rows<Self>,
     ) -> Result<Failures<Self>> {
         let (mut maps, mut failures) = (Maps::open(cx)?, Vec::new());
-        let removals = diff.remove.iter().map(|(key, _)| (key, None));
-        for (key, value) in removals.chain(diff.write.iter().map(|(key, it)| (key, Some(it)))) {
-            let outcome = match (key, value) {
-                (Key::Block(block), Some(Value::Owner(owner))) => {
-                    maps.blocks.insert(block, owner, 0)
-                }
-                (Key::Block(block), _) => unless_absent(maps.blocks.remove(block)),
-                (&Key::Mask(family), Some(Value::Mask(mask))) => {
-                    maps.masks.set(family as u32, mask, 0)
-                }
-                (&Key::Mask(family), _) => maps.masks.set(family as u32, Block::default(), 0),
-            };
-            note(&mut failures, key, outcome.map_err(Into::into));
+        let removals = diff.remove.iter().map(|&(key, _)| (key, Slot::default()));
+        for (key, slot) in removals.chain(diff.write.iter().copied()) {
+            note(&mut failures, &key, maps.set(key, slot).map_err(Into::into));
         }
         Ok(failures)
     }
@@ -177,44 +197,69 @@ impl Resource for PeerBlocks {
     async fn may_have_drifted(&self, cx: &Context) -> bool {
         self.devices.lock().wireguard != ip_devices::indexes(&cx.desired).wireguard
     }
-
-    fn is_own_change(cx: &Context, held: &Value, wanted: &Value) -> bool {
-        let (Value::Owner(held), Value::Owner(wanted)) = (*held, *wanted) else {
-            return false;
-        };
-        super::peer_maps::PeerMaps::is_own_change(cx, &Some(held), &Some(wanted))
-    }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::net::Ipv4Addr;
+
     use proptest::prelude::*;
 
     use super::*;
 
-    fn subnet(third: u8, last: u8, prefix: u8) -> Subnet {
-        Subnet::around([10, 0, third, last].into(), prefix).unwrap()
+    /// As the programs look it up.
+    fn owner_of<A: Address>(rows: &Rows<PeerBlocks>, address: A) -> Option<Peer> {
+        let block = rows[&Key::Mask(Family::of(address.into()))]
+            .block
+            .around(&address);
+        let slot = rows.get(&Key::Slot(block.slot(A::IS_V6)))?;
+        slot.block.matches(&block).then_some(slot.owner)
+    }
+
+    fn numbered(subnets: impl Iterator<Item = Subnet>) -> BTreeMap<Subnet, Peer> {
+        let owners = (0..).map(|link| Peer {
+            link,
+            ..Peer::default()
+        });
+        subnets.zip(owners).collect()
+    }
+
+    #[test]
+    fn each_of_thousands_of_neighbouring_subnets_has_a_slot() {
+        let texts = (0..5000).flat_map(|n| {
+            [
+                format!("10.{}.{}.0/24", n / 256, n % 256),
+                format!("fd71:0:0:{n:x}::/64"),
+            ]
+        });
+        let owners = numbered(texts.map(|text| text.parse().unwrap()));
+        let (rows, _) = rows(usual(&owners), &owners);
+        for (subnet, &owner) in &owners {
+            let found = match subnet.last() {
+                IpAddr::V4(last) => owner_of(&rows, Ipv4::from(last)),
+                IpAddr::V6(last) => owner_of(&rows, Ipv6::from(last)),
+            };
+            assert_eq!(found, Some(owner), "{subnet}");
+        }
     }
 
     proptest! {
         #![proptest_config(crate::seeded())]
 
+        /// The two networks want the same slots.
         #[test]
-        fn an_answer_of_the_hash_is_the_tries(
-            parts in prop::collection::vec((0..4_u8, 0..=255_u8, prop::sample::select(&[22_u8, 26, 26, 28, 32][..])), 0..12),
+        fn any_answer_is_the_tries(
+            parts in prop::collection::vec((10..12_u32, 0..256_u32, prop::sample::select(&[22_u8, 26, 26, 28, 32][..])), 1..12),
         ) {
-            let owners = BTreeMap::from_iter((0..).zip(parts).map(|(link, (third, last, prefix))| {
-                (subnet(third, last, prefix), Peer { link, ..Peer::default() })
-            }));
-            let (rows, are_apart) = rows(&[subnet(9, 0, 26), subnet(9, 99, 32)], &owners);
-            let Value::Mask(mask) = rows[&Key::Mask(Family::V4)] else { panic!("no mask") };
-            for address in (0..1024_u32).map(|host| std::net::Ipv4Addr::from_bits((10 << 24) + host)) {
+            let address = |network: u32, host| Ipv4Addr::from_bits((network << 24) + host);
+            let subnets = parts.into_iter().flat_map(|(network, host, prefix)| Subnet::around(address(network, host).into(), prefix));
+            let owners = numbered(subnets);
+            let (rows, _) = rows(usual(&owners), &owners);
+            for address in (0..256).flat_map(|host| [10, 11].map(|network| address(network, host))) {
                 let holders = owners.iter().filter(|(it, _)| it.contains(address.into()));
-                let longest = holders.max_by_key(|(it, _)| it.prefix());
-                match rows.get(&Key::Block(mask.around(&Ipv4::from(address)))) {
-                    Some(&found) => prop_assert_eq!(Some(found), longest.map(|(_, &it)| Value::Owner(it))),
-                    None => prop_assert!(!are_apart || longest.is_none_or(|(it, _)| it.prefix() != 26)),
-                }
+                let longest = holders.max_by_key(|(it, _)| it.prefix()).map(|(_, &owner)| owner);
+                let found = owner_of(&rows, Ipv4::from(address));
+                prop_assert!(found.is_none() || found == longest);
             }
         }
     }

@@ -28,8 +28,8 @@ const FIELDS: &[(&str, &[&str])] = &[
     ("dials", &["pod_port", "remote_port"]),
 ];
 
-/// They are empty while nobody traces, and in a small cluster.
-const EMPTY: [&str; 2] = ["tap_rings", "peer_blocks"];
+/// It is empty while nobody traces.
+const TAP_RINGS: &str = "tap_rings";
 
 #[test]
 fn bpftool_shows_the_fields_of_every_pinned_map() {
@@ -44,7 +44,7 @@ fn bpftool_shows_the_fields_of_every_pinned_map() {
         for directory in [tables_directory(), flows_directory()] {
             let pins = rig.node.list(&directory).expect("the pins");
             let maps = pins.iter().filter(|name| !name.starts_with("overlay_"));
-            for name in maps.filter(|name| !EMPTY.contains(&name.as_str())) {
+            for name in maps.filter(|name| *name != TAP_RINGS) {
                 let dump = start_of_dump(rig, &directory.join(name));
                 let stem = name.trim_end_matches("_v4").trim_end_matches("_v6");
                 let fields = FIELDS.iter().filter(|(map, _)| *map == stem);

@@ -4,11 +4,14 @@
 use std::collections::BTreeSet;
 
 use anyhow::ensure;
+use overlay_common::address::{Address, Ipv4};
 use overlay_tests::Datapath::{Kernel, Tc};
 use overlay_tests::{Connection, EchoServer, Network, NodeSpec, Protocol, VXLAN_DEVICE, wait_for};
+use serde_json::{Value, json};
 
 use crate::checks::{PATIENCE, assert_carries, list_nodes, pair, repairs};
 
+const TABLES: &str = "/sys/fs/bpf/overlay/tables-v1";
 const PEERS_WITH_ONE_METRIC: usize = 500;
 
 fn made_up(number: usize) -> NodeSpec {
@@ -104,6 +107,15 @@ fn among_many_peers_one_joins_moves_and_leaves_with_no_drift() {
             ["bridge fdb show", "nft list table inet overlay"].map(holds_address),
             [is_real; 2]
         );
+        // 10.71.2.0/24 has the slot 0x0702.
+        let index = alder.node.sh(&format!(
+            "bpftool -j map lookup pinned {TABLES}/peer_blocks key 2 7 0 0"
+        ));
+        let slot = &index.parse::<Value>().expect("JSON")["formatted"]["value"];
+        let octets = listed.map_or(json!([0, 0, 0, 0]), |spec| {
+            json!(Ipv4::from_ip(spec.address).unwrap().octets)
+        });
+        assert_eq!(slot["owner"]["endpoint"]["octets"], octets);
         if is_real {
             assert_carries(alder, birch, Tc);
         }
@@ -118,4 +130,31 @@ fn among_many_peers_one_joins_moves_and_leaves_with_no_drift() {
         matches!(&repairs[..], [only] if only.contains("another program changed routes and neighbours (1);")),
         "{repairs:?}"
     );
+}
+
+#[test]
+fn among_many_peers_the_index_answers_before_the_trie() {
+    let mut network = Network::start([Tc; 2]);
+    network.fabric.sh("ip route add local 198.18.0.0/22 dev lo");
+    let crowd = (1..20).map(|number| NodeSpec {
+        pod_cidrs: vec![format!("10.72.{number}.0/24").parse().unwrap()],
+        ..made_up(number)
+    });
+    list_nodes(&network.members[..1], &Vec::from_iter(crowd.chain(pair())));
+    let [alder, birch] = &mut network.members;
+    wait_for("the crowd", PATIENCE, || {
+        (alder.node.peers().len() == 20)
+            .then_some(())
+            .ok_or("not yet")
+    });
+    alder.agent.kill();
+    alder.node.sh(&format!(
+        "bpftool map delete pinned {TABLES}/peers_v4 key 24 0 0 0 10 71 2 0"
+    ));
+    let counts = || ["encap", "decap"].map(|name| alder.node.status().packets(name));
+    let before = counts();
+    let server = EchoServer::start(&birch.pod, 0);
+    let connection = Connection::open(Protocol::Udp, &alder.pod, server.address).unwrap();
+    connection.echo(64).unwrap();
+    assert!(counts().iter().zip(before).all(|(now, then)| *now > then));
 }

@@ -126,4 +126,19 @@ mod tests {
         let built = (workflow.lines()).filter_map(|line| line.trim().strip_prefix("- target: "));
         assert_eq!(Vec::from_iter(built), FOREIGN.map(Platform::triple));
     }
+
+    #[test]
+    fn the_plugin_needs_no_crate_that_is_for_linux() {
+        let mut tree = workspace::cargo("tree");
+        tree.args(["--locked", "--package", KUBECTL_PLUGIN])
+            .args(["--edges=normal", "--prefix=none"]);
+        let crates = crate::process::output(&mut tree).unwrap();
+        let is_for_linux = |line: &&str| {
+            ["aya", "netlink", "nix "]
+                .iter()
+                .any(|it| line.contains(it))
+        };
+        assert!(crates.contains("kube-client"));
+        assert_eq!(crates.lines().find(is_for_linux), None);
+    }
 }

@@ -10,7 +10,7 @@ use crate::kernel::nft::clause::{
     notrack, source_is,
 };
 use crate::kernel::nft::definition::{Chain, Hook};
-use crate::model::config::Masquerade;
+use crate::model::config::{Datapath, Masquerade};
 use crate::model::family::Family;
 use crate::model::lease::POD_DEVICE_PREFIX;
 use crate::model::plan::Local;
@@ -43,15 +43,19 @@ pub fn chains(inputs: Inputs) -> Vec<Chain> {
     let to_other_node = from_outside.chain([remap_if(Clause::default())]).collect();
     // Tells the programs at the stack's exits which packets belong to translated flows.
     let flag = has_mark(marks.untranslated) + has_nat() + clear_mark(marks.untranslated);
-    vec![
+    let mut chains = vec![
         excuse_direct_flows(inputs),
         leave_tunnel_packets_alone(inputs),
         // After kube-proxy, whose own masquerade wins.
         Chain::new("translate", translate).at(Hook::SourceNat, SRCNAT + 10),
         Chain::new("to_other_node", to_other_node),
         remap_port(local),
-        Chain::new("flag_translated", vec![flag]).at(Hook::Postrouting, SRCNAT + 20),
-    ]
+    ];
+    // Each chain on a hook costs every packet something, even with no rule that matches.
+    if local.datapath != Some(Datapath::Kernel) {
+        chains.push(Chain::new("flag_translated", vec![flag]).at(Hook::Postrouting, SRCNAT + 20));
+    }
+    chains
 }
 
 /// Masquerades what leaves the pod network.

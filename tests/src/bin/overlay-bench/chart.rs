@@ -16,10 +16,11 @@ const PITCH: usize = 26;
 
 /// `None` if nothing was measured that it shows.
 pub fn draw(report: &Report) -> Option<String> {
+    let has = |route: &Route| report.results.iter().any(|series| series.route == *route);
+    let route = [Route::Service, Route::PodToPod].into_iter().find(has)?;
     let ratio = |row, workload| {
         let mut results = report.results.iter();
-        let found =
-            results.find(|s| (s.route, s.row, s.workload) == (Route::Service, row, workload));
+        let found = results.find(|s| (s.route, s.row, s.workload) == (route, row, workload));
         found.map(|series| series.ratio.median)
     };
     let mut workloads = Workload::CLASSIC.to_vec();
@@ -32,7 +33,9 @@ pub fn draw(report: &Report) -> Option<String> {
 
     let width = LABELS_WIDTH + PANEL_WIDTH * Workload::CLASSIC.len();
     let height = TOP + PITCH * rows.len() + 34;
-    let title = "Through a ClusterIP, across nodes: work per CPU-second, as a multiple of the flannel shape";
+    let way = route.title();
+    let title =
+        &format!("{way}, across nodes: work per CPU-second, as a multiple of the flannel shape");
     let mut body = text(14, 26, r#"font-size="15" font-weight="600""#, title);
     for (line, &row) in rows.iter().enumerate() {
         let top = TOP + PITCH * line;

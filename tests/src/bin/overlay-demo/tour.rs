@@ -18,18 +18,21 @@ pub fn show(cluster: &Cluster, datapath: Datapath) {
     let (network, service) = (&cluster.network, cluster.service.cluster_address);
     let [alder, birch, cedar] = &network.members;
     let desk = Desk::of_admin(&network.fabric, &cluster.plane);
-    let from_the_desk = |arguments: &str| {
-        println!(
-            "$ kubectl overlay {arguments}
+    let from_the_desk = |code, arguments: &str| {
+        let ran = desk.run(arguments);
+        assert_eq!(ran.code, Some(code), "{ran:?}");
+        print!(
+            "
+$ kubectl overlay {arguments}
 {}",
-            desk.run(arguments).stdout
+            ran.stdout
         );
     };
     for peer in [birch, cedar] {
         wait_for_peer(&alder.node, peer.node.name(), "health", "up");
     }
-    from_the_desk("status");
-    from_the_desk("subnets");
+    from_the_desk(0, "status");
+    from_the_desk(0, "subnets");
 
     heading("The peers, as alder's agent compiled and probed them");
     show_command(&alder.node, "overlayctl peers");
@@ -74,8 +77,11 @@ pub fn show(cluster: &Cluster, datapath: Datapath) {
         .is_err()
     });
     transfer(&alder.pod, service, 1000).expect("web is allowed");
-    println!("The pod batch gets no answer now, and web still does.\n");
-    from_the_desk(&format!("explain batch svc/default/db:{DB_PORT}"));
+    println!("The pod batch gets no answer now, and web still does.");
+    from_the_desk(
+        1,
+        &format!("explain batch svc/default/db:{}", service.port()),
+    );
 
     heading("What the datapath counted");
     show_command(&alder.node, "overlayctl status");
