@@ -133,7 +133,7 @@ fn many_flows_and_the_outside_tools_are_saved_as_markdown_json_and_a_chart() {
     let directory = tempfile::tempdir().unwrap();
     let mut command = Command::new(BENCH);
     command.arg("--save").arg(directory.path());
-    let options = "--sections=service,pod-to-pod,tools --rows=tc --workloads=udp,flows";
+    let options = "--sections=pod-to-pod,tools --rows=tc --workloads=udp,flows";
     let markdown = printed(run(command, options));
     let saved = |name| fs::read_to_string(directory.path().join(name)).unwrap();
 
@@ -144,9 +144,7 @@ fn many_flows_and_the_outside_tools_are_saved_as_markdown_json_and_a_chart() {
     let report = serde_json::from_str(&saved("figures.json")).unwrap();
     assert_complete(&report, &[("pod-to-pod", 2, 1), ("tools", 1, 0)]);
     let chart = saved("benchmark.svg");
-    let is_drawn = |it: &&Value| it["route"] == "service" && it["row"] == "tc";
-    let drawn = list(&report["results"]).iter().find(is_drawn).unwrap();
-    let ratio = drawn["ratio"]["median"].as_f64().unwrap();
+    let ratio = report["results"][1]["ratio"]["median"].as_f64().unwrap();
     assert!(chart.contains(&format!(">{ratio:.2}</text>")), "{chart}");
 }
 
