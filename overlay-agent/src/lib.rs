@@ -9,7 +9,6 @@
 #![cfg_attr(not(feature = "node"), allow(dead_code, unused_imports))]
 
 pub mod compile;
-#[doc(hidden)]
 pub mod desk;
 pub mod flags;
 mod input;
