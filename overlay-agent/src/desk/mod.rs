@@ -10,7 +10,6 @@ pub mod plan;
 pub mod render;
 #[doc(hidden)]
 pub mod subnets;
-#[doc(hidden)]
 pub mod survey;
 #[doc(hidden)]
 pub mod trial;

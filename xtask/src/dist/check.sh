@@ -100,12 +100,14 @@ echo '127.0.0.1 api.test' > /etc/hosts
 cat > /tmp/kubeconfig <<END
 current-context: test
 contexts: [{name: test, context: {cluster: test}}]
-clusters: [{name: test, cluster: {server: "http://api.test:1", certificate-authority: /dev/null}}]
+clusters: [{name: test, cluster: {server: "http://api.test:1", certificate-authority-data: Cg==}}]
 END
 on alder overlayctl subnets --kubeconfig /tmp/kubeconfig > /tmp/lookup.log 2>&1 || true
 grep -qi 'refused' /tmp/lookup.log || fail "looking a name up"
 [ ! -e "$release/kubectl-overlay" ] || kubectl-overlay --version
 
+# The manifest mounts the lock there.
+mkdir -p /image/run
 for kind in nft legacy; do
     on alder chroot /image /usr/sbin/xtables-$kind-multi iptables -w -A FORWARD -m comment --comment check
 done

@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
 use anyhow::{Context, Result};
@@ -40,7 +40,11 @@ pub fn cached(name: &str, fill: impl FnOnce(&Path) -> Result<()>) -> Result<Path
             fs::remove_dir_all(stale)?;
         }
     }
-    workspace::make_once(&cached, fill)?;
+    workspace::make_once(&cached, |directory| {
+        fill(directory)?;
+        // Unpacking gives it a package's date.
+        Ok(fs::File::open(directory)?.set_modified(SystemTime::now())?)
+    })?;
     Ok(cached)
 }
 
