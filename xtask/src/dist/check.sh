@@ -108,6 +108,7 @@ grep -qi 'refused' /tmp/lookup.log || fail "looking a name up"
 
 # The manifest mounts the lock there.
 mkdir -p /image/run
+modprobe iptable_filter
 for kind in nft legacy; do
     on alder chroot /image /usr/sbin/xtables-$kind-multi iptables -w -A FORWARD -m comment --comment check
 done

@@ -16,6 +16,7 @@ use crate::model::host::FLANNEL_BRIDGE;
 use crate::model::lease::POD_DEVICE_PREFIX;
 use crate::model::subnet::Subnet;
 
+const PASS_OTHERS: &str = "pass_other_sources";
 const FORGED: &str = "spoofed_source";
 const UNKNOWN_NODE: &str = "unknown_node";
 const WRONG_NODE: &str = "wrong_node";
@@ -67,7 +68,7 @@ pub fn of_sources(inputs: Inputs, sizes: &BTreeSet<Size>) -> Vec<Chain> {
     rules.push(from_pod() + goto("check_pod_source"));
     // The host's own traffic ends here, with no look at the routes.
     rules.extend(Family::ALL.map(|family| {
-        claims_no_pod_address(family, sizes) + does_not_come_from(FLANNEL_BRIDGE) + accept()
+        family_is(family) + does_not_come_from(FLANNEL_BRIDGE) + jump(&set(PASS_OTHERS, family))
     }));
     rules.extend((inputs.tunnel_devices().into_iter()).map(|name| comes_from(&name) + accept()));
     rules.push(comes_from("lo") + accept());
@@ -92,6 +93,8 @@ pub fn of_sources(inputs: Inputs, sizes: &BTreeSet<Size>) -> Vec<Chain> {
     });
     vec![
         Chain::new("check_source", rules).at(Hook::Prerouting, RAW),
+        pass_other_sources(Family::V4, sizes),
+        pass_other_sources(Family::V6, sizes),
         Chain::new("check_pod_source", of_pods),
         Chain::new("check_stray_source", stray),
         Chain::new("pass_tunnel_packets", tunnel_packets.collect()),
@@ -104,12 +107,15 @@ pub fn of_sources(inputs: Inputs, sizes: &BTreeSet<Size>) -> Vec<Chain> {
     ]
 }
 
-/// Its source is in no node's subnet, so none of the routes to pods leads there.
-fn claims_no_pod_address(family: Family, sizes: &BTreeSet<Size>) -> Clause {
+/// Accepts a source that is in no node's subnet, since none of the routes to pods leads there.
+///
+/// If the rule named the family, `nft list` would print it in a form that `nft -f` refuses.
+fn pass_other_sources(family: Family, sizes: &BTreeSet<Size>) -> Chain {
     let sizes = sizes.iter().filter(|size| size.0 == family);
-    sizes.fold(family_is(family), |all, size| {
+    let is_other = sizes.fold(Clause::default(), |all, size| {
         all + Field::RawSource(family).masked_is_not_in_set(size.mask(), &size.subnets())
-    })
+    });
+    Chain::new(set(PASS_OTHERS, family), vec![is_other + accept()])
 }
 
 /// Spares all other packets the rules of `chain`.
