@@ -64,6 +64,8 @@ enum File {
     /// Its Debian package would start a service or rebuild the initramfs, so it is only unpacked.
     UnpackedProgram(&'static str),
     CniPlugin(&'static str),
+    /// As the image has it. Debian's are older, and linked dynamically.
+    StaticCniPlugin(&'static str),
     /// An absolute path.
     Data(&'static str),
 }
@@ -122,6 +124,12 @@ const TOOLS: &[Tool] = &[
         apt: Some("debian-archive-keyring"),
         conda: None,
     },
+    Tool {
+        need: Need::Kubelets,
+        file: File::StaticCniPlugin("bandwidth"),
+        apt: None,
+        conda: Some("cni-plugins=1.3.0"),
+    },
     Tool::apt(Need::Skopeo, "skopeo", "skopeo"),
     Tool::unpacked(Need::PublishingTests, "docker-registry", "docker-registry"),
     Tool::conda(Need::PublishingTests, "actionlint", "actionlint=1.7"),
@@ -157,6 +165,7 @@ impl Tool {
         let (File::Program(name)
         | File::UnpackedProgram(name)
         | File::CniPlugin(name)
+        | File::StaticCniPlugin(name)
         | File::Data(name)) = self.file;
         name
     }
@@ -166,6 +175,9 @@ impl Tool {
             File::Program(name) => tools::find_program(name).is_none(),
             File::CniPlugin(name) => tools::find_cni_plugin(name).is_none(),
             File::UnpackedProgram(name) => find_program(name).is_none(),
+            File::StaticCniPlugin(name) => {
+                !tools::conda_prefix().join("lib/cni").join(name).exists()
+            }
             File::Data(path) => !Path::new(path).exists(),
         }
     }
