@@ -81,7 +81,7 @@ fn a_port_that_another_program_holds_is_named_and_left_alone() {
     let mut agent = lab.spawn(&node, Kernel, "migrate", &[]);
     agent
         .process
-        .wait_for_log("choose another with --wireguard-port", PATIENCE);
+        .wait_for_log("run every agent with --wireguard-port", PATIENCE);
     let has_rules = || {
         node.sh("nft list table inet overlay")
             .contains("port 51820")
