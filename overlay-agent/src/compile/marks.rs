@@ -4,6 +4,8 @@
 use std::collections::BTreeSet;
 use std::ops::{Bound, Range};
 
+use overlay_common::wire::PROTOCOL_UDP;
+
 use crate::model::family::Family;
 use crate::model::steering::{
     DESTINATION_PORT, Field, Marker, Rule, Span, Steering, Step, TunnelPacket, address_places,
@@ -130,7 +132,6 @@ impl Walk<'_> {
     }
 
     fn read(&self, field: &Field, mark: u32) -> Option<Vec<u8>> {
-        const UDP: u8 = 17;
         const NFPROTO_IPV4: u8 = 2;
         const NFPROTO_IPV6: u8 = 10;
         let part = |wanted: &Range<usize>, start: usize, bytes: &[u8]| {
@@ -138,17 +139,18 @@ impl Walk<'_> {
             Some(bytes.get(within)?.to_vec())
         };
         match field {
-            Field::Network(wanted) => part(wanted, self.family.pick(9, 6), &[UDP]).or_else(|| {
-                let ends = [self.packet?.source, self.packet?.destination].map(octets);
-                part(wanted, address_places(self.family)[0].start, &ends.concat())
-            }),
+            Field::Network(wanted) => part(wanted, self.family.pick(9, 6), &[PROTOCOL_UDP])
+                .or_else(|| {
+                    let ends = [self.packet?.source, self.packet?.destination].map(octets);
+                    part(wanted, address_places(self.family)[0].start, &ends.concat())
+                }),
             Field::Transport(wanted) => part(
                 wanted,
                 DESTINATION_PORT.start,
                 &self.packet?.port.to_be_bytes(),
             ),
             Field::Family => Some(vec![self.family.pick(NFPROTO_IPV4, NFPROTO_IPV6)]),
-            Field::Protocol => Some(vec![UDP]),
+            Field::Protocol => Some(vec![PROTOCOL_UDP]),
             Field::Mark => Some(mark.to_ne_bytes().into()),
             Field::Value(value) => Some(value.clone()),
             Field::Unknown => None,

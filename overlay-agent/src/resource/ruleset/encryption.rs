@@ -39,16 +39,12 @@ fn open_sockets(inputs: Inputs) -> impl Iterator<Item = (IpAddr, u16)> {
     sockets(inputs).into_iter().filter(move |_| holds_ports)
 }
 
-/// Each pod packet crosses the host's stack as one of these, so chains let them go first. WireGuard
-/// checks their sender by itself.
-fn to_sockets(inputs: Inputs) -> impl Iterator<Item = Clause> {
-    open_sockets(inputs)
-        .map(|(address, port)| destination_is(address) + Field::UdpPort.is(port.into()))
-}
-
-/// Conntrack has no use for WireGuard's own packets.
+/// Each pod packet crosses the host's stack as one of these, so they go first. WireGuard checks their
+/// sender by itself, and conntrack has no use for them.
 pub fn arriving(inputs: Inputs) -> impl Iterator<Item = Clause> {
-    to_sockets(inputs).map(|packets| packets + notrack() + accept())
+    open_sockets(inputs).map(|(address, port)| {
+        destination_is(address) + Field::UdpPort.is(port.into()) + notrack() + accept()
+    })
 }
 
 /// It takes the source address of its route.
