@@ -8,8 +8,7 @@ mod completions;
 mod doctor;
 mod exec;
 mod explain;
-#[doc(hidden)]
-pub mod findings;
+mod findings;
 mod fleet;
 mod interrupt;
 mod mailbox;

@@ -23,8 +23,12 @@ pub struct Ran {
 
 impl Desk {
     pub fn of_admin(machine: &Namespace, plane: &ControlPlane) -> Self {
+        Self::new(machine, plane.install_admin_kubeconfig(machine))
+    }
+
+    pub fn new(machine: &Namespace, kubeconfig: &str) -> Self {
         Self {
-            kubeconfig: plane.install_admin_kubeconfig(machine).into(),
+            kubeconfig: kubeconfig.into(),
             machine: machine.clone(),
             programs: product_binary("kubectl-overlay").with_file_name(""),
         }

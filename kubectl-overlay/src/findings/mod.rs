@@ -11,8 +11,7 @@ use overlay_agent::desk::render::printable;
 use overlay_agent::model::problem::{Problem, Severity};
 use serde::Serialize;
 
-pub(crate) use self::of_cluster::{NO_ANSWER, differences, of_installation, of_silent};
-pub use crate::answers::Doctor;
+pub use self::of_cluster::{NO_ANSWER, differences, of_installation, of_silent};
 use crate::screen::some;
 
 const NAMED: usize = 5;

@@ -86,12 +86,14 @@ impl Pods {
         Self::named(&super::saved_status(state)?, state)
     }
 
-    /// With the API server's names for inherited pods, if it answers.
+    /// With the API server's names for the pods whose leases have none, if it answers. Those are
+    /// inherited, or have outlived an uninstall.
     pub(super) fn named(status: &Status, state: &StateDir) -> Result<Self> {
         let mut pods = Self::of(status, state)?;
-        if pods.0.iter().any(Pod::is_inherited) {
+        let is_unnamed = |pod: &Pod| pod.is_inherited() || pod.name.is_empty();
+        if pods.0.iter().any(is_unnamed) {
             let names = far_pods::inherited(state, &status.node);
-            for pod in pods.0.iter_mut().filter(|pod| pod.is_inherited()) {
+            for pod in pods.0.iter_mut().filter(|pod| is_unnamed(pod)) {
                 let label = pod.addresses.iter().find_map(|address| names.get(address));
                 if let Some((namespace, name)) = label.and_then(|label| label.split_once('/')) {
                     (pod.namespace, pod.name) = (namespace.into(), name.into());

@@ -176,6 +176,7 @@ async fn examine_node(paths: &Paths, status: &Status, report: &mut Report) -> Re
         }
     }
     let saved = SavedTransports::read(&paths.state);
+    let of_transports = transports::test(status, local, &saved, &mut health).await;
     let mut of_peers = reported::of_peers(status, local, &saved, &health);
     match handshakes::examine(status, local, &saved, &health).await {
         Ok(causes) => {
@@ -192,7 +193,7 @@ async fn examine_node(paths: &Paths, status: &Status, report: &mut Report) -> Re
         Err(_) => (report.not_checked).push("WireGuard's handshakes, which needs raw sockets"),
     }
     findings.extend(of_peers);
-    findings.extend(transports::test(status, local, &saved, &health).await);
+    findings.extend(of_transports);
     // An error that is already named would explain whatever fails here.
     if !(findings.iter())
         .any(|found| found.problem.severity == Severity::Error && found.problem.peer.is_none())

@@ -18,6 +18,7 @@ use crate::model::plan::{Local, Peer};
 use crate::model::status::Status;
 use crate::model::text::command_word;
 use crate::model::transport::SavedTransports;
+use crate::probe;
 
 /// The fault would be in this node's NIC, so a few peers tell as much as all.
 const PEERS_TRIED: usize = 3;
@@ -26,12 +27,13 @@ pub const CLOSED_PORT: u16 = 9;
 const ATTEMPTS: usize = 3;
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// No NIC computes a checksum for what is inside WireGuard.
+/// No NIC computes a checksum for what is inside WireGuard. It corrects `health` for a peer that has
+/// only just stopped answering.
 pub async fn test(
     status: &Status,
     local: &Local,
     saved: &SavedTransports,
-    health: &Health,
+    health: &mut Health,
 ) -> Vec<Finding> {
     let answering = status.peers.iter().filter(|peer| {
         health.of(&peer.name).reach == Reach::Up && !saved.choice(&peer.name).is_encrypted()
@@ -39,7 +41,24 @@ pub async fn test(
     let tests = answering
         .take(PEERS_TRIED)
         .map(|peer| test_peer(local, peer));
-    join_all(tests).await.into_iter().flatten().collect()
+    let mut findings = Vec::from_iter(join_all(tests).await.into_iter().flatten());
+    if findings.is_empty() {
+        return findings;
+    }
+    // The agent takes some seconds to notice that pings are lost too.
+    let mut suspects = status.clone();
+    (suspects.peers).retain(|peer| findings.iter().any(|it| is_about(it, &peer.name)));
+    for (name, fresh) in probe::once(&suspects).await.peers {
+        if fresh.reach != Reach::Up {
+            findings.retain(|it| !is_about(it, &name));
+            health.peers.insert(name, fresh);
+        }
+    }
+    findings
+}
+
+fn is_about(finding: &Finding, peer: &str) -> bool {
+    finding.problem.peer.as_deref() == Some(peer)
 }
 
 async fn test_peer(local: &Local, peer: &Peer) -> Option<Finding> {

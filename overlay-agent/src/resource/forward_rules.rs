@@ -214,7 +214,7 @@ fn foreign_drop(chain: &nft::ForwardChain, tunnels: &[String]) -> Option<Problem
         let rule = |side| format!("insert rule {family} {place} {side} {devices} accept");
         Code::FirewallDropsForwarding.warning(
             format!("nftables table {table}, chain {name}, drops forwarded packets by default"),
-            format!("nft '{}; {}'", rule("iifname"), rule("oifname")),
+            format!("nft '{}' && nft '{}'", rule("iifname"), rule("oifname")),
         )
     })
 }

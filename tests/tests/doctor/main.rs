@@ -2,6 +2,7 @@
 
 mod bpftool;
 mod cluster_faults;
+mod desk;
 mod host_faults;
 mod logs;
 mod monitoring;

@@ -103,6 +103,15 @@ fn a_tunnel_that_carries_only_pings_is_named() {
 }
 
 #[test]
+fn a_tunnel_that_has_just_been_blocked_is_not_said_to_carry_pings() {
+    let network = routed_pair();
+    let alder = &network.members[0].node;
+    wait_for_health(alder, "cedar", "up");
+    filter(&network.fabric, "udp dport 8472 drop");
+    assert_eq!(Report::of(alder).codes(), ["TunnelBlocked"]);
+}
+
+#[test]
 fn a_silent_narrow_hop_is_measured_once_and_its_mtu_applied() {
     const NARROW_HOP: &str = "ip length > 1380 drop";
     let network = routed_pair();

@@ -1,10 +1,10 @@
-//! Runs `overlayctl doctor`, and holds every report to the same promises.
+//! Runs `overlayctl doctor` by way of `kubectl overlay doctor`, and holds every report to the same promises.
 
 use anyhow::ensure;
-use kubectl_overlay::findings;
-use overlay_tests::{Node, product_binary};
+use overlay_tests::{Node, Ran};
 use serde::Deserialize;
 
+use crate::desk;
 use crate::site::{assert_mentions, checkout_file, eventually};
 
 #[derive(Debug, Deserialize)]
@@ -26,8 +26,7 @@ pub struct Finding {
 
 impl Report {
     pub fn of(node: &Node) -> Self {
-        let mut command = node.command(product_binary("overlayctl"));
-        let output = command.args(["doctor", "--output=json"]).output().unwrap();
+        let (shown, output) = desk::doctor(node);
         let report: Self = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| {
             panic!("no report: {}", String::from_utf8_lossy(&output.stderr));
         });
@@ -41,28 +40,40 @@ impl Report {
             let code = format!("`{}`", finding.code);
             assert!(page.contains(&code), "troubleshooting.md lacks {code}");
         }
-        report.assert_shown_at_the_desk(node.name(), &output.stdout);
+        report.assert_shown_at_the_desk(node.name(), &shown);
         report
     }
 
-    /// `kubectl overlay doctor` merges these, and exits 1 if any finding is left.
-    fn assert_shown_at_the_desk(&self, node: &str, json: &[u8]) {
-        let answer: findings::Doctor = serde_json::from_slice(json).unwrap();
-        let merged = findings::merge(answer.reports(node).collect(), &[node].into());
-        assert_eq!(merged.is_empty(), self.findings.is_empty());
+    /// The plugin names the node and the cause of each finding, and exits 1 if there is any.
+    fn assert_shown_at_the_desk(&self, node: &str, shown: &Ran) {
+        let code = i32::from(!self.findings.is_empty());
+        assert_eq!(shown.code, Some(code), "{shown:#?}");
+        let text = &shown.stdout;
+        assert!(text.lines().all(|line| line.len() <= 100), "{text}");
+        // It breaks long lines, and continues commands.
+        let unbroken = |text: &str| text.replace([' ', '\n', '\\'], "");
         for own in &self.findings {
-            let names_both = |it: &findings::Finding| {
-                it.code == own.code
-                    && [node]
-                        .into_iter()
-                        .chain(own.peer.as_deref())
-                        .all(|name| it.text().contains(name))
-            };
-            assert!(merged.iter().any(names_both), "{own:#?} in {merged:#?}");
-            let is_kept = merged
-                .iter()
-                .any(|it| it.message == own.message && it.fix == own.fix);
-            assert!(is_kept || own.peer.is_some(), "{own:#?} in {merged:#?}");
+            let mut words = vec![format!(" on {}", own.peer.as_deref().unwrap_or(node))];
+            match own.message.split_once(" is blocked ") {
+                // It words these anew, for both ends at once.
+                Some((tunnel, _)) => {
+                    words = vec![format!("{tunnel} is blocked"), node.into()];
+                    words.extend(own.peer.clone());
+                }
+                None => words.extend([&own.message, &own.evidence, &own.fix].map(String::clone)),
+            }
+            let has_all =
+                |part: &str| (words.iter()).all(|it| unbroken(part).contains(&unbroken(it)));
+            assert!(
+                text.split(
+                    "
+
+"
+                )
+                .any(has_all),
+                "no {words:#?} in
+{text}"
+            );
         }
     }
 

@@ -95,6 +95,7 @@ fn the_chart_installs_yields_to_policy_upgrades_and_uninstalls_under_nftables_ku
     cluster.wait_until_installed();
     assert_hosts_are_furnished(&cluster);
     o7_helm_warns_of_a_new_tunnel(&cluster);
+    o8_helm_refuses_a_misspelt_value(&cluster);
     cluster.passed("installed");
 
     cluster.start_kube_proxy(ProxyMode::Nftables);
@@ -165,6 +166,14 @@ fn o7_helm_warns_of_a_new_tunnel(cluster: &Cluster) {
     assert!(
         same.contains("kubectl overlay doctor") && !same.contains("WARNING"),
         "{same}"
+    );
+}
+
+fn o8_helm_refuses_a_misspelt_value(cluster: &Cluster) {
+    let upgrade = "helm upgrade overlay deploy/chart --reuse-values --set podNetwrok=10.1.0.0/16";
+    assert_mentions(
+        &cluster.shell(&format!("! {upgrade} 2>&1")),
+        &["'podNetwrok'"],
     );
 }
 

@@ -1,6 +1,6 @@
 //! From flannel and back as docs/migration.md tells it, with the shipped manifests and real kubelets.
 
-use overlay_tests::checks::while_echoing;
+use overlay_tests::checks::{assert_mentions, while_echoing};
 use overlay_tests::{
     Connection, Flannel, Host, Node, NumberedStream, POD_NETWORK, Protocol, ProxyMode, Stack,
     assert_mesh,
@@ -8,6 +8,7 @@ use overlay_tests::{
 
 use crate::artifacts::{NAMESPACE, deploy};
 use crate::cluster::{Cluster, ECHO_PORT, RealNode, Workload};
+use crate::desk::desk;
 use crate::discovery::kubeadm_config;
 use crate::footprint::Footprint;
 use crate::traffic::assert_fast_path;
@@ -53,6 +54,18 @@ fn without_loss<T>(pods: &[&Host], step: impl FnOnce() -> T) -> T {
         stream.finish().assert_lossless();
     }
     result.expect("the step ran")
+}
+
+/// alder has `old` and `back` from flannel, and `new` from an earlier overlay.
+fn o4_inherited_pods_are_named_and_counted(cluster: &Cluster, old: &Host) {
+    let desk = desk(cluster);
+    assert_mentions(&desk.text(0, "status"), &["3/253", "2/253"]);
+    let path = desk.text(0, &format!("explain {} far:{ECHO_PORT}", old.address));
+    assert_mentions(&path, &["default/old", "default/far"]);
+    let agent = cluster.agent_pod(&cluster.nodes[0]);
+    let pods = cluster.kubectl(&["exec", &agent, "--", "overlayctl", "pods"]);
+    assert_mentions(&pods, &["default/old", "default/back", "default/new"]);
+    assert!(!(path + &pods).contains("flannel/"), "{pods}");
 }
 
 fn assert_overlay_is_gone(cluster: &Cluster) {
@@ -113,6 +126,7 @@ fn f8_pods_of_both_networks_talk_throughout_two_moves_from_flannel_and_back() {
         cluster.run_pods([Workload::new("newer", birch)])
     });
     assert_fast_path(birch, &newer, &new);
+    o4_inherited_pods_are_named_and_counted(cluster, &old);
     cluster.passed("both have moved, by the manifest");
 
     let [last] = without_loss(&[&back, &newer, &new, &far, &newer], || {

@@ -22,12 +22,13 @@ fn an_operator_installs_runs_and_removes_overlay_with_kubectl() {
     let cluster = &cluster;
     o6_the_plan_warns_before_anything_is_installed(cluster);
     o5_the_printed_fix_completes_the_installation(cluster);
+    o6_the_plan_sees_the_claims(cluster);
     desk::run_the_cluster_from_a_desk(cluster);
     a_viewer_reads_an_agents_status(cluster);
     o9_bpftool_is_reached_through_kubectl_debug(cluster);
     o7_a_node_rejoins_without_a_warning(cluster);
     o1_a_blocked_tunnel_is_an_event_on_each_node(cluster);
-    o5_the_manuals_command_adds_a_range(cluster);
+    o5_the_printed_and_the_manuals_commands_add_a_range(cluster);
     o7_a_new_port_is_announced_first(cluster);
     o7_uninstalling_leaves_nothing_on_the_nodes(cluster);
 }
@@ -64,6 +65,18 @@ fn o5_the_printed_fix_completes_the_installation(cluster: &Cluster) {
     let doctor = "kubectl -n overlay-system exec daemonset/overlay -- overlayctl doctor 2>&1";
     assert_eq!(cluster.shell(doctor), "No problems found.\n");
     cluster.passed("installed by the printed fix");
+}
+
+fn o6_the_plan_sees_the_claims(cluster: &Cluster) {
+    let plan = desk::desk(cluster).json(0, "plan");
+    for (place, node) in cluster.nodes.iter().enumerate() {
+        let (row, own) = (
+            &plan["nodes"][place],
+            &node.overlayctl_json::<Value>("status")["subnets"],
+        );
+        assert_eq!(row["subnets"], *own, "{plan:#}");
+    }
+    assert_eq!(plan["pod_cidr_commands"], json!([]), "{plan:#}");
 }
 
 fn a_viewer_reads_an_agents_status(cluster: &Cluster) {
@@ -109,7 +122,11 @@ fn o9_bpftool_is_reached_through_kubectl_debug(cluster: &Cluster) {
 /// A kubelet registers only as it starts, so the test does that for it.
 fn o7_a_node_rejoins_without_a_warning(cluster: &Cluster) {
     let old = cluster.plane.get("node/birch");
-    cluster.shell("kubectl delete node birch; kubectl delete events --all");
+    // O9
+    for words in ["kubectl drain", "kubectl uncordon", "kubectl delete node"] {
+        cluster.shell(&documented("install.md", words).replace("NODE", "birch"));
+    }
+    cluster.shell("kubectl delete events --all");
     poll("the agent to miss its Node", || {
         (cluster.nodes[1]).try_sh("grep NodeNotFound /var/lib/overlay/status.json")
     });
@@ -146,11 +163,30 @@ fn o1_a_blocked_tunnel_is_an_event_on_each_node(cluster: &Cluster) {
     cluster.passed("the blocked tunnel was reported");
 }
 
-fn o5_the_manuals_command_adds_a_range(cluster: &Cluster) {
-    cluster.shell_twice(&documented("subnets.md", "create configmap overlay"));
-    poll("the agent to take the range", || {
-        cluster.try_shell("kubectl -n overlay-system logs daemonset/overlay | grep 10.73.0.0/16")
-    });
+fn o5_the_printed_and_the_manuals_commands_add_a_range(cluster: &Cluster) {
+    let desk = desk::desk(cluster);
+    let nodes = desk.json(0, "status")["nodes"].take();
+    let [first, second] = [0, 1].map(|place| nodes[place]["subnets"][0].as_str().unwrap());
+    let no_room = format!("OVERLAY_POD_NETWORK={first},{second}");
+    cluster.kubectl(&["set", "env", "daemonset/overlay", "-c", "agent", &no_room]);
+    cluster.wait_for_rollout();
+    let findings = desk.json(1, "doctor")["findings"].take();
+    assert_eq!(findings[0]["code"], "PodNetworkNearlyFull", "{findings:#}");
+    let printed = command_in(findings[0]["fix"].as_str().unwrap(), "kubectl");
+    for command in [
+        printed,
+        &documented("subnets.md", "create configmap overlay"),
+    ] {
+        cluster.shell_twice(command);
+        let (_, rest) = command.split_once("pod-network=").expect(command);
+        let range = rest.split(' ').next().unwrap();
+        poll("the agents to take the range", || {
+            let ran = desk.run("status --output json");
+            anyhow::ensure!(ran.code == Some(0) && ran.stdout.contains(range), "{ran:?}");
+            Ok(())
+        });
+    }
+    cluster.passed("a range was added");
 }
 
 fn o7_a_new_port_is_announced_first(cluster: &Cluster) {

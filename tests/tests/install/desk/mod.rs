@@ -71,6 +71,7 @@ pub fn run_the_cluster_from_a_desk(cluster: &Cluster) {
     rights::a_viewer_may_look_and_is_told_what_else_it_lacks(&shop);
     cluster.passed("the plugin traces and tests");
     faults::the_doctor_names_the_node_and_the_cause(&shop);
+    faults::the_doctor_sees_damage_to_the_host(&shop);
     cluster.passed("the plugin finds faults");
     drop(shop);
     cluster.plane.kubectl(&[
