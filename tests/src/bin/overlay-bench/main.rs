@@ -16,6 +16,7 @@ mod options;
 mod outside;
 mod pins;
 mod policy;
+mod profile;
 mod programs;
 mod refusal;
 mod remote;
@@ -143,7 +144,7 @@ fn measure_in_the_lab(options: &Options, report: &mut Report) -> Result<()> {
         .into_iter()
         .chain(Route::OF_HOSTS)
     {
-        if options.wants(route.section()) {
+        if options.wants_route(route) {
             throughput::measure(route, &build(route)?, options, report)?;
         }
     }

@@ -8,7 +8,7 @@ use clap::{Args, Parser, ValueEnum, value_parser};
 use serde::Serialize;
 
 use crate::remote::Remote;
-use crate::row::Row;
+use crate::row::{Route, Row};
 use crate::workload::Workload;
 
 /// Measures overlay beside set-ups shaped like flannel, Calico and Cilium, and prints Markdown.
@@ -21,6 +21,9 @@ pub struct Options {
     /// The rows to measure beside flannel [default: all]
     #[arg(long, value_enum, value_delimiter = ',')]
     rows: Vec<Row>,
+    /// Which to measure of the section `host` [default: all]
+    #[arg(long, value_enum, value_delimiter = ',')]
+    routes: Vec<Route>,
     /// [default: all]
     #[arg(long, value_enum, value_delimiter = ',')]
     workloads: Vec<Workload>,
@@ -44,6 +47,9 @@ pub struct Options {
     /// Also write figures.md, figures.json and the chart benchmark.svg there
     #[arg(long, value_name = "DIRECTORY")]
     pub save: Option<PathBuf>,
+    /// After the rounds, record each row's traffic with perf into a file there
+    #[arg(long, value_name = "DIRECTORY", conflicts_with_all = ["remote", "guest"])]
+    pub profile: Option<PathBuf>,
 
     #[command(flatten, next_help_heading = "Scale")]
     pub scale: Scale,
@@ -145,6 +151,11 @@ pub enum Section {
 impl Options {
     pub fn wants(&self, section: Section) -> bool {
         self.sections.is_empty() || self.sections.contains(&section)
+    }
+
+    pub fn wants_route(&self, route: Route) -> bool {
+        let section = route.section();
+        self.wants(section) && (section != Section::Host || chosen(&self.routes).contains(&route))
     }
 
     /// The baseline comes first.

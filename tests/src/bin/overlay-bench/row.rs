@@ -63,19 +63,25 @@ pub enum Row {
     Host,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Route {
+    #[value(skip)]
     PodToPod,
+    #[value(skip)]
     Service,
+    #[value(skip)]
     SameNode,
     NodeToNode,
     NodeToPod,
     NodeToService,
     NodePort,
     ToOutside,
+    #[value(skip)]
     OverVirtio,
+    #[value(skip)]
     Netkit,
+    #[value(skip)]
     Encrypted,
 }
 

@@ -5,6 +5,7 @@ use serde::Serialize;
 
 use crate::meter::Meter;
 use crate::options::Options;
+use crate::profile;
 use crate::report::{Bound, Figure, Report, Table};
 use crate::row::{Route, Row};
 use crate::statistics::{Spread, interleaved};
@@ -132,9 +133,16 @@ fn sample(
                 sample(testbed, length / 5)?;
             }
         }
-        Testbed::verifying(testbeds, workload.is_one_connection(), || {
+        let samples = Testbed::verifying(testbeds, workload.is_one_connection(), || {
             interleaved(testbeds, options.rounds, |testbed| sample(testbed, length))
-        })
+        })?;
+        if let Some(directory) = &options.profile {
+            for testbed in testbeds {
+                let subject = (route, workload, testbed.row);
+                profile::record(directory, subject, || sample(testbed, length))?;
+            }
+        }
+        Ok(samples)
     })
 }
 
