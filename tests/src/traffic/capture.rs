@@ -59,6 +59,8 @@ impl CapturedPackets {
     /// checksums are verified. A field that a tunnel packet has twice reads `outer,inner`.
     pub fn fields(&self, display_filter: &str, fields: &[&str]) -> Vec<Vec<String>> {
         Brief::new(&self.namespace, "tshark")
+            // It would take some random ports for protocols of their own, and find those malformed.
+            .args(["udp", "tcp"].map(|layer| format!("-d{layer}.port==1024-65535,echo")))
             .args(["-n", "-r", &self.file, "-d", "udp.port==8472,vxlan"])
             .args(["-Y", display_filter, "-T", "fields"])
             .args(["ip", "udp", "tcp"].map(|layer| format!("-o{layer}.check_checksum:TRUE")))

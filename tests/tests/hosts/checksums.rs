@@ -7,9 +7,6 @@ use overlay_tests::{Capture, Connection, EchoServer, Host, Network, Offloads, Pr
 
 use crate::checks::kernel_counter;
 
-/// tshark takes some other ports for protocols of their own, and finds those malformed.
-const PORTS: &str = "61000-61100";
-
 /// Like older kube-proxies, the rules leave the mark on, so the tunnel packet matches them too.
 /// Masquerading that as well would spoil its checksum.
 #[test]
@@ -39,7 +36,7 @@ fn p1_checksums_are_valid_through_a_mark_and_masquerade_service() {
              add chain ip proxy leaving {{ type nat hook postrouting priority 100; }}
              add rule ip proxy own {translate}
              add rule ip proxy pods {translate}
-             add rule ip proxy leaving meta mark & 0x4000 != 0 meta l4proto {{ tcp, udp }} masquerade to :{PORTS} fully-random'"
+             add rule ip proxy leaving meta mark & 0x4000 != 0 meta l4proto {{ tcp, udp }} masquerade fully-random'"
         ));
         let ways: [(&Host, _); 3] = [
             (&member.node, service),
