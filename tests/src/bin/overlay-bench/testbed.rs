@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use overlay_tests::checks::wait_for_peer;
 use overlay_tests::{
     Agent, Backend, Datapath, Fabric, Flannel, Flanneld, Host, MockApi, NIC, Node, NodeSpec,
-    Offloads, POD_NETWORK, Pod,
+    Offloads, POD_NETWORK, Pod, Stack,
 };
 
 use crate::kube_proxy::ProxyRules;
@@ -282,6 +282,11 @@ fn ends(
         Route::NodePort => Some(near.at(rules()?.node_port)),
         _ => None,
     };
+    if matches!(route, Route::NodeToService | Route::NodePort) {
+        // kube-proxy masquerades to a random port. If an earlier sample has left that one in
+        // TIME_WAIT, the SYN may be refused, and the core idles until it is sent again.
+        far_pod.set_net_sysctl("ipv4/tcp_max_tw_buckets", "0");
+    }
     let (client, server) = match route {
         Route::NodeToNode => (near, far),
         Route::NodeToPod | Route::NodeToService => (near, far_pod),
@@ -330,6 +335,10 @@ fn start_agents(
         }
         let mut flags = vec!["--kubeconfig", api.install_kubeconfig(node)];
         flags.extend(["--datapath", &datapath]);
+        if cluster.len() == nodes.len() && row.stack() == Stack::IPV4 {
+            // As kubeadm, kube-proxy or flannel would declare it.
+            flags.extend(["--pod-network", POD_NETWORK]);
+        }
         flags.extend((row == Row::Direct).then_some("--direct-routing"));
         if row.has_policy() {
             api.add(&policy::objects(row, nodes));
