@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use parking_lot::Mutex;
 
-use super::ruleset::{Element, Inputs, Ruleset, TABLE};
+use super::ruleset::{Element, Inputs, Ruleset, TABLE, is_within_pod_network};
 use super::{Context, Failures, Kind, Resource, RowDiff, Rows, describe_row};
 use crate::kernel::nft::{self, Layout, Member, SetKey, Table, Transaction};
 use crate::kernel::runtime::unblock;
@@ -215,7 +215,11 @@ impl Resource for Firewall {
         };
         let may_nest = local.direct_routing && local.subnet_source == SubnetSource::Calico;
         let is_apart = !may_nest && peers.iter().all(|peer| local.routed(peer).all(is_usual));
-        is_apart.then(|| rows(inputs(cx, local).ruleset(peers)))
+        // One subnet outside the pod network changes the rules for all.
+        let no_peers: &[Arc<Remote>] = &[];
+        let keeps_rules =
+            is_within_pod_network(local, peers) == is_within_pod_network(local, no_peers);
+        (is_apart && keeps_rules).then(|| rows(inputs(cx, local).ruleset(peers)))
     }
 
     async fn read(&self, cx: &Context, wanted: &Rows<Self>) -> Result<Rows<Self>> {

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use self::encryption::UNENCRYPTED;
 pub use self::sets::Element;
 use self::sets::Size;
-use crate::kernel::nft::clause::{Clause, Field};
+use crate::kernel::nft::clause::{Clause, Field, to_udp_port};
 use crate::kernel::nft::definition::{Definition, Members, Set};
 use crate::model::config::Masquerade;
 use crate::model::family::Family;
@@ -28,6 +28,8 @@ pub const RAW: i32 = -300;
 pub const MANGLE: i32 = -150;
 const FILTER: i32 = 0;
 pub const SRCNAT: i32 = 100;
+/// A rule for each of more ranges would cost a packet as much as a set does.
+pub(super) const MOST_RANGES_COMPARED: usize = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ruleset {
@@ -97,7 +99,7 @@ impl Inputs<'_> {
         direct.dedup_by(|later, earlier| earlier.covers(*later));
         elements.extend(direct.into_iter().map(Element::Direct));
         let chains = [
-            checks::of_sources(self, &sizes),
+            checks::of_sources(self, &sizes, is_within_pod_network(local, peers)),
             checks::of_senders(self, &sizes),
             encryption::chains(self),
             translation::chains(self),
@@ -155,6 +157,15 @@ impl Inputs<'_> {
     }
 }
 
+/// Whether the declared pod network is a few ranges, which hold every node's subnets.
+pub(super) fn is_within_pod_network(local: &Local, peers: &[impl Borrow<Peer>]) -> bool {
+    let routed = peers.iter().flat_map(|peer| local.routed(peer.borrow()));
+    let mut subnets = local.subnets.iter().copied().chain(routed);
+    let ranges = &local.networks.pods;
+    ranges.len() <= MOST_RANGES_COMPARED
+        && subnets.all(|subnet| ranges.iter().any(|range| range.covers(subnet)))
+}
+
 pub fn set(stem: &str, family: Family) -> String {
     format!("{stem}_{}", family.suffix())
 }
@@ -164,7 +175,7 @@ fn underlays(local: &Local) -> impl Iterator<Item = Family> {
 }
 
 fn to_tunnel_port(local: &Local) -> Clause {
-    Field::UdpPort.is(local.port.into())
+    to_udp_port(local.port)
 }
 
 fn is_tunnel_packet(local: &Local) -> Clause {

@@ -4,7 +4,8 @@ use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 
 use nix::sys::socket::{setsockopt, sockopt};
 use overlay_tests::Datapath::{Kernel, Tc, Xdp};
-use overlay_tests::{Datapath, Host, NIC, Network, Node, assert_reaches};
+use overlay_tests::checks::guards::{Listener, assert_dropped, send, unused_in};
+use overlay_tests::{Datapath, Family, Host, NIC, Network, Node, NodeSpec, Stack, assert_reaches};
 
 use crate::checks::{PATIENCE, assert_refused};
 use crate::frames::{INNER_ETHERNET, Packet, Tunnel, VXLAN, VXLAN_PORT};
@@ -292,4 +293,41 @@ fn only_those_who_belong_get_in_with_xdp() {
 #[test]
 fn only_those_who_belong_get_in_by_the_kernel_path() {
     only_those_who_belong_get_in(Kernel);
+}
+
+/// The rules spare a packet from outside the pod network their checks, but only if no node is there.
+#[test]
+fn a_bare_packet_cannot_claim_a_pods_source_however_the_pod_network_is_declared() {
+    let mut network = Network::start_with([Stack::DUAL; 2], [Kernel; 2], &[]);
+    let visitor = network.fabric.add_dual_stack_visitor();
+    let alder = &mut network.members[0];
+    for family in Family::BOTH {
+        let [pod, node] = [
+            alder.pod.using(family).address,
+            alder.node.using(family).address,
+        ];
+        visitor.sh(&format!("ip route add {pod} via {node}"));
+    }
+    for ranges in [
+        "10.71.0.0/16,fd71::/48",
+        "10.71.0.0/22,10.9.0.0/16,fd71::/62",
+        // birch is outside.
+        "10.71.1.0/24,fd71:0:0:1::/64",
+        "10.71.0.0/16,fd71:0:0:1::/64",
+        "10.71.0.0/16,10.73.0.0/16,10.75.0.0/16,10.77.0.0/16,fd71::/48",
+    ] {
+        println!("with {ranges}");
+        alder.agent.set_flag("--pod-network", ranges);
+        alder.agent.restart();
+        for family in Family::BOTH {
+            let listener = Listener::start(&alder.pod.using(family));
+            let sources = [NodeSpec::alder(), NodeSpec::birch()].map(|it| unused_in(it, family));
+            assert_dropped(&alder.node, "spoofed_source", &sources, |&source| {
+                send(&visitor, source, listener.address, b"forged");
+            });
+            let own = visitor.twin(family).address;
+            send(&visitor, own, listener.address, b"honest");
+            listener.assert_got_only("honest");
+        }
+    }
 }

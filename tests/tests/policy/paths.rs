@@ -8,7 +8,7 @@ use overlay_tests::checks::{Layout, PATIENCE, Way, exchange_through};
 use overlay_tests::{EchoServer, Family, KubeProxy, Protocol, ProxyMode, ping, wait_until};
 use serde_json::json;
 
-use crate::site::{Site, denied_packets, wait_until_fast};
+use crate::site::{Site, denied_packets, has_policy_rules, wait_until_fast};
 
 #[test]
 fn services_node_ports_and_host_ports_are_judged_by_their_true_ends() {
@@ -154,4 +154,28 @@ fn ping_needs_a_rule_without_ports_and_no_other_source_gets_past_egress() {
         before,
         "neighbour discovery passes"
     );
+}
+
+/// The rules look only at the ranges that have an isolated pod, and at first there is none.
+#[test]
+fn the_kernel_path_judges_the_first_pod_that_a_node_isolates() {
+    let mut site = Site::start(Layout::DUAL, &[Kernel]);
+    let [client, open] = ["bank/client", "bank/open"].map(|name| site.add_pod(0, name));
+    site.deny_all("shop");
+    wait_until("the rules", PATIENCE, || has_policy_rules(&site.nodes[0]));
+    let closed = site.add_pod(0, "shop/closed");
+    let node = site.nodes[0].clone();
+    wait_until("the pod's rows", PATIENCE, || {
+        (node.try_sh("nft list set inet overlay policy_pods_v6 | grep elements")).is_ok()
+    });
+    for family in Family::BOTH {
+        let [client, open, closed] = [&client, &open, &closed].map(|pod| pod.using(family));
+        let cases = [
+            (&client, &open, 80, true),
+            (&client, &closed, 80, false),
+            (&closed, &open, 80, false),
+        ];
+        site.assert("a first isolated pod", &cases);
+    }
+    assert!(!site.agents[0].log().contains("putting back"));
 }

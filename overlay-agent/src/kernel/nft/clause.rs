@@ -1,23 +1,24 @@
 //! The parts of a rule, each in nft's words and as the expressions that the kernel runs. `+` joins
 //! them into a rule. The numbers of attributes are those of the kernel's nf_tables.h.
 
+mod fields;
 pub(crate) mod keys;
 
-use std::fmt::Display;
 use std::net::IpAddr;
 use std::ops::{Add, RangeInclusive};
 
 use netlink_packet_netfilter::nftables::{
-    Bitwise, Cmp, DataAttribute, Expressions, Immediate, Lookup, Meta, MetaKey, Operator, Payload,
-    Register, Verdict, VerdictAttribute,
+    Bitwise, Cmp, DataAttribute, Expressions, Immediate, Lookup, Meta, MetaKey, Operator, Register,
+    Verdict, VerdictAttribute,
 };
 use rtnetlink::packet_core::DefaultNla;
 
+pub(crate) use self::fields::{Field, may_come_from, may_go_to};
 use crate::model::family::Family;
 use crate::model::services::Protocol;
-use crate::model::subnet::{Subnet, number};
+use crate::model::subnet::Subnet;
 
-use Operator::{Equal, LessThan, NotEqual};
+use Operator::{Equal, NotEqual};
 use Register::{Reg1, Reg2, Reg3};
 
 #[derive(Clone, Default)]
@@ -127,142 +128,6 @@ fn other(name: &str, attributes: &[(u16, u32)]) -> Expressions {
     }
 }
 
-/// A part of a packet's headers.
-#[derive(Clone, Copy)]
-pub(crate) enum Field {
-    Source(Family),
-    Destination(Family),
-    SourcePort,
-    DestinationPort,
-    UdpPort,
-    /// Whole bytes, counted in bits from the start of the transport header.
-    Raw {
-        offset: u32,
-        bits: u32,
-    },
-    /// The source address, with the type of a [`Self::Raw`].
-    RawSource(Family),
-}
-
-impl Field {
-    pub(super) fn words(self) -> String {
-        match self {
-            Self::Source(family) => format!("{} saddr", family.pick("ip", "ip6")),
-            Self::Destination(family) => format!("{} daddr", family.pick("ip", "ip6")),
-            Self::SourcePort => "th sport".into(),
-            Self::DestinationPort => "th dport".into(),
-            Self::UdpPort => "udp dport".into(),
-            Self::Raw { offset, bits } => format!("@th,{offset},{bits}"),
-            Self::RawSource(family) => family.pick("@nh,96,32", "@nh,64,128").into(),
-        }
-    }
-
-    pub(super) fn length(self) -> u32 {
-        match self {
-            Self::Source(family) | Self::Destination(family) | Self::RawSource(family) => {
-                family.pick(4, 16)
-            }
-            Self::SourcePort | Self::DestinationPort | Self::UdpPort => 2,
-            Self::Raw { bits, .. } => bits / 8,
-        }
-    }
-
-    fn bytes(self, value: u128) -> Vec<u8> {
-        value.to_be_bytes()[16 - self.length() as usize..].into()
-    }
-
-    fn load(self, register: Register) -> Expressions {
-        use libc::{NFT_PAYLOAD_NETWORK_HEADER as IP, NFT_PAYLOAD_TRANSPORT_HEADER as TRANSPORT};
-        let (header, offset) = match self {
-            Self::Source(family) | Self::RawSource(family) => (IP, family.pick(12, 8)),
-            Self::Destination(family) => (IP, family.pick(16, 24)),
-            Self::SourcePort => (TRANSPORT, 0),
-            Self::DestinationPort | Self::UdpPort => (TRANSPORT, 2),
-            Self::Raw { offset, .. } => (TRANSPORT, offset / 8),
-        };
-        Expressions::Payload(vec![
-            Payload::DestinationRegister(register),
-            Payload::Base(header as u32),
-            Payload::Offset(offset),
-            Payload::Len(self.length()),
-        ])
-    }
-
-    fn then(self, words: impl Display, code: impl IntoIterator<Item = Expressions>) -> Clause {
-        let code = [self.load(Reg1)].into_iter().chain(code);
-        Clause::new(format!("{} {words}", self.words()), code).needing(match self {
-            Self::Source(family) | Self::Destination(family) => Some(Step::Family(family)),
-            Self::UdpPort => Some(Step::Protocol(libc::IPPROTO_UDP as u8)),
-            Self::SourcePort | Self::DestinationPort | Self::Raw { .. } | Self::RawSource(_) => {
-                None
-            }
-        })
-    }
-
-    pub fn is(self, value: u32) -> Clause {
-        self.then(value, [compare(Equal, &self.bytes(value.into()))])
-    }
-
-    pub fn is_not(self, value: u32) -> Clause {
-        let check = compare(NotEqual, &self.bytes(value.into()));
-        self.then(format!("!= {value}"), [check])
-    }
-
-    pub fn is_below(self, value: u32) -> Clause {
-        let check = compare(LessThan, &self.bytes(value.into()));
-        self.then(format!("< {value}"), [check])
-    }
-
-    pub fn is_in(self, range: Subnet) -> Clause {
-        self.in_range("", Equal, range)
-    }
-
-    pub fn is_not_in(self, range: Subnet) -> Clause {
-        self.in_range("!= ", NotEqual, range)
-    }
-
-    fn in_range(self, not: &str, operator: Operator, range: Subnet) -> Clause {
-        let (first, last) = (number(range.first()), number(range.last()));
-        let mask = (first != last).then(|| and(Reg1, &self.bytes(!(first ^ last))));
-        let check = compare(operator, &self.bytes(first));
-        self.then(format!("{not}{range}"), mask.into_iter().chain([check]))
-    }
-
-    pub fn is_in_set(self, set: &str) -> Clause {
-        self.then(format!("@{set}"), [look_up(set, 0)])
-    }
-
-    pub fn is_not_in_set(self, set: &str) -> Clause {
-        let inverted = libc::NFT_LOOKUP_F_INV as u32;
-        self.then(format!("!= @{set}"), [look_up(set, inverted)])
-    }
-
-    pub fn masked_is_in_set(self, mask: u128, set: &str) -> Clause {
-        let code = [and(Reg1, &self.bytes(mask)), look_up(set, 0)];
-        self.then(format!("& {mask:#x} @{set}"), code)
-    }
-
-    pub fn masked_is_not_in_set(self, mask: u128, set: &str) -> Clause {
-        let inverted = libc::NFT_LOOKUP_F_INV as u32;
-        let code = [and(Reg1, &self.bytes(mask)), look_up(set, inverted)];
-        self.then(format!("& {mask:#x} != @{set}"), code)
-    }
-
-    /// Whether the set has this field followed by `next`, masked.
-    pub fn with_masked_is_in_set(self, next: Self, mask: u128, set: &str) -> Clause {
-        let after = match self.length() {
-            4 => Register::Reg32_01,
-            _ => Reg2,
-        };
-        let code = [
-            next.load(after),
-            and(after, &next.bytes(mask)),
-            look_up(set, 0),
-        ];
-        self.then(format!(". {} & {mask:#x} @{set}", next.words()), code)
-    }
-}
-
 fn look_up(set: &str, flags: u32) -> Expressions {
     Expressions::Lookup(vec![
         Lookup::SourceRegister(Reg1),
@@ -307,6 +172,15 @@ pub(crate) fn is_tcp() -> Clause {
 
 pub(crate) fn is_udp() -> Clause {
     protocol_is(Protocol::Udp)
+}
+
+/// The port comes first, since the kernel reads that with no call.
+pub(crate) fn to_udp_port(port: u16) -> Clause {
+    Field::DestinationPort.is(port.into()) + is_udp()
+}
+
+pub(crate) fn from_udp_port(port: u16) -> Clause {
+    Field::SourcePort.is(port.into()) + is_udp()
 }
 
 pub(crate) fn icmp_type_is_in(family: Family, types: RangeInclusive<u8>) -> Clause {
@@ -451,13 +325,9 @@ fn conntrack(key: i32) -> Expressions {
     other("ct", &[(1, Reg1.into()), (2, key as u32)])
 }
 
-pub(crate) fn is_valid_to_conntrack() -> Clause {
+pub(crate) fn is_invalid() -> Clause {
     const INVALID: u32 = 1;
-    let check = compare(NotEqual, &INVALID.to_ne_bytes());
-    Clause::new(
-        "ct state != invalid",
-        [conntrack(libc::NFT_CT_STATE), check],
-    )
+    has_any_bit("ct state invalid", conntrack(libc::NFT_CT_STATE), INVALID)
 }
 
 pub(crate) fn is_new() -> Clause {

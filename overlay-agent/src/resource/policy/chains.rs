@@ -11,10 +11,10 @@ use overlay_common::policy::{NO_CLASS, Refusal};
 use crate::kernel::nft::clause::Field::{self, Destination, DestinationPort, Source, SourcePort};
 use crate::kernel::nft::clause::keys::{Key, Part, hold};
 use crate::kernel::nft::clause::{
-    Clause, accept, add_mark, clear_mark, comes_from_group, count, destination_is_this_host,
-    discard, family_is, goto, has_mark, has_nat, icmp_type_is_in, is_related, is_reply, is_tcp,
-    is_udp, jump, lacks_mark, leaves_by, leaves_by_group, protocol_is, protocol_is_not,
-    source_is_this_host,
+    Clause, accept, add_mark, clear_mark, comes_from, comes_from_group, count,
+    destination_is_this_host, discard, family_is, goto, has_mark, has_nat, icmp_type_is_in,
+    is_related, is_reply, is_tcp, is_udp, jump, lacks_mark, leaves_by, leaves_by_group,
+    may_come_from, may_go_to, protocol_is, protocol_is_not, source_is_this_host,
 };
 use crate::kernel::nft::definition::{Chain, Definition, Hook, KeyType, Members, Set, Use};
 use crate::model::family::Family;
@@ -57,8 +57,9 @@ pub fn memory(mode: Mode) -> Duration {
     }
 }
 
-pub fn definition(mode: Mode, marks: Marks) -> Definition {
-    let mut chains = hooks(marks);
+/// `area` must hold every isolated pod.
+pub fn definition(mode: Mode, marks: Marks, area: &[Subnet]) -> Definition {
+    let mut chains = hooks(marks, area);
     for family in Family::ALL {
         chains.extend(choose_ends(family, marks));
         for is_reply in [false, true] {
@@ -122,10 +123,11 @@ fn is_link_upkeep() -> Clause {
     icmp_type_is_in(Family::V6, 130..=143)
 }
 
-fn hooks(marks: Marks) -> Vec<Chain> {
+/// The host's own packets pass the first chain on each hook, so those look nothing up.
+fn hooks(marks: Marks, area: &[Subnet]) -> Vec<Chain> {
     let deny =
         || each_family(|family| [family_is(family) + goto(&View::request(family).name("deny"))]);
-    let from_devices = vec![
+    let from_pods = vec![
         comes_from_group(CLOSED_GROUP, CLOSED_MASK) + goto("policy_nothing_out"),
         Key::of(&[Part::InputDevice]).found_in(DEVICES) + goto("policy_own_source"),
     ];
@@ -141,14 +143,18 @@ fn hooks(marks: Marks) -> Vec<Chain> {
     nothing_out.extend(deny());
 
     let mut onward = vec![leaves_by_group(CLOSED_GROUP, CLOSED_MASK) + goto("policy_nothing_in")];
-    onward.extend(each_family(|family| {
-        [Source(family), Destination(family)]
-            .map(|end| end.is_in_set(&set(PODS, family)) + goto(&set("policy_onward", family)))
-    }));
+    let mut to_host = Vec::new();
+    for &range in area {
+        let family = range.family();
+        let [from, to] = [
+            (may_come_from(range), Source(family)),
+            (may_go_to(range), Destination(family)),
+        ]
+        .map(|(may, end)| may + end.is_in_set(&set(PODS, family)));
+        to_host.push(from.clone() + goto(&set("policy_to_host", family)));
+        onward.extend([from, to].map(|end| end + goto(&set("policy_onward", family))));
+    }
     let nothing_in = [vec![source_is_this_host() + accept()], deny()].concat();
-    let to_host = each_family(|family| {
-        [Source(family).is_in_set(&set(PODS, family)) + goto(&set("policy_to_host", family))]
-    });
 
     // A first packet that has just been given another source is about to lose its mark.
     let is_translated = || has_mark(marks.untranslated) + has_nat();
@@ -157,13 +163,23 @@ fn hooks(marks: Marks) -> Vec<Chain> {
         [is_translated() + to_ebpf + jump(&set("policy_receiver", family))]
     });
     // Tells the program at the pod's veth that these rules were there.
-    let to_pod = leaves_by(&format!("{POD_DEVICE_PREFIX}*"));
+    let pods = format!("{POD_DEVICE_PREFIX}*");
+    let sign = || leaves_by(&pods) + add_mark(marks.remap_port);
     vouch.extend([
         is_translated() + clear_mark(marks.untranslated),
-        lacks_mark(marks.untranslated) + to_pod + add_mark(marks.remap_port),
+        lacks_mark(marks.untranslated) + sign(),
     ]);
+    let sort_marked = vec![
+        has_mark(marks.untranslated) + goto("policy_vouch_marked"),
+        sign(),
+    ];
     vec![
-        Chain::new(FIRST_CHAIN, from_devices).at(Hook::Prerouting, MANGLE - 5),
+        Chain::new(
+            FIRST_CHAIN,
+            vec![comes_from(&pods) + goto("policy_from_pods")],
+        )
+        .at(Hook::Prerouting, MANGLE - 5),
+        Chain::new("policy_from_pods", from_pods),
         Chain::new("policy_own_source", own_source),
         Chain::new("policy_nothing_out", nothing_out),
         // Before the chains that may set a packet's priority.
@@ -171,7 +187,8 @@ fn hooks(marks: Marks) -> Vec<Chain> {
         Chain::new("policy_nothing_in", nothing_in),
         // After IPVS has taken its packets.
         Chain::new("policy_to_host", to_host).at(Hook::Input, SRCNAT + 10),
-        Chain::new("policy_vouch", vouch).at(Hook::Postrouting, SRCNAT + 15),
+        Chain::new("policy_vouch", sort_marked).at(Hook::Postrouting, SRCNAT + 15),
+        Chain::new("policy_vouch_marked", vouch),
     ]
 }
 

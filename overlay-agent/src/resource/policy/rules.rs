@@ -1,6 +1,7 @@
 //! Keeps the sets of nftables equal to the rows. Each write is one transaction.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 
 use anyhow::Result;
 
@@ -11,8 +12,9 @@ use crate::model::marks::Marks;
 use crate::model::policy::mode::Mode;
 use crate::model::policy::rows::{Changes, Row, Rows};
 use crate::model::steering::octets;
+use crate::model::subnet::Subnet;
 use crate::resource::firewall::{self, REPLACING, is_of_policy};
-use crate::resource::ruleset::{TABLE, set};
+use crate::resource::ruleset::{MOST_RANGES_COMPARED, TABLE, set};
 
 /// Reading more rows than this at every change of any table would cost too much.
 const ALWAYS_READ: usize = 1500;
@@ -20,6 +22,8 @@ const ALWAYS_READ: usize = 1500;
 /// What this process has written.
 pub struct Rules {
     pub mode: Mode,
+    /// The rules see no isolated pod outside these ranges.
+    area: Vec<Subnet>,
     layout: Option<Layout>,
     generation: u32,
 }
@@ -68,7 +72,8 @@ impl Rules {
             |name: &str| is_of_policy(name) && !(keeps_denials && name.starts_with(DENIALS));
         let ([chains, sets], mut transaction) = (firewall::parts(is_old)?, Transaction::on(TABLE)?);
         transaction.delete(&chains, &sets);
-        transaction.add(&chains::definition(mode, marks));
+        let area = area_of(rows.keys().filter_map(isolated_pod));
+        transaction.add(&chains::definition(mode, marks, &area));
         for (set, members) in by_set(rows.iter().map(|(&row, &value)| (row, Some(value)))) {
             transaction.add_members(&set, &members);
         }
@@ -76,9 +81,16 @@ impl Rules {
         transaction.commit()?;
         Ok(Self {
             mode,
+            area,
             layout: layout()?.filter(|layout| !layout.rules.is_empty()),
             generation: before.wrapping_add(1),
         })
+    }
+
+    /// Whether the rules would see each pod that `changes` isolate. If not, they must be replaced.
+    pub fn can_take(&self, changes: &Changes) -> bool {
+        let mut pods = changes.rows.keys().filter_map(isolated_pod);
+        pods.all(|pod| self.area.iter().any(|range| range.contains(pod)))
     }
 
     /// It fails if the sets have drifted.
@@ -139,6 +151,29 @@ impl Rules {
     }
 }
 
+fn isolated_pod(row: &Row) -> Option<IpAddr> {
+    match *row {
+        Row::Isolated(pod) => Some(pod),
+        _ => None,
+    }
+}
+
+/// A few ranges that hold `pods`. They are as wide as a node's usual subnet, so they seldom grow.
+fn area_of(pods: impl Iterator<Item = IpAddr>) -> Vec<Subnet> {
+    let pods = Vec::from_iter(pods);
+    let widened_by = |bits: u8| {
+        let prefix = |pod| Family::of(pod).pick(24_u8, 64).saturating_sub(bits);
+        Subnet::union(
+            pods.iter()
+                .filter_map(|&pod| Subnet::around(pod, prefix(pod))),
+        )
+    };
+    let few = (0..64)
+        .map(widened_by)
+        .find(|area| area.len() <= MOST_RANGES_COMPARED);
+    few.unwrap_or_else(|| widened_by(64))
+}
+
 /// A row with no value is one to delete.
 fn by_set(rows: impl Iterator<Item = (Row, Option<u32>)>) -> BTreeMap<String, Vec<Member>> {
     let mut by_set = BTreeMap::<_, Vec<_>>::new();
@@ -191,6 +226,24 @@ fn place(row: Row) -> (String, Member) {
         Row::Device(pod) => {
             let name = format!("{:\0<width$}", pod.host_device(), width = libc::IFNAMSIZ);
             (DEVICES.into(), Member::Value(name.into()))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_few_ranges_hold_every_isolated_pod(pods in prop::collection::vec(any::<IpAddr>(), 0..20)) {
+            let area = area_of(pods.iter().copied());
+            prop_assert!(area.len() <= MOST_RANGES_COMPARED);
+            prop_assert!(pods.iter().all(|&pod| area.iter().any(|range| range.contains(pod))));
         }
     }
 }

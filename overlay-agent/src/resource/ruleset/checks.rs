@@ -7,7 +7,7 @@ use super::{FILTER, Inputs, RAW, encryption, is_tunnel_packet, set, to_tunnel_po
 use crate::kernel::nft::clause::Field::{self, Destination, Source};
 use crate::kernel::nft::clause::{
     Clause, accept, comes_from, count, destination_is, discard, does_not_come_from, family_is,
-    goto, has_mark, has_no_way_back, is_ipip, jump, notrack, source_is_behind,
+    goto, has_mark, has_no_way_back, is_ipip, jump, may_come_from, notrack, source_is_behind,
 };
 use crate::kernel::nft::definition::{Chain, Hook};
 use crate::model::config::Masquerade;
@@ -16,6 +16,7 @@ use crate::model::host::FLANNEL_BRIDGE;
 use crate::model::lease::POD_DEVICE_PREFIX;
 use crate::model::subnet::Subnet;
 
+const CHECK_OTHERS: &str = "check_other_source";
 const PASS_OTHERS: &str = "pass_other_sources";
 const FORGED: &str = "spoofed_source";
 const UNKNOWN_NODE: &str = "unknown_node";
@@ -50,7 +51,11 @@ fn from_pods_to_tunnel_port(inputs: Inputs) -> Vec<Clause> {
 }
 
 /// Nobody sends from a pod's address but that pod, as on the fast path.
-pub fn of_sources(inputs: Inputs, sizes: &BTreeSet<Size>) -> Vec<Chain> {
+pub fn of_sources(
+    inputs: Inputs,
+    sizes: &BTreeSet<Size>,
+    is_within_pod_network: bool,
+) -> Vec<Chain> {
     let Inputs { local, marks, .. } = inputs;
     let on_link = [
         Subnet::single(Family::V6.unspecified()),
@@ -64,13 +69,22 @@ pub fn of_sources(inputs: Inputs, sizes: &BTreeSet<Size>) -> Vec<Chain> {
     ];
     let stray = on_link.iter().cloned().chain([refuse(FORGED)]).collect();
 
-    let mut rules = Vec::from_iter(encryption::arriving(inputs));
-    rules.push(from_pod() + goto("check_pod_source"));
-    // The host's own traffic ends here, with no look at the routes.
-    rules.extend(Family::ALL.map(|family| {
+    let mut first = Vec::from_iter(encryption::arriving(inputs));
+    first.push(from_pod() + goto("check_pod_source"));
+    let pass_others = Family::ALL.map(|family| {
         family_is(family) + does_not_come_from(FLANNEL_BRIDGE) + jump(&set(PASS_OTHERS, family))
-    }));
-    rules.extend((inputs.tunnel_devices().into_iter()).map(|name| comes_from(&name) + accept()));
+    });
+    let tunnels = (inputs.tunnel_devices().into_iter()).map(|name| comes_from(&name) + accept());
+    let mut rules = Vec::from_iter(tunnels);
+    // The host's own traffic ends in the first chain, with no look at the routes.
+    if is_within_pod_network {
+        let sources = local.networks.pods.iter().copied().map(may_come_from);
+        let suspects = sources.chain([comes_from(FLANNEL_BRIDGE)]);
+        first.extend(suspects.map(|packets| packets + goto(CHECK_OTHERS)));
+        rules.extend(pass_others);
+    } else {
+        first.extend(pass_others.into_iter().chain([goto(CHECK_OTHERS)]));
+    }
     rules.push(comes_from("lo") + accept());
     rules.extend(on_link);
     rules.push(does_not_come_from(FLANNEL_BRIDGE) + jump("pass_tunnel_packets"));
@@ -92,7 +106,8 @@ pub fn of_sources(inputs: Inputs, sizes: &BTreeSet<Size>) -> Vec<Chain> {
         (from_pods.chain([from_outside]).chain(ipip)).map(|packets| packets + refuse(FORGED))
     });
     vec![
-        Chain::new("check_source", rules).at(Hook::Prerouting, RAW),
+        Chain::new("check_source", first).at(Hook::Prerouting, RAW),
+        Chain::new(CHECK_OTHERS, rules),
         pass_other_sources(Family::V4, sizes),
         pass_other_sources(Family::V6, sizes),
         Chain::new("check_pod_source", of_pods),

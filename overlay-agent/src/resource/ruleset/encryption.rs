@@ -4,14 +4,16 @@
 use std::net::IpAddr;
 
 use super::checks::refuse;
-use super::{Inputs, MANGLE, is_tunnel_packet, set};
-use crate::kernel::nft::clause::Field::{self, Destination};
+use super::{Inputs, MANGLE, MOST_RANGES_COMPARED, is_tunnel_packet, set};
+use crate::kernel::nft::clause::Field::Destination;
 use crate::kernel::nft::clause::{
-    Clause, accept, destination_is, is_udp, leaves_by, notrack, source_is,
+    Clause, accept, destination_is, from_udp_port, goto, leaves_by, may_go_to, notrack, source_is,
+    to_udp_port,
 };
 use crate::kernel::nft::definition::{Chain, Hook};
 use crate::model::lease::POD_DEVICE_PREFIX;
 
+const REFUSE: &str = "refuse_cleartext";
 pub const UNENCRYPTED: &str = "unencrypted";
 
 pub fn counter(Inputs { transports, .. }: Inputs) -> Option<&'static str> {
@@ -42,14 +44,13 @@ fn open_sockets(inputs: Inputs) -> impl Iterator<Item = (IpAddr, u16)> {
 /// Each pod packet crosses the host's stack as one of these, so they go first. WireGuard checks their
 /// sender by itself, and conntrack has no use for them.
 pub fn arriving(inputs: Inputs) -> impl Iterator<Item = Clause> {
-    open_sockets(inputs).map(|(address, port)| {
-        destination_is(address) + Field::UdpPort.is(port.into()) + notrack() + accept()
-    })
+    open_sockets(inputs)
+        .map(|(address, port)| to_udp_port(port) + destination_is(address) + notrack() + accept())
 }
 
 /// It takes the source address of its route.
 pub fn leaving(inputs: Inputs) -> impl Iterator<Item = Clause> {
-    open_sockets(inputs).map(|(_, port)| is_udp() + Field::SourcePort.is(port.into()) + notrack())
+    open_sockets(inputs).map(|(_, port)| from_udp_port(port) + notrack())
 }
 
 /// For packets to the host.
@@ -69,9 +70,10 @@ pub fn chains(inputs: Inputs) -> Vec<Chain> {
         .into_iter()
         .map(|(_, name)| name);
     let pods = format!("{POD_DEVICE_PREFIX}*");
-    let mut rules = Vec::from_iter(open_sockets(inputs).map(|(address, port)| {
-        source_is(address) + is_udp() + Field::SourcePort.is(port.into()) + accept()
-    }));
+    let mut rules = Vec::from_iter(
+        open_sockets(inputs)
+            .map(|(address, port)| from_udp_port(port) + source_is(address) + accept()),
+    );
     rules.extend((wireguard.chain([&*pods, "lo"])).map(|device| leaves_by(device) + accept()));
     rules.extend(local.pod_families().map(|family| {
         let to = Destination(family);
@@ -79,5 +81,13 @@ pub fn chains(inputs: Inputs) -> Vec<Chain> {
             + to.is_not_in_set(&set("own_subnets", family))
             + refuse(UNENCRYPTED)
     }));
-    vec![Chain::new("refuse_cleartext", rules).at(Hook::Postrouting, MANGLE - 10)]
+    let ranges = match transports.closed.len() {
+        ..=MOST_RANGES_COMPARED => Vec::from_iter(transports.closed.iter().copied().map(may_go_to)),
+        _ => vec![Clause::default()],
+    };
+    let find = ranges.into_iter().map(|packets| packets + goto(REFUSE));
+    vec![
+        Chain::new("find_cleartext", find.collect()).at(Hook::Postrouting, MANGLE - 10),
+        Chain::new(REFUSE, rules),
+    ]
 }

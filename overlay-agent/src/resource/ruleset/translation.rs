@@ -5,15 +5,16 @@ use std::ops::RangeInclusive;
 use super::{Inputs, MANGLE, RAW, SRCNAT, encryption, is_tunnel_packet, set};
 use crate::kernel::nft::clause::Field::{Destination, Source, SourcePort};
 use crate::kernel::nft::clause::{
-    Clause, accept, clear_mark, comes_from, destination_is_behind, goto, has_dnat, has_mark,
-    has_nat, is_tcp, is_udp, is_valid_to_conntrack, jump, leaves_by, masquerade, move_source_port,
-    notrack, source_is,
+    Clause, clear_mark, comes_from, destination_is_behind, goto, has_dnat, has_mark, has_nat,
+    is_invalid, is_tcp, is_udp, jump, leaves_by, masquerade, move_source_port, notrack, source_is,
 };
 use crate::kernel::nft::definition::{Chain, Hook};
 use crate::model::config::{Datapath, Masquerade};
 use crate::model::family::Family;
 use crate::model::lease::POD_DEVICE_PREFIX;
 use crate::model::plan::Local;
+
+const EXCUSE: &str = "excuse_direct_flows";
 
 pub fn chains(inputs: Inputs) -> Vec<Chain> {
     let Inputs { local, marks, .. } = inputs;
@@ -44,6 +45,8 @@ pub fn chains(inputs: Inputs) -> Vec<Chain> {
     // Tells the programs at the stack's exits which packets belong to translated flows.
     let flag = has_mark(marks.untranslated) + has_nat() + clear_mark(marks.untranslated);
     let mut chains = vec![
+        Chain::new("find_invalid", vec![is_invalid() + goto(EXCUSE)])
+            .at(Hook::Prerouting, MANGLE - 10),
         excuse_direct_flows(inputs),
         leave_tunnel_packets_alone(inputs),
         // After kube-proxy, whose own masquerade wins.
@@ -112,7 +115,7 @@ fn remap_port(local: &Local) -> Chain {
 /// drops what conntrack calls invalid.
 fn excuse_direct_flows(inputs: Inputs) -> Chain {
     let local = inputs.local;
-    let mut rules = vec![is_valid_to_conntrack() + accept()];
+    let mut rules = Vec::new();
     for family in local.pod_families() {
         let (own, direct) = (set("own_subnets", family), set("direct", family));
         let from = |set: &str| Source(family).is_in_set(set);
@@ -128,7 +131,7 @@ fn excuse_direct_flows(inputs: Inputs) -> Chain {
         }
         rules.extend(flows.into_iter().map(|flow| flow + notrack()));
     }
-    Chain::new("excuse_direct_flows", rules).at(Hook::Prerouting, MANGLE - 10)
+    Chain::new(EXCUSE, rules)
 }
 
 /// A tunnel packet inherits its inner packet's mark. kube-proxy would masquerade it for that, and

@@ -252,7 +252,8 @@ impl Enforcer {
         let changes = self.compiler.take_changes();
 
         let old_mode = self.rules.as_ref().map(|rules| rules.mode);
-        let mut held = self.rules.take().filter(|rules| rules.mode == mode);
+        let mut held = (self.rules.take()).filter(|it| it.mode == mode && it.can_take(&changes));
+        let should_hold = held.is_some();
         let replace = |this: &Self| {
             let keeps_denials = old_mode.or(before.mode) == Some(mode);
             Rules::replace(
@@ -271,7 +272,7 @@ impl Enforcer {
             rules.apply(&changes).is_err()
                 || occasion.is_tick && !rules.are_intact(rows, occasion.is_audit).unwrap_or(false)
         });
-        if held.is_none() && old_mode == Some(mode) {
+        if held.is_none() && should_hold {
             tracing::info!("putting back the nftables rules for policy");
         }
         self.rules = Some(held.map(Ok).or(early).unwrap_or_else(|| replace(self))?);
