@@ -68,11 +68,12 @@ impl FarPods {
     }
 }
 
-/// Asks once in the life of the process, since no inherited pod comes later. Empty with no answer.
-pub fn inherited(state: &StateDir, node: &str) -> PodNames {
-    static BY_NODE: Mutex<BTreeMap<String, PodNames>> = Mutex::new(BTreeMap::new());
-    let ask = || list(&super::agents_access(state), node).unwrap_or_default();
-    (BY_NODE.lock().entry(node.into()).or_insert_with(ask)).clone()
+/// As [`FarPods::on`], with one memory for the process. Empty with no answer.
+pub fn on_own_node(state: &StateDir, node: &str) -> PodNames {
+    static KNOWN: Mutex<Option<FarPods>> = Mutex::new(None);
+    let mut known = KNOWN.lock();
+    let pods = known.get_or_insert_with(|| FarPods::new(state)).on(node);
+    pods.cloned().unwrap_or_default()
 }
 
 /// The addresses of a pod on any node, IPv4 first.

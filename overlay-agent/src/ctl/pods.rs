@@ -92,7 +92,7 @@ impl Pods {
         let mut pods = Self::of(status, state)?;
         let is_unnamed = |pod: &Pod| pod.is_inherited() || pod.name.is_empty();
         if pods.0.iter().any(is_unnamed) {
-            let names = far_pods::inherited(state, &status.node);
+            let names = far_pods::on_own_node(state, &status.node);
             for pod in pods.0.iter_mut().filter(|pod| is_unnamed(pod)) {
                 let label = pod.addresses.iter().find_map(|address| names.get(address));
                 if let Some((namespace, name)) = label.and_then(|label| label.split_once('/')) {

@@ -49,7 +49,7 @@ pub async fn test(
     let mut suspects = status.clone();
     (suspects.peers).retain(|peer| findings.iter().any(|it| is_about(it, &peer.name)));
     for (name, fresh) in probe::once(&suspects).await.peers {
-        if fresh.reach != Reach::Up {
+        if fresh.reach > Reach::Up {
             findings.retain(|it| !is_about(it, &name));
             health.peers.insert(name, fresh);
         }

@@ -158,7 +158,7 @@ fn isolated_pod(row: &Row) -> Option<IpAddr> {
     }
 }
 
-/// A few ranges that hold `pods`. They are as wide as a node's usual subnet, so they seldom grow.
+/// A few ranges that hold `pods`. They are as wide as a node's usual subnet, so they seldom change.
 fn area_of(pods: impl Iterator<Item = IpAddr>) -> Vec<Subnet> {
     let pods = Vec::from_iter(pods);
     let widened_by = |bits: u8| {
