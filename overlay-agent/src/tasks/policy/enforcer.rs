@@ -252,8 +252,8 @@ impl Enforcer {
         let changes = self.compiler.take_changes();
 
         let old_mode = self.rules.as_ref().map(|rules| rules.mode);
-        let mut held = (self.rules.take()).filter(|it| it.mode == mode && it.can_take(&changes));
-        let should_hold = held.is_some();
+        let mut held = self.rules.take().filter(|rules| rules.mode == mode);
+        let is_outgrown = held.take_if(|rules| !rules.can_take(&changes)).is_some();
         let replace = |this: &Self| {
             let keeps_denials = old_mode.or(before.mode) == Some(mode);
             Rules::replace(
@@ -264,7 +264,8 @@ impl Enforcer {
             )
         };
         let is_absent = held.is_none() && !rules::exist().unwrap_or(true);
-        let early = is_absent.then(|| replace(self));
+        // Writing them whole is slow, and a pod is not isolated until both paths judge it.
+        let early = (is_absent || is_outgrown).then(|| replace(self));
         // Either datapath is written whatever becomes of the other.
         let to_maps = self.write_maps(&changes, subjects);
         let rows = self.compiler.rows();
@@ -272,7 +273,7 @@ impl Enforcer {
             rules.apply(&changes).is_err()
                 || occasion.is_tick && !rules.are_intact(rows, occasion.is_audit).unwrap_or(false)
         });
-        if held.is_none() && should_hold {
+        if held.is_none() && old_mode == Some(mode) && !is_outgrown {
             tracing::info!("putting back the nftables rules for policy");
         }
         self.rules = Some(held.map(Ok).or(early).unwrap_or_else(|| replace(self))?);

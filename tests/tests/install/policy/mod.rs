@@ -193,12 +193,17 @@ impl Grid<'_> {
     fn wait_for_both_nodes(&mut self, case: &str) {
         self.cases += 1;
         let [open, shut] = [1000 + self.cases, 2000 + self.cases];
-        let ports = [open, shut].map(|port| json!({ "protocol": "UDP", "port": port }));
+        // eBPF judges the one and nftables the other, and they are not written in the same instant.
+        let transports = [Transport::Udp, Transport::Sctp];
+        let ports = transports
+            .map(|it| [open, shut].map(|port| json!({ "protocol": it.name(), "port": port })))
+            .concat();
         self.api.apply(&network_policy(
             "w/sentinel",
             json!({ "ingress": [{ "ports": ports }] }),
         ));
-        let deny = json!({ "action": "Deny", "from": [{ "namespaces": {} }], "protocols": [{ "udp": { "destinationPort": { "number": shut } } }] });
+        let to_shut = json!({ "destinationPort": { "number": shut } });
+        let deny = json!({ "action": "Deny", "from": [{ "namespaces": {} }], "protocols": [{ "udp": to_shut }, { "sctp": to_shut }] });
         let subject = json!({ "namespaces": { "matchLabels": { "ns": "w" } } });
         self.api.apply(&cluster_policy(
             "sentinel",
@@ -207,12 +212,15 @@ impl Grid<'_> {
         let ([.., one, other], mut listeners) = (&self.pods, Listeners::default());
         let probes = [(one, other), (other, one)].map(|(from, to)| {
             listeners.add(to, &[open, shut]);
-            [open, shut].map(|port| Probe {
-                from: Host::clone(from),
-                to: to.at(port),
-                transport: Transport::Udp,
-                is_allowed: port == open,
-            })
+            let by = |transport| {
+                [open, shut].map(|port| Probe {
+                    from: Host::clone(from),
+                    to: to.at(port),
+                    transport,
+                    is_allowed: port == open,
+                })
+            };
+            transports.map(by).concat()
         });
         wait_for_verdicts(&listeners, &probes.concat(), case);
     }
