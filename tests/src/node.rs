@@ -181,6 +181,12 @@ impl Node {
         }
     }
 
+    /// For a test that counts packets while XDP is detached. A veth then frees its receive queue with
+    /// the frames in it, unless GRO needs that queue too.
+    pub fn keep_receive_queue(&self) {
+        self.sh(&format!("ethtool -K {NIC} gro on"));
+    }
+
     /// Replaces [`NODES_FILE`] with a list of these Node objects.
     pub fn write_nodes_file(&self, nodes: impl IntoIterator<Item = Value>) {
         let items: Vec<_> = nodes.into_iter().collect();

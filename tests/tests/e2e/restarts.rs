@@ -26,6 +26,7 @@ fn killing_an_agent_at_any_point_of_its_start_loses_no_packet() {
 fn switching_the_datapath_of_a_live_node_loses_no_packet() {
     let mut network = Network::start([Tc, Tc]);
     let [alder, birch] = &mut network.members;
+    alder.node.keep_receive_queue();
     let neighbour = alder.node.add_pod("neighbour");
     let server = EchoServer::start(&birch.pod, 0);
     let connection = Connection::open(Protocol::Tcp, &alder.pod, server.address).unwrap();

@@ -116,6 +116,10 @@ fn the_chart_installs_yields_to_policy_upgrades_and_uninstalls_under_nftables_ku
         pods: &pods,
         services,
     };
+    cluster
+        .nodes
+        .iter()
+        .for_each(|node| node.keep_receive_queue());
     let datapaths = || cluster.nodes.each_ref().map(|node| node.status().datapath);
     rollout.by_helm(&format!(
         "upgrade overlay '{chart}' --reuse-values --set datapath=xdp"

@@ -72,6 +72,7 @@ fn assert_server_is_heard((_, [near, far]): &mut (TcpListener, [TcpStream; 2])) 
 #[test]
 fn allowed_connections_outlive_isolation_restarts_and_a_change_of_datapath() {
     let mut site = Site::start(Layout::DUAL, &[Tc, Xdp]);
+    site.nodes.iter().for_each(|node| node.keep_receive_queue());
     let pods = client_and_server(&mut site);
     let pairs = Family::BOTH.map(|family| pods.each_ref().map(|pod| pod.using(family)));
     let mut silent = pairs
