@@ -8,7 +8,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use overlay_tests::{
-    ControlPlane, Daemon, Fabric, Family, Host, KubeProxy, NodeSpec, ProxyMode, Stack,
+    ControlPlane, Daemon, Fabric, Family, Host, KubeProxy, NIC, NodeSpec, ProxyMode, Stack,
+    product_binary,
 };
 
 pub use self::kubelet::RealNode;
@@ -190,6 +191,12 @@ impl Drop for Cluster {
             eprintln!("{}", output.unwrap_or_else(|error| format!("{error:#}")));
         }
         for node in &self.nodes {
+            // For a test that lost a packet.
+            let drops = node.try_sh(&format!(
+                "'{}' status; nft list counters; ip -s -s link; ethtool -S {NIC}; nstat -as",
+                product_binary("overlayctl").display()
+            ));
+            eprintln!("{}", drops.unwrap_or_else(|error| format!("{error:#}")));
             let logs = node.try_sh(&format!("tail -n 40 /var/log/pods/{NAMESPACE}_*/*/*.log"));
             eprintln!("{}", logs.unwrap_or_else(|error| format!("{error:#}")));
         }
