@@ -53,27 +53,24 @@ impl Report {
         // It breaks long lines, and continues commands.
         let unbroken = |text: &str| text.replace([' ', '\n', '\\'], "");
         for own in &self.findings {
-            let mut words = vec![format!(" on {}", own.peer.as_deref().unwrap_or(node))];
-            match own.message.split_once(" is blocked ") {
+            let peer = own.peer.as_deref();
+            let words = match own.message.split_once(" is blocked ") {
                 // It words these anew, for both ends at once.
-                Some((tunnel, _)) => {
-                    words = vec![format!("{tunnel} is blocked"), node.into()];
-                    words.extend(own.peer.clone());
-                }
-                None => words.extend([&own.message, &own.evidence, &own.fix].map(String::clone)),
-            }
+                Some((tunnel, _)) => vec![
+                    format!("{tunnel} is blocked"),
+                    node.into(),
+                    peer.unwrap_or(node).into(),
+                ],
+                None => vec![
+                    format!(" on {}", peer.unwrap_or(node)),
+                    own.message.clone(),
+                    own.evidence.clone(),
+                    own.fix.clone(),
+                ],
+            };
             let has_all =
                 |part: &str| (words.iter()).all(|it| unbroken(part).contains(&unbroken(it)));
-            assert!(
-                text.split(
-                    "
-
-"
-                )
-                .any(has_all),
-                "no {words:#?} in
-{text}"
-            );
+            assert!(text.split("\n\n").any(has_all), "no {words:#?} in\n{text}");
         }
     }
 

@@ -168,10 +168,10 @@ fn area_of(pods: impl Iterator<Item = IpAddr>) -> Vec<Subnet> {
                 .filter_map(|&pod| Subnet::around(pod, prefix(pod))),
         )
     };
-    let few = (0..64)
+    let few = (0..=64)
         .map(widened_by)
         .find(|area| area.len() <= MOST_RANGES_COMPARED);
-    few.unwrap_or_else(|| widened_by(64))
+    few.expect("the widest is one range in each family")
 }
 
 /// A row with no value is one to delete.
