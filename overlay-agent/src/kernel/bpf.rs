@@ -12,11 +12,9 @@ pub struct Command(libc::c_long);
 /// Takes the address of a path.
 pub const OBJ_GET: Command = Command(7);
 pub const LINK_GET_FD_BY_ID: Command = Command(30);
-/// Takes a descriptor.
-pub const LINK_DETACH: Command = Command(34);
 
 /// `argument` is the first field of `bpf_attr`. Negative on failure.
-pub fn call(Command(command): Command, argument: u64) -> libc::c_long {
+fn call(Command(command): Command, argument: u64) -> libc::c_long {
     // SAFETY: these commands write to no memory of ours.
     unsafe { call_with(command, &mut [argument, 0]) }
 }
@@ -35,6 +33,12 @@ unsafe fn call_with(command: libc::c_long, attributes: &mut [u64]) -> libc::c_lo
 /// Two fields of four bytes.
 fn word(first: u32, second: u32) -> u64 {
     u64::from(first) | u64::from(second) << 32
+}
+
+/// Takes a link's program off its hook at once, if it is still there.
+pub fn detach_link(link: &OwnedFd) {
+    const LINK_DETACH: Command = Command(34);
+    call(LINK_DETACH, link.as_raw_fd().cast_unsigned().into());
 }
 
 /// Empties a slot of an array of maps, if it can.

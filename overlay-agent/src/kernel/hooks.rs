@@ -2,11 +2,12 @@
 //! kernel has no tcx, as classic filters.
 
 use std::ffi::CString;
-use std::fs;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
+use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, Result};
 use aya::programs::links::{FdLink, LinkOrder, PinnedLink};
@@ -124,10 +125,15 @@ impl Hook {
         self.pin(pins).is_dir()
     }
 
-    /// A link ends with its pin.
+    /// A link ends with its pin. Once XDP's has, nothing that it stripped still needs TC.
     pub fn detach(self, pins: &PinDir) -> Result<()> {
         if self.is_classic(pins) {
             clsact::detach(self.ifindex, self.role.direction());
+        }
+        // The kernel ends an unpinned link some time later, and the wait must follow that end.
+        if let Some(link) = open_link(&self.pin(pins)).filter(|_| self.role == Role::Xdp) {
+            bpf::detach_link(&link);
+            drain_xdp();
         }
         files::remove(&self.pin(pins))
     }
@@ -166,10 +172,20 @@ impl Hook {
     }
 }
 
+/// Call when XDP strips no more. GRO or another CPU's queue may still hold frames that it has
+/// stripped, and those are lost if TC goes or ceases to know their signature.
+pub(crate) fn drain_xdp() {
+    thread::sleep(Duration::from_millis(200));
+}
+
+fn open_link(pin: &Path) -> Option<OwnedFd> {
+    let path = CString::new(pin.as_os_str().as_bytes()).ok()?;
+    bpf::open(bpf::OBJ_GET, path.as_ptr() as u64)
+}
+
 /// The device of a pinned tcx or XDP link; zero once it is detached. aya does not expose it.
 fn link_ifindex(pin: &Path) -> Option<u32> {
-    let path = CString::new(pin.as_os_str().as_bytes()).ok()?;
-    let link = bpf::open(bpf::OBJ_GET, path.as_ptr() as u64)?;
+    let link = open_link(pin)?;
     let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", link.as_raw_fd())).ok()?;
     info.lines()
         .find_map(|line| line.strip_prefix("ifindex:")?.trim().parse().ok())

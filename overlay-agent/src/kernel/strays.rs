@@ -2,13 +2,12 @@
 //! system hides the first. They would go on forwarding by maps that nobody updates.
 
 use std::collections::BTreeMap;
-use std::os::fd::AsRawFd;
 
 use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType, loaded_links, loaded_programs};
 use nix::net::if_::if_nameindex;
 
 use super::bpf;
-use super::hooks::{Hook, Role, has_tcx};
+use super::hooks::{Hook, Role, drain_xdp, has_tcx};
 use crate::model::paths::PinDir;
 
 /// Does nothing while a link is pinned in `pins`, or without CAP_SYS_ADMIN, which opening a program
@@ -26,9 +25,12 @@ pub fn detach_unpinned(pins: &PinDir) {
         links.filter_map(|link| Some((*programs.get(&link.program_id())?, link.id()))),
     );
     links.sort_by_key(|(role, _)| role.removal_order());
-    for (_, id) in &links {
+    for (role, id) in &links {
         if let Some(link) = bpf::open(bpf::LINK_GET_FD_BY_ID, (*id).into()) {
-            bpf::call(bpf::LINK_DETACH, link.as_raw_fd().cast_unsigned().into());
+            bpf::detach_link(&link);
+            if *role == Role::Xdp {
+                drain_xdp();
+            }
         }
     }
     tracing::warn!(

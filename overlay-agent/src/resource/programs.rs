@@ -14,6 +14,7 @@ use crate::kernel::loader::{self, KernelTypes, Loaded};
 use crate::kernel::runtime::unblock;
 use crate::kernel::{files, maps, policy_maps, program_log, service_maps};
 use crate::model::code::Code;
+use crate::model::config::Datapath;
 use crate::model::desired::Feature;
 use crate::model::family::Family;
 use crate::model::installation::{Setting, use_kernel_path_here};
@@ -196,6 +197,10 @@ fn load(pinned: &Pinned, with_xdp: bool, with_ip_devices: bool, families: &[Fami
     // Hooks are swapped one by one, and programs on different maps miss what the others record.
     if has_new_maps {
         pinned.stop_forwarding()?;
+        // They have another signature too.
+        if pinned.datapath() == Datapath::Xdp {
+            hooks::drain_xdp();
+        }
     }
     (Role::TC.into_iter()).try_for_each(|role| loaded.pin(role, &pinned.dir))?;
     pinned.keep_in_reach();

@@ -8,6 +8,7 @@ use overlay_common::tables::Settings;
 use super::pinned::Pinned;
 use super::{Context, Failures, Kind, Resource, RowDiff, Rows, programs};
 use crate::kernel::maps::Tables;
+use crate::kernel::runtime::unblock;
 use crate::model::code::Code;
 use crate::model::config::Datapath;
 use crate::model::mac::Mac;
@@ -39,6 +40,14 @@ pub fn wanted(local: &Local, tables: &Tables, pinned: &Pinned) -> Result<Setting
         },
         ..settings(local, shrink_flags, signature)
     })
+}
+
+/// Call before `next` is written: XDP must end before its signature does.
+pub fn make_way_for(next: &Settings, pinned: &Pinned) -> Result<()> {
+    match next.uses_xdp() {
+        true => Ok(()),
+        false => pinned.detach_xdp(),
+    }
 }
 
 pub fn tables(cx: &Context) -> Result<Tables> {
@@ -75,6 +84,8 @@ impl Resource for SettingsMap {
         _: &Rows<Self>,
     ) -> Result<Failures<Self>> {
         for &((), settings) in &diff.write {
+            let pinned = cx.pinned.clone();
+            unblock(move || make_way_for(&settings, &pinned)).await?;
             tables(cx)?.settings.set(0, settings, 0)?;
         }
         Ok(Vec::new())

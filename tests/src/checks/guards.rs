@@ -117,7 +117,7 @@ pub fn on_each_datapath(
 }
 
 /// The payload of a tunnel packet for `node`.
-fn vxlan(node: &Node, from: IpAddr, to: SocketAddr, payload: &[u8]) -> Vec<u8> {
+pub fn vxlan(node: &Node, from: IpAddr, to: SocketAddr, payload: &[u8]) -> Vec<u8> {
     let mac = Vtep::of(node).mac;
     let mac = std::array::from_fn(|at| u8::from_str_radix(&mac[3 * at..][..2], 16).unwrap());
     let frame = PacketBuilder::ethernet2([2, 0, 0, 0, 0, 1], mac);

@@ -8,3 +8,4 @@ mod membership;
 mod nodes_file;
 mod paths;
 mod restarts;
+mod xdp;

@@ -133,6 +133,7 @@ impl FastPath {
             return Ok(0);
         };
         let settings = settings_map::wanted(local, &tables, &self.pinned)?;
+        settings_map::make_way_for(&settings, &self.pinned)?;
         let read = held
             .is_none()
             .then(|| map_rows::read_peers(&tables))
