@@ -101,6 +101,14 @@ fn a_hosts_own_ways_and_two_cores_are_measured() {
 }
 
 #[test]
+fn only_the_chosen_routes_are_measured() {
+    let report =
+        report("--sections=host,same-node --routes=to-outside --rows=tc --workloads=request");
+    let routes = list(&report["results"]).iter().map(|cell| &cell["route"]);
+    assert_eq!(Vec::from_iter(routes), ["to-outside"; 2]);
+}
+
+#[test]
 fn many_services_and_many_connections_are_measured() {
     let report = report(
         "--sections=services,connections --changes=3 --idle-seconds=1 --connections=100 --churn-seconds=1",

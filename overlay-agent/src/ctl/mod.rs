@@ -50,6 +50,10 @@ fn saved_status(state: &StateDir) -> Result<Status> {
     })
 }
 
+fn is_in_pod() -> bool {
+    std::env::var_os("KUBERNETES_SERVICE_HOST").is_some_and(|host| !host.is_empty())
+}
+
 /// How this node's agent reaches the API server, if there is one.
 fn agents_access(state: &StateDir) -> Access {
     let saved = SavedPolicy::read(state).unwrap_or_default();

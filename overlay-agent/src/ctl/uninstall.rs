@@ -40,7 +40,7 @@ pub async fn run(paths: &Paths) -> Result<Vec<String>> {
 
 async fn leave_cluster(state: &StateDir, keeps_tunnel: bool) -> Option<String> {
     let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
-    let is_in_pod = variable("KUBERNETES_SERVICE_HOST").is_some();
+    let is_in_pod = super::is_in_pod();
     let mut access = super::agents_access(state);
     // An agent with a nodes file wrote to no Node.
     (is_in_pod || access.kubeconfig.is_some() || state.cluster().exists()).then_some(())?;

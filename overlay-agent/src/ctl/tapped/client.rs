@@ -37,13 +37,12 @@ pub struct Client {
 
 impl Client {
     pub fn new(until: Until, has_deadline: bool) -> Result<Self> {
-        let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
         Ok(Self {
             signals: [
                 signal(SignalKind::interrupt())?,
                 signal(SignalKind::terminate())?,
             ],
-            may_vanish: is_in_pod && until == Until::Stopped,
+            may_vanish: crate::ctl::is_in_pod() && until == Until::Stopped,
             has_left: false,
             until,
             has_deadline,

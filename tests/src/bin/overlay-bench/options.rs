@@ -21,7 +21,7 @@ pub struct Options {
     /// The rows to measure beside flannel [default: all]
     #[arg(long, value_enum, value_delimiter = ',')]
     rows: Vec<Row>,
-    /// Which to measure of the section `host` [default: all]
+    /// Which to measure of the ways that the sections send packets [default: all]
     #[arg(long, value_enum, value_delimiter = ',')]
     routes: Vec<Route>,
     /// [default: all]
@@ -154,8 +154,7 @@ impl Options {
     }
 
     pub fn wants_route(&self, route: Route) -> bool {
-        let section = route.section();
-        self.wants(section) && (section != Section::Host || chosen(&self.routes).contains(&route))
+        self.wants(route.section()) && chosen(&self.routes).contains(&route)
     }
 
     /// The baseline comes first.

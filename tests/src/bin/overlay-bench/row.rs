@@ -66,22 +66,16 @@ pub enum Row {
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Route {
-    #[value(skip)]
     PodToPod,
-    #[value(skip)]
     Service,
-    #[value(skip)]
     SameNode,
     NodeToNode,
     NodeToPod,
     NodeToService,
     NodePort,
     ToOutside,
-    #[value(skip)]
     OverVirtio,
-    #[value(skip)]
     Netkit,
-    #[value(skip)]
     Encrypted,
 }
 
