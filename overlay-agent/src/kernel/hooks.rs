@@ -131,9 +131,10 @@ impl Hook {
             clsact::detach(self.ifindex, self.role.direction());
         }
         // The kernel ends an unpinned link some time later, and the wait must follow that end.
-        if let Some(link) = open_link(&self.pin(pins)).filter(|_| self.role == Role::Xdp) {
-            bpf::detach_link(&link);
-            drain_xdp();
+        if self.role == Role::Xdp
+            && let Some(link) = open_link(&self.pin(pins))
+        {
+            end_link(self.role, &link);
         }
         files::remove(&self.pin(pins))
     }
@@ -169,6 +170,14 @@ impl Hook {
     pub fn pin(self, pins: &PinDir) -> PathBuf {
         pins.links()
             .join(format!("{}-{}", self.ifindex, self.role.program()))
+    }
+}
+
+/// At once, whoever else holds it.
+pub(super) fn end_link(role: Role, link: &OwnedFd) {
+    bpf::detach_link(link);
+    if role == Role::Xdp {
+        drain_xdp();
     }
 }
 

@@ -7,7 +7,7 @@ use aya::programs::{ProgramInfo, SchedClassifier, TcAttachType, loaded_links, lo
 use nix::net::if_::if_nameindex;
 
 use super::bpf;
-use super::hooks::{Hook, Role, drain_xdp, has_tcx};
+use super::hooks::{Hook, Role, end_link, has_tcx};
 use crate::model::paths::PinDir;
 
 /// Does nothing while a link is pinned in `pins`, or without CAP_SYS_ADMIN, which opening a program
@@ -27,10 +27,7 @@ pub fn detach_unpinned(pins: &PinDir) {
     links.sort_by_key(|(role, _)| role.removal_order());
     for (role, id) in &links {
         if let Some(link) = bpf::open(bpf::LINK_GET_FD_BY_ID, (*id).into()) {
-            bpf::detach_link(&link);
-            if *role == Role::Xdp {
-                drain_xdp();
-            }
+            end_link(*role, &link);
         }
     }
     tracing::warn!(

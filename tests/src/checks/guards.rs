@@ -34,6 +34,7 @@ impl Listener {
         self.socket.set_nonblocking(true).unwrap();
         let more = self.socket.recv(&mut buffer).map_err(|error| error.kind());
         assert_eq!(more, Err(ErrorKind::WouldBlock));
+        self.socket.set_nonblocking(false).unwrap();
     }
 }
 

@@ -4,7 +4,7 @@ use std::net::UdpSocket;
 use std::thread;
 
 use overlay_tests::Datapath::{Kernel, Tc, Xdp};
-use overlay_tests::checks::{PATIENCE, guards};
+use overlay_tests::checks::guards::{self, Listener};
 use overlay_tests::{Agent, Fabric, NIC, NodeSpec, Stack};
 
 /// GRO is made to hold each frame for some milliseconds between the two. It holds none that the
@@ -22,24 +22,24 @@ fn frames_on_their_way_from_xdp_to_tc_outlast_the_end_of_xdp() {
          echo 10000000 > /sys/class/net/{NIC}/gro_flush_timeout"
     ));
     let sender = birch.run(|| UdpSocket::bind(birch.at(0))).unwrap();
-    let receiver = pod.run(|| UdpSocket::bind(pod.at(0))).unwrap();
-    receiver.set_read_timeout(Some(PATIENCE)).unwrap();
+    let listener = Listener::start(&pod);
     let source = guards::unused_in(NodeSpec::birch(), pod.family());
-    let packet = guards::vxlan(&alder, source, receiver.local_addr().unwrap(), b"held");
-    let arrives = || {
+    let packet = guards::vxlan(&alder, source, listener.address, b"held");
+    let assert_arrives = || {
         sender.send_to(&packet, alder.at(8472)).unwrap();
-        receiver.recv(&mut [0; 4]).is_ok()
+        listener.assert_got_only("held");
     };
 
     for datapath in [Tc, Kernel] {
         agent.switch_to(Xdp);
         let before = alder.status().packets("decap_xdp");
-        assert!(arrives());
+        assert_arrives();
         assert_eq!(alder.status().packets("decap_xdp"), before + 1);
+        println!("switching to {datapath}");
         thread::scope(|scope| {
             let switch = scope.spawn(|| agent.switch_to(datapath));
             while !switch.is_finished() {
-                assert!(arrives(), "the switch to {datapath} lost a packet");
+                assert_arrives();
             }
         });
     }
