@@ -100,12 +100,15 @@ fn u2_a_floating_address_is_never_taken_for_the_nodes_own() {
         let mut network = Network::start([datapath, Tc]);
         let [alder, birch] = &mut network.members;
         alder.agent.kill();
+        // With one prefix, the kernel would promote the second address when the first goes, and
+        // has no route to it meanwhile: even a bare host loses a packet then.
         alder.node.sh(&format!(
             "ip -4 address flush dev {NIC}
-             echo 1 >/proc/sys/net/ipv4/conf/{NIC}/promote_secondaries
              ip address add 192.0.2.200/24 dev {NIC}
-             ip address add 192.0.2.11/24 dev {NIC}"
+             ip address add 192.0.2.11/23 dev {NIC}"
         ));
+        let route = alder.node.json("ip -j route get 192.0.2.12");
+        assert_eq!(route[0]["prefsrc"], "192.0.2.200");
         assert_carries(alder, birch, datapath);
         let streams = [(&alder.pod, &birch.pod), (&birch.pod, &alder.pod)]
             .map(|(from, to)| NumberedStream::start(from, to));
