@@ -21,6 +21,10 @@ use serde_json::Value;
 use crate::brief::Brief;
 use crate::tools;
 
+/// Tests and WireGuard bind these. An earlier socket that was given one would still hold it.
+const CHOSEN_PORTS: &str = "40000-40015,41000-41015,42000-42015,43000-43015,44000-44015,\
+                            45000-45015,51820-51821";
+
 /// A machine of the lab: its own network stack, host name, `/sys` and `/run`.
 ///
 /// Clones share it. It ends when the last clone, socket and process in it has gone.
@@ -49,9 +53,7 @@ impl Namespace {
             .unwrap_or_else(|error| panic!("cannot make the namespace {name}: {error:#}"));
         let namespace = Self(Arc::new(handles));
         namespace.sh("ip link set lo up");
-        // Tests bind these. An earlier connection that was given one would still hold it.
-        let chosen_by_tests = "40000-40015,41000-41015,42000-42015";
-        namespace.set_net_sysctl("ipv4/ip_local_reserved_ports", chosen_by_tests);
+        namespace.set_net_sysctl("ipv4/ip_local_reserved_ports", CHOSEN_PORTS);
         namespace
     }
 

@@ -2,6 +2,7 @@
 //! involved: a fault found with them is then the product's.
 
 use std::io::ErrorKind;
+use std::net::UdpSocket;
 use std::path::Path;
 use std::thread;
 use std::time::Duration;
@@ -45,6 +46,16 @@ fn a_daemon_outlives_the_thread_that_started_it_but_not_its_guard() {
     let process = format!("/proc/{}", daemon.pid());
     drop(daemon);
     assert!(!Path::new(&process).exists());
+}
+
+#[test]
+fn an_echo_server_finds_the_one_port_that_is_free_for_both_protocols() {
+    let fabric = Fabric::new();
+    let host = fabric.add_visitor();
+    host.set_net_sysctl("ipv4/ip_local_port_range", "50000 50255");
+    let bind = |port| UdpSocket::bind(host.at(port)).unwrap();
+    let _held = host.run(|| Vec::from_iter((50_000..50_255).map(bind)));
+    assert_eq!(EchoServer::start(&host, 0).address, host.at(50_255));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A TCP and UDP echo server that can also say who it thinks is asking.
 
-use std::io::{self, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream, UdpSocket};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -34,11 +34,7 @@ impl EchoServer {
 
     pub fn start_at(namespace: &Namespace, address: SocketAddr) -> Self {
         let (address, tcp, udp) = namespace
-            .run(|| {
-                let tcp = TcpListener::bind(address)?;
-                let address = tcp.local_addr()?;
-                io::Result::Ok((address, tcp, UdpSocket::bind(address)?))
-            })
+            .run(|| bind_both(address))
             .unwrap_or_else(|error| panic!("{} cannot bind {address}: {error}", namespace.name()));
         let closed = AtomicBool::new(false);
         let sockets = Arc::new(Sockets { tcp, udp, closed });
@@ -50,6 +46,22 @@ impl EchoServer {
             address,
             sockets,
             threads: threads.into(),
+        }
+    }
+}
+
+/// The kernel picks a port that is free for TCP, whoever has it for UDP.
+fn bind_both(wanted: SocketAddr) -> io::Result<(SocketAddr, TcpListener, UdpSocket)> {
+    // While these stay open, none is picked twice.
+    let mut passed_over = Vec::new();
+    loop {
+        let tcp = TcpListener::bind(wanted)?;
+        let address = tcp.local_addr()?;
+        match UdpSocket::bind(address) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse && wanted.port() == 0 => {
+                passed_over.push(tcp);
+            }
+            udp => return Ok((address, tcp, udp?)),
         }
     }
 }
