@@ -61,14 +61,19 @@ pub fn run(prefix: &[String], suites: &[impl AsRef<str>]) -> Result<()> {
         let lanes = [&busy, &busy, &idle].map(|waiting| {
             let next = || waiting.lock().expect("no panic").next();
             let suites = std::iter::from_fn(next);
-            scope.spawn(move || Vec::from_iter(suites.filter(|suite| !passes(prefix, suite))))
+            let failure = |suite| Some((suite, run_one(prefix, suite).err()?));
+            scope.spawn(move || Vec::from_iter(suites.filter_map(failure)))
         });
         lanes.map(|lane| lane.join().expect("no panic")).concat()
     });
+    // The end of a long log is what people read, and what a CI service keeps.
+    for (suite, output) in &failed {
+        println!("== {suite} failed\n{}", causes(output));
+    }
     ensure!(
         failed.is_empty(),
         "tests failed; their output is above. To run those suites alone: cargo xtask test {}",
-        failed.join(" ")
+        Vec::from_iter(failed.iter().map(|&(suite, _)| suite)).join(" ")
     );
     Ok(())
 }
@@ -93,8 +98,8 @@ fn may_select(arguments: &[impl AsRef<str>], suite: &str) -> bool {
     !words().any(names_a_target) || words().any(|word| suite.strip_prefix("--test=") == Some(word))
 }
 
-/// Prints the suite's output in one piece.
-fn passes(prefix: &[String], suite: &str) -> bool {
+/// Prints the suite's output in one piece, and returns it if the suite fails.
+fn run_one(prefix: &[String], suite: &str) -> Result<(), String> {
     let started = Instant::now();
     let outcome = prepare(&[suite]).and_then(|()| Ok(cargo_test(prefix).arg(suite).output()?));
     let text = match &outcome {
@@ -102,7 +107,20 @@ fn passes(prefix: &[String], suite: &str) -> bool {
         Err(error) => format!("cannot start the suite: {error:#}"),
     };
     println!("== {suite} ({} s)\n{text}", started.elapsed().as_secs());
-    outcome.is_ok_and(|output| output.status.success())
+    let has_passed = outcome.is_ok_and(|output| output.status.success());
+    has_passed.then_some(()).ok_or(text)
+}
+
+/// The start of each panic's message, without the daemons' logs around it.
+fn causes(output: &str) -> String {
+    const LINES: usize = 12;
+    const COLUMNS: usize = 400;
+    let panics = output.split("\nthread ").skip(1).flat_map(|panic| {
+        let ends = ["---- ", "note: ", "stack backtrace:", "failures:"];
+        let is_message = move |line: &&str| !ends.iter().any(|end| line.starts_with(end));
+        panic.lines().take_while(is_message).take(LINES)
+    });
+    panics.map(|line| format!("{line:.COLUMNS$}\n")).collect()
 }
 
 #[cfg(test)]
@@ -121,6 +139,17 @@ mod tests {
             .filter_map(|file| file.split(['/', '.']).next());
         let suites = std::collections::BTreeSet::from_iter(suites.map(|it| format!("--test={it}")));
         assert_eq!(Vec::from_iter(suites), WITH_RELEASE);
+    }
+
+    #[test]
+    fn the_causes_of_a_failure_are_its_panics_alone() {
+        let output = "test a ... FAILED\n\nthread 'a' panicked at a.rs:1:2:\nleft: 1\nright: 2\n\
+                      ---- log of overlay-agent on alder ----\nINFO ready\n\
+                      thread 'b' panicked at b.rs:3:4:\nno route\nstack backtrace:\n 0: main\n";
+        assert_eq!(
+            causes(output),
+            "'a' panicked at a.rs:1:2:\nleft: 1\nright: 2\n'b' panicked at b.rs:3:4:\nno route\n"
+        );
     }
 
     #[test]
