@@ -88,13 +88,7 @@ impl Cluster {
         };
         wipe(&[kinds]);
         wipe(&["configmaps", "--namespace=overlay-system"]);
-        // The last test's machines may still be going away by themselves.
-        cluster.fabric.sh(
-            "for port in $(ip -o link show type veth | awk -F '[ @]' '{ print $2 }'); do
-                 ip link delete $port || true
-             done
-             ip neighbour flush all",
-        );
+        cluster.fabric.unplug_all();
         cluster
     }
 
