@@ -141,9 +141,9 @@ impl Fabric {
             "for port in $(ip -o link show type veth | awk -F '[ @]' '{ print $2 }'); do
                  ip link delete $port || true
              done
-             ip neighbour flush all
              nft flush ruleset",
         );
+        self.forget_neighbours("all");
     }
 
     /// Gives a host its NIC, address and default route. Call it again to replace a deleted NIC.

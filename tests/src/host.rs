@@ -3,7 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 use std::ops::{Deref, Sub};
 
-use crate::{Family, Namespace};
+use crate::checks::PATIENCE;
+use crate::{Family, Namespace, wait_for};
 
 /// Something that traffic can be sent from and to.
 #[derive(Clone)]
@@ -103,6 +104,15 @@ impl Namespace {
         self.sh(&format!(
             "ethtool -K {device} tx {checksums} {segmentation} gro {gro}"
         ));
+    }
+
+    /// Removes the entries that `ip neighbour flush` selects by `which`, such as `all`.
+    #[track_caller]
+    pub fn forget_neighbours(&self, which: &str) {
+        // `ip` gives up if an entry goes between its listing and its deletion, and the kernel drops
+        // entries by itself, as when a switch has lost its last port.
+        let flush = || self.try_sh(&format!("ip neighbour flush {which}"));
+        wait_for("the neighbours to go", PATIENCE, flush);
     }
 
     #[track_caller]

@@ -59,6 +59,19 @@ fn an_echo_server_finds_the_one_port_that_is_free_for_both_protocols() {
 }
 
 #[test]
+fn neighbours_are_forgotten_although_some_go_meanwhile() {
+    let fabric = Fabric::new();
+    fabric
+        .sh("seq -f 'neighbour add fd00::%g lladdr 02:00:00:00:00:01 dev lan0' 5000 | ip -batch -");
+    thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| fabric.forget_neighbours("nud permanent"));
+        }
+    });
+    assert_eq!(fabric.sh("ip neighbour show nud permanent"), "");
+}
+
+#[test]
 fn flannel_nodes_form_a_mesh_across_the_router() {
     let fabric = Fabric::new();
     let nodes = flannel_nodes(

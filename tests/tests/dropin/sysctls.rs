@@ -32,11 +32,11 @@ fn harden(namespace: &Namespace) {
 
 #[track_caller]
 fn assert_works(node: &Node, pods: &[Pod; 3]) {
-    node.sh("ip neighbour flush all");
+    node.forget_neighbours("all");
     for pod in pods {
         // New namespaces copy the host's IPv4 settings.
         harden(pod);
-        pod.sh("ip neighbour flush all");
+        pod.forget_neighbours("all");
     }
     for family in Family::BOTH {
         let [one, near, far] = pods.each_ref().map(|pod| pod.using(family));

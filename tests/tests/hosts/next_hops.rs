@@ -27,7 +27,7 @@ fn u9_a_flushed_changed_or_replaced_next_hop_is_found_again() {
         let connection = Connection::open(Protocol::Udp, &alder.pod, server.address).unwrap();
         for round in 1..=3 {
             for node in [&alder.node, &cedar.node] {
-                node.sh(&format!("ip neighbour flush dev {NIC}"));
+                node.forget_neighbours(&format!("dev {NIC}"));
             }
             connection.echo(64).expect("the first packet waits for ARP");
             let fast = if datapath == Tc { round } else { 0 };
@@ -47,7 +47,7 @@ fn u9_a_flushed_changed_or_replaced_next_hop_is_found_again() {
         alder
             .node
             .sh(&format!("ip link set {NIC} address 02:fa:00:00:00:78"));
-        fabric.sh("ip neighbour flush dev lan0");
+        fabric.forget_neighbours("dev lan0");
         recovers("a NIC with a new MAC");
         fabric.sh("ip address del 192.0.2.1/24 dev lan0
                    ip address add 192.0.2.2/24 dev lan0

@@ -98,7 +98,7 @@ impl Chaos {
                 fabric.plug_in(node);
                 set_mtu(fabric, node, self.mtu);
                 // As a host that announces its new MAC would have it.
-                fabric.sh("ip neighbour flush all");
+                fabric.forget_neighbours("all");
                 "replace the NIC".into()
             }
             2 => {

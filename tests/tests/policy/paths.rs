@@ -143,11 +143,8 @@ fn ping_needs_a_rule_without_ports_and_no_other_source_gets_past_egress() {
         ping(&site.nodes[0], from.address).unwrap();
     }
     let before = denied_packets(&site.nodes[0]);
-    client.sh("ip -6 neighbour flush all nud all");
-    site.nodes[0].sh(&format!(
-        "ip -6 neighbour flush dev {} nud all",
-        client.host_device()
-    ));
+    client.forget_neighbours("to ::/0 nud all");
+    site.nodes[0].forget_neighbours(&format!("to ::/0 dev {} nud all", client.host_device()));
     ping(&client, server.using(Family::V6).address).unwrap();
     assert_eq!(
         denied_packets(&site.nodes[0]),

@@ -129,7 +129,7 @@ fn m9_only_running_pods_hold_addresses_whatever_network_leased_them() {
         crash(gone);
         // Those of the last boot, and one that was written before the clock was set.
         node.sh(&format!("touch -d 2001-01-01 {NETWORKS}/{network}/10.*"));
-        node.sh("ip neighbour flush all");
+        node.forget_neighbours("all");
         if is_routed {
             node.sh(&format!("rm {NETWORKS}/{network}/{}", running.address));
         }
