@@ -9,7 +9,7 @@ use crate::cluster::{Cluster, poll, poll_until};
 use crate::node_list::{
     NO_EBPF, flannel_annotations, spawn_on_file, standard_specs, without_pod_cidr,
 };
-use crate::observe::{assert_fast, report, wait_for_contact, wait_for_mesh, wait_for_problem};
+use crate::observe::{assert_fast, report, wait_for_contact, wait_for_problem};
 
 const ALLOCATE: &str = "--subnet-source=allocate";
 
@@ -37,7 +37,7 @@ fn a_full_node_claims_another_block_until_the_pool_is_full() {
             5
         );
     }
-    assert_fast(&alder, || wait_for_mesh(&[&pods[0], &pods[9], &remote]));
+    assert_fast(&alder, &[&pods[0], &pods[9]], &remote);
     let words = ["room for 3 nodes", "3 blocks claimed", "--pod-network"];
     assert_eq!(cluster.wait_for_event("PodNetworkFull", &words), "alder");
     assert!(alder.status().ready);
@@ -251,6 +251,6 @@ fn each_node_claims_a_block_of_each_family_whatever_its_underlay() {
             assert_eq!((&*claim.node, claim.subnet.prefix()), (node.name(), prefix));
             assert!(range(pool).contains(pod.address));
         }
-        assert_fast(&nodes[0], || wait_for_mesh(&[&pa, &pb]));
+        assert_fast(&nodes[0], &[&pa], &pb);
     }
 }

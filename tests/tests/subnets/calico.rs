@@ -11,8 +11,7 @@ use crate::cluster::{Cluster, poll};
 use crate::kernel_peer::{KernelPeer, PORT, VNI};
 use crate::node_list::{NO_EBPF, list, standard_specs};
 use crate::observe::{
-    PATIENCE, assert_fast, assert_mentions, report, wait_for_contact, wait_for_mesh,
-    wait_for_problem,
+    PATIENCE, assert_fast, assert_mentions, report, wait_for_contact, wait_for_problem,
 };
 use crate::workstation::Workstation;
 
@@ -60,7 +59,7 @@ fn situation_c_pods_in_calicos_blocks_talk_and_a_workstation_sees_who_owns_which
     );
     assert_eq!(pb.address.to_string(), "10.2.90.63");
     wait_for_contact(&[&pa, &pb, &pc]);
-    assert_fast(&birch, || wait_for_mesh(&[&pa, &pb]));
+    assert_fast(&birch, &[&pb], &pa);
     ping(&cedar, pa.address).unwrap();
     let config = birch.json(&format!("cat {IPAM}/last-config"));
     assert_eq!(
@@ -76,7 +75,7 @@ fn situation_c_pods_in_calicos_blocks_talk_and_a_workstation_sees_who_owns_which
         .plane
         .patch("ipamblock/10-2-56-0-24", &json!({ "spec": lent }));
     for (node, pod) in [(&alder, &pa), (&cedar, &pc)] {
-        assert_fast(node, || wait_for_mesh(&[pod, &borrower]));
+        assert_fast(node, &[pod], &borrower);
     }
 
     pod_object("borrower", "birch", "10.2.56.2", &cluster);
@@ -191,7 +190,7 @@ fn a_calico_vxlan_peer_is_reached_and_taken_over_and_one_with_no_tunnel_is_named
     assert_eq!([&address, &tunnel], ["192.0.2.11/24", "10.2.56.1"]);
     peer.route("10.2.56.0/26", &tunnel, &mac, alder.address);
     let pa = alder.add_pod("pa");
-    assert_fast(&alder, || wait_for_mesh(&[&pa, &peer.pod]));
+    assert_fast(&alder, &[&pa], &peer.pod);
     ping(&alder, peer.pod.address).unwrap();
     ping(&node1, pa.address).unwrap();
     let words = [

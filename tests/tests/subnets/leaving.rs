@@ -11,7 +11,7 @@ use overlay_tests::{
 use crate::footprint::Footprint;
 use crate::migration::{HOST_LOCAL, assert_open, connect, flannel_pair, is_leased};
 use crate::node_list::{NO_EBPF, start_on_file};
-use crate::observe::{PATIENCE, assert_fast, assert_mentions, wait_for_contact, wait_for_mesh};
+use crate::observe::{PATIENCE, assert_fast, assert_mentions, wait_for_contact};
 
 /// What the chart renders with `uninstall=true`.
 const MANIFEST: &str = include_str!("../../../deploy/uninstall.yaml");
@@ -106,7 +106,7 @@ fn f8_pods_of_both_networks_talk_throughout_the_move_back_and_forth_by_the_manif
     let (old, remote) = (alder.add_pod("old"), birch.add_pod("remote"));
     let mut agent = start_on_file(&alder, &objects, &[]);
     let new = alder.add_pod("new");
-    assert_fast(&alder, || wait_for_mesh(&[&new, &remote]));
+    assert_fast(&alder, &[&new], &remote);
     let pairs = [
         (&new, &remote),
         (&remote, &new),

@@ -91,7 +91,7 @@ fn a_node_moves_from_flannel_to_overlay_and_back_while_connections_stay_open() {
 
     let new = alder.add_pod("new");
     assert_eq!(new.address.to_string(), "10.71.1.4");
-    assert_fast(&alder, || wait_for_mesh(&[&new, &pb]));
+    assert_fast(&alder, &[&new], &pb);
     wait_for_mesh(&[&old, &new]);
     connections.extend([connect(&new, &pb), connect(&pb, &new), connect(&old, &new)]);
     let object = pod_object("default/doomed", "alder", json!({}), &[doomed.address]);
@@ -279,7 +279,7 @@ fn a_custom_vni_port_mtu_and_nic_are_adopted_and_outlive_the_device() {
             adopted,
             [json!(VNI), json!(PORT), json!(1350), json!("192.0.2.111")]
         );
-        assert_fast(&alder, || wait_for_mesh(&[&pa, &peer.pod]));
+        assert_fast(&alder, &[&pa], &peer.pod);
         agent.kill();
         alder.sh(&format!("ip link delete flannel.{VNI}"));
         agent.restart();

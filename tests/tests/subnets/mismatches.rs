@@ -8,7 +8,7 @@ use crate::kernel_peer::{KernelPeer, VNI};
 use crate::node_list::{
     NO_EBPF, annotated, flannel_annotations, flannel_node, start_on_file, windows_node,
 };
-use crate::observe::{PATIENCE, assert_fast, assert_mentions, wait_for_mesh, wait_for_problem};
+use crate::observe::{PATIENCE, assert_fast, assert_mentions, wait_for_problem};
 
 #[test]
 fn n3_a_windows_peer_is_reached_once_the_vni_and_port_match_and_it_has_a_mac() {
@@ -49,7 +49,7 @@ fn n3_a_windows_peer_is_reached_once_the_vni_and_port_match_and_it_has_a_mac() {
     windows.route("10.71.1.0/24", "10.71.1.0", mac.trim(), alder.address);
     alder.write_nodes_file(with_mac(ROUTER_MAC));
     let pa = alder.add_pod("pa");
-    assert_fast(&alder, || wait_for_mesh(&[&pa, &windows.pod]));
+    assert_fast(&alder, &[&pa], &windows.pod);
     ping(&alder, windows.pod.address).unwrap();
 }
 

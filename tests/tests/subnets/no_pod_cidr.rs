@@ -69,7 +69,7 @@ fn situation_a_five_blades_share_a_range_that_the_controller_manager_gives_to_on
         .each_ref()
         .map(|blade| blade.add_pod(&format!("on-{}", blade.name())));
     wait_for_contact(&pods.each_ref().map(|pod| &**pod));
-    assert_fast(&blades[4], || wait_for_mesh(&[&pods[0], &pods[4]]));
+    assert_fast(&blades[4], &[&pods[4]], &pods[0]);
     let pool: IpNetwork = POOL.parse().unwrap();
     let (claims, rows) = (cluster.claims(), workstation.json(&["subnets"]));
     assert_eq!(claims.len(), 5, "{claims:?}");

@@ -29,6 +29,13 @@ pub struct Problem {
     pub fix: String,
 }
 
+#[derive(Debug, Deserialize)]
+struct Peer {
+    state: String,
+    #[serde(default)]
+    subnets: Vec<IpNetwork>,
+}
+
 pub fn report(node: &Node) -> Report {
     node.overlayctl_json("status")
 }
@@ -69,11 +76,21 @@ pub fn wait_for_mesh(hosts: &[&Host]) {
     assert_mesh(hosts);
 }
 
-/// Runs `traffic`, which must cross the node's fast path both ways.
+/// Checks a mesh of the node's `own` pods and a peer's, which must cross its fast path both ways.
 #[track_caller]
-pub fn assert_fast(node: &Node, traffic: impl FnOnce()) {
+pub fn assert_fast(node: &Node, own: &[&Host], remote: &Host) {
+    // The routes may come before the maps, and carry the whole check. The status comes last.
+    let what = format!("{} to list {}'s subnet", node.name(), remote.name());
+    wait_for(&what, PATIENCE, || {
+        let peers: Vec<Peer> = node.overlayctl_json("peers");
+        let routed = peers.iter().filter(|peer| peer.state == "routed");
+        let mut subnets = routed.flat_map(|peer| &peer.subnets);
+        let is_listed = subnets.any(|subnet| subnet.contains(remote.address));
+        ensure!(is_listed, "it has {peers:?}");
+        Ok(())
+    });
     let before = node.status();
-    traffic();
+    wait_for_mesh(&[own, &[remote]].concat());
     let after = node.status();
     for counter in ["encap", "decap"] {
         let (name, moved) = (
