@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::setup::Need;
+use crate::setup::{self, Need};
 use crate::workspace::Profile;
 use crate::{build, process, released};
 
@@ -12,7 +12,7 @@ pub fn run(options: &[String]) -> Result<()> {
     let mut needs = vec![Need::EbpfToolchain];
     // A real host is spared the lab's packages, which that mode does not use.
     if !options.iter().any(is_for_real_hosts) {
-        needs.extend([Need::Lab, Need::Kubernetes, Need::Benchmark]);
+        needs.extend(setup::FOR_BENCHMARK);
     }
     needs.extend(
         options

@@ -2,15 +2,8 @@
 
 use anyhow::Result;
 
-use crate::setup::Need;
-use crate::{build, process};
+use crate::{build, process, setup};
 
 pub fn run(options: &[String]) -> Result<()> {
-    let needs = [
-        Need::EbpfToolchain,
-        Need::Lab,
-        Need::Bpftool,
-        Need::Kubernetes,
-    ];
-    process::run(build::for_lab(&needs, "overlay-demo")?.args(options))
+    process::run(build::for_lab(setup::FOR_DEMO, "overlay-demo")?.args(options))
 }

@@ -155,7 +155,7 @@ fn ask_apt(program: &str, arguments: &[&str]) -> Result<String> {
         .with_context(|| format!("`{program} {}` failed", arguments.join(" ")))
 }
 
-fn files_under(directory: &Path) -> Result<Vec<PathBuf>> {
+pub(super) fn files_under(directory: &Path) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in fs::read_dir(directory)? {
         let entry = entry?;

@@ -52,6 +52,15 @@ pub const FOR_TESTS: &[Need] = &[
     Need::Benchmark,
 ];
 
+pub const FOR_BENCHMARK: &[Need] = &[Need::Lab, Need::Bpftool, Need::Kubernetes, Need::Benchmark];
+
+pub const FOR_DEMO: &[Need] = &[
+    Need::EbpfToolchain,
+    Need::Lab,
+    Need::Bpftool,
+    Need::Kubernetes,
+];
+
 struct Tool {
     need: Need,
     file: File,
@@ -109,6 +118,7 @@ const TOOLS: &[Tool] = &[
     Tool::unpacked(Need::Kubelets, "containerd", "containerd"),
     Tool::unpacked(Need::Kubelets, "busybox", "busybox-static"),
     Tool::unpacked(Need::Busybox, "busybox", "busybox-static"),
+    Tool::unpacked(Need::Guests, "busybox", "busybox-static"),
     Tool::apt(Need::Guests, "ipset", "ipset"),
     Tool::apt(Need::Lab, "wg", "wireguard-tools"),
     Tool::apt(Need::Benchmark, "conntrack", "conntrack"),
@@ -244,4 +254,39 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
         rust::ensure_semver_checks()?;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::workspace;
+
+    /// The tests install every tool, so running a command there would not show that it lacks one.
+    #[test]
+    fn each_command_installs_the_tools_that_its_source_names() {
+        let lab = workspace::root().join("tests/src");
+        let program = |name| guests::files_under(&lab.join("bin").join(name)).unwrap();
+        let mut lacking = Vec::new();
+        for (needs, files) in [
+            (FOR_BENCHMARK, program("overlay-bench")),
+            (FOR_DEMO, program("overlay-demo")),
+            (&[Need::Guests], vec![lab.join("guest.rs")]),
+        ] {
+            // Every command that runs the lab has its basic tools.
+            let installs = |tool: &Tool| tool.need == Need::Lab || needs.contains(&tool.need);
+            for file in files {
+                let source = fs::read_to_string(&file).unwrap();
+                for name in TOOLS.iter().map(Tool::name) {
+                    let is_run = [' ', '"'].map(|end| source.contains(&format!("\"{name}{end}")));
+                    let is_there = (TOOLS.iter()).any(|tool| tool.name() == name && installs(tool));
+                    if is_run.contains(&true) && !is_there {
+                        lacking.push(format!("{name} in {}", file.display()));
+                    }
+                }
+            }
+        }
+        assert!(lacking.is_empty(), "not installed: {lacking:#?}");
+    }
 }
