@@ -1,9 +1,14 @@
 //! Reads one Node by itself: its subnets and its tunnel endpoints.
 
+mod from_calico;
+mod from_flannel;
+
 use std::net::IpAddr;
 
+use self::from_calico::{calico_mac, calico_member, calico_tunnel_address, check_calico_pools};
+use self::from_flannel::announced_ends;
 use super::assignment::{Assignment, reserved_range};
-use super::transports::{Abilities, pool_without_vxlan};
+use super::transports::Abilities;
 use crate::model::calico;
 use crate::model::cluster::Cluster;
 use crate::model::code::Code;
@@ -20,7 +25,6 @@ use crate::model::plan::{End, Peer};
 use crate::model::problem::{Problem, Severity};
 use crate::model::subnet::Subnet;
 use crate::model::text::{command_word, is_clipped};
-use crate::model::wireguard;
 
 /// What both ends of a tunnel must agree on.
 #[derive(Clone, Copy)]
@@ -208,21 +212,6 @@ fn member(node: &Node, subnets: Vec<Subnet>, mut ends: Vec<End>) -> Peer {
     }
 }
 
-fn calico_member(
-    node: &Node,
-    mut subnets: Vec<Subnet>,
-    end: End,
-    tunnel_address: Option<IpAddr>,
-) -> Peer {
-    let is_routed = |address: &IpAddr| subnets.iter().any(|subnet| subnet.contains(*address));
-    let unrouted = tunnel_address.filter(|address| !is_routed(address));
-    subnets.extend(unrouted.map(Subnet::single));
-    Peer {
-        tunnel_addresses: tunnel_address.into_iter().collect(),
-        ..member(node, subnets, vec![end])
-    }
-}
-
 /// The node's usable InternalIPs, IPv4 first: at least one.
 pub fn internal_ips(node: &Node) -> Result<Vec<IpAddr>, Problem> {
     let mut usable: Vec<IpAddr> = node
@@ -344,73 +333,6 @@ fn expected_ends(node: &Node, wire: Wire) -> Result<Vec<End>, Problem> {
     }
 }
 
-fn announced_ends(node: &Node, vni: Vni, abilities: Abilities) -> Result<Vec<End>, Problem> {
-    let is_announced = |family| {
-        let keys = flannel::keys(family);
-        let mut values = [keys.public_ip, keys.backend_data]
-            .into_iter()
-            .filter_map(|key| node.annotation(key));
-        values.any(|value| !["", "null"].contains(&value))
-    };
-    let has_v6 = is_announced(Family::V6);
-    let families = Family::ALL
-        .into_iter()
-        .filter(|&family| family.pick(is_announced(family) || !has_v6, has_v6));
-    families
-        .map(|family| announcement(node, family, vni, abilities))
-        .collect()
-}
-
-fn announcement(
-    node: &Node,
-    family: Family,
-    vni: Vni,
-    abilities: Abilities,
-) -> Result<End, Problem> {
-    let (name, keys) = (&node.name, flannel::keys(family));
-    let text = |key| node.annotation(key).unwrap_or_default();
-    let backend = text(flannel::BACKEND_TYPE);
-    let has_vxlan = match backend {
-        flannel::VXLAN => true,
-        // overlay keeps a VXLAN device, whatever it calls itself for flannel's sake. On the way back,
-        // flanneld takes the device's data away before it sets the Node's condition.
-        flannel::HOST_GW if node.runs_overlay && text(keys.backend_data) != "null" => true,
-        flannel::HOST_GW if abilities.is_host_gw => false,
-        wireguard::BACKEND if abilities.knows_all_transports => false,
-        _ => {
-            let own = if abilities.is_host_gw {
-                flannel::HOST_GW
-            } else {
-                flannel::VXLAN
-            };
-            return Err(Code::BadAnnotation.error(format!(
-                    "node {name} uses the flannel backend {backend:?}, but this node uses {own:?} (annotation {})",
-                    flannel::BACKEND_TYPE
-                ),
-                format!("run overlay, or flannel with the {own} backend, on {name}"),
-            ));
-        }
-    };
-    let endpoint = annotated_address(
-        node,
-        keys.public_ip,
-        node.annotation(keys.public_ip),
-        family,
-    )?;
-    if !has_vxlan {
-        return Ok(End::new(endpoint, Mac::for_node(name)));
-    }
-    let data = BackendData::parse(text(keys.backend_data))
-        .map_err(|why| bad_annotation(node, keys.backend_data, &why))?;
-    if let Some(theirs) = data.vni.filter(|&theirs| theirs != u64::from(vni.get())) {
-        return Err(mismatch(node, Code::VniMismatch, theirs, vni.get().into()));
-    }
-    Ok(End::new(
-        endpoint,
-        data.vtep_mac.ok_or_else(|| not_ready(name))?,
-    ))
-}
-
 fn not_ready(name: &str) -> Problem {
     Code::PeerNotReady.error(format!("the pod network on node {name} is not ready: its backend-data annotation has no VtepMAC yet"),
         format!("wait for flannel to start on {name}; if this lasts, read its log there"),
@@ -462,48 +384,4 @@ fn mismatch(node: &Node, code: Code, theirs: u64, ours: u64) -> Problem {
             ),
         },
     )
-}
-
-/// `leased` is one that the agent got from the IPAM plugin.
-fn calico_tunnel_address(node: &Node, leased: Option<IpAddr>) -> Option<IpAddr> {
-    let announced = |key| node.annotation(key).and_then(unicast);
-    (announced(calico::TUNNEL_ADDRESS).or(leased)).or(announced(calico::IPIP_TUNNEL_ADDRESS))
-}
-
-fn calico_mac(node: &Node) -> Result<Mac, Problem> {
-    let Some(text) = node
-        .annotation(calico::TUNNEL_MAC)
-        .filter(|text| !text.is_empty())
-    else {
-        return Ok(Mac::for_calico_node(&node.name));
-    };
-    let mac = text.parse().ok().filter(|mac: &Mac| mac.is_unicast());
-    let why = || format!("{text:?} is not a unicast MAC address");
-    mac.ok_or_else(|| bad_annotation(node, calico::TUNNEL_MAC, &why()))
-}
-
-/// A node that still runs Calico has a tunnel only for pools that ask for one.
-fn check_calico_pools(
-    node: &Node,
-    subnets: &[Subnet],
-    cluster: &Cluster,
-    abilities: Abilities,
-) -> Result<(), Problem> {
-    let pool = pool_without_vxlan(node, subnets, cluster);
-    let Some((name, pool)) =
-        pool.filter(|(_, pool)| !(pool.uses_ipip && abilities.knows_all_transports))
-    else {
-        return Ok(());
-    };
-    let mode = if pool.uses_ipip { "IPIP" } else { "no tunnel" };
-    Err(Code::CalicoPeerWithoutVXLAN.error(format!(
-            "pods on node {} are unreachable: it runs Calico, and IPPool {name} uses {mode} instead of VXLAN",
-            node.name
-        ),
-        format!(
-            "kubectl patch ippool {} --type=merge -p \
-             '{{\"spec\":{{\"ipipMode\":\"Never\",\"vxlanMode\":\"Always\"}}}}', or run overlay there",
-            command_word(name, "POOL")
-        ),
-    ))
 }
