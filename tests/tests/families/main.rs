@@ -7,6 +7,7 @@ mod mixed;
 mod nat;
 mod packets;
 mod services;
+mod tunnel_port;
 mod tunnels;
 mod upkeep;
 mod views;

@@ -288,18 +288,19 @@ fn has_any_bit(words: impl Into<String>, load: Expressions, bits: u32) -> Clause
     Clause::new(words, [load, and(Reg1, &mask), compare(NotEqual, &none)])
 }
 
+fn has_no_bit(words: impl Into<String>, load: Expressions, bits: u32) -> Clause {
+    let (mask, none) = (bits.to_ne_bytes(), [0; 4]);
+    Clause::new(words, [load, and(Reg1, &mask), compare(Equal, &none)])
+}
+
 pub(crate) fn has_mark(bits: u32) -> Clause {
     let words = format!("meta mark & {bits} != 0");
     has_any_bit(words, meta(MetaKey::Mark), bits)
 }
 
 pub(crate) fn lacks_mark(bits: u32) -> Clause {
-    let code = [
-        meta(MetaKey::Mark),
-        and(Reg1, &bits.to_ne_bytes()),
-        compare(Equal, &[0; 4]),
-    ];
-    Clause::new(format!("meta mark & {bits} == 0"), code)
+    let words = format!("meta mark & {bits} == 0");
+    has_no_bit(words, meta(MetaKey::Mark), bits)
 }
 
 fn set_meta(key: MetaKey) -> Expressions {
@@ -352,6 +353,11 @@ const DESTINATION_NAT: u32 = 0x20;
 pub(crate) fn has_dnat() -> Clause {
     let status = conntrack(libc::NFT_CT_STATUS);
     has_any_bit("ct status dnat", status, DESTINATION_NAT)
+}
+
+pub(crate) fn lacks_dnat() -> Clause {
+    let status = conntrack(libc::NFT_CT_STATUS);
+    has_no_bit("ct status & dnat == 0", status, DESTINATION_NAT)
 }
 
 pub(crate) fn has_nat() -> Clause {

@@ -7,7 +7,8 @@ use super::{FILTER, Inputs, RAW, encryption, is_tunnel_packet, set, to_tunnel_po
 use crate::kernel::nft::clause::Field::{self, Destination, Source};
 use crate::kernel::nft::clause::{
     Clause, accept, comes_from, count, destination_is, discard, does_not_come_from, family_is,
-    goto, has_mark, has_no_way_back, is_ipip, jump, may_come_from, notrack, source_is_behind,
+    goto, has_mark, has_no_way_back, is_ipip, is_reply, jump, lacks_dnat, may_come_from, notrack,
+    source_is_behind,
 };
 use crate::kernel::nft::definition::{Chain, Hook};
 use crate::model::config::Masquerade;
@@ -92,19 +93,6 @@ pub fn of_sources(
 
     let tunnel_packets = (local.tunnels.iter())
         .map(|tunnel| destination_is(tunnel.nic.address) + is_tunnel_packet(local) + accept());
-    // Masquerade would give a pod's home-made tunnel packet a node's address.
-    let home_made = underlays(local).flat_map(|underlay| {
-        let nodes = set("nodes", underlay);
-        let to_node = Destination(underlay).is_in_set(&nodes);
-        let from_stranger =
-            |packets| packets + to_node.clone() + Source(underlay).is_not_in_set(&nodes);
-        let from_outside = from_stranger(is_tunnel_packet(local));
-        let ipip = inputs.transports.has_ipip.then(|| from_stranger(is_ipip()));
-        let from_pods = from_pods_to_tunnel_port(inputs)
-            .into_iter()
-            .map(move |sent| sent + to_node.clone());
-        (from_pods.chain([from_outside]).chain(ipip)).map(|packets| packets + refuse(FORGED))
-    });
     vec![
         Chain::new("check_source", first).at(Hook::Prerouting, RAW),
         Chain::new(CHECK_OTHERS, rules),
@@ -118,8 +106,29 @@ pub fn of_sources(
             only_tunnel_packets(inputs, "refuse_home_made").collect(),
         )
         .at(Hook::Forward, FILTER - 10),
-        Chain::new("refuse_home_made", home_made.collect()),
+        Chain::new("refuse_home_made", home_made(inputs)),
     ]
+}
+
+/// Masquerade would give a pod's home-made tunnel packet a node's address.
+fn home_made(inputs: Inputs) -> Vec<Clause> {
+    let (local, mut rules) = (inputs.local, Vec::new());
+    for underlay in underlays(local) {
+        let nodes = set("nodes", underlay);
+        let to_node = Destination(underlay).is_in_set(&nodes);
+        let is_stranger = Source(underlay).is_not_in_set(&nodes);
+        let ipip = inputs.transports.has_ipip.then(is_ipip);
+        let kinds = [is_tunnel_packet(local)].into_iter().chain(ipip);
+        let refused = to_node.clone() + is_stranger + refuse(FORGED);
+        rules.extend(kinds.map(|packets| packets + refused.clone()));
+        // With direct routing, kube-proxy masquerades to the node's address and to any port, even
+        // this one. Without DNAT the reply keeps the pod's address, so that node can judge it.
+        let is_plain_reply = to_tunnel_port(local) + is_reply() + lacks_dnat();
+        rules.push(family_is(underlay) + is_plain_reply + accept());
+        let from_pods = from_pods_to_tunnel_port(inputs).into_iter();
+        rules.extend(from_pods.map(|sent| sent + to_node.clone() + refuse(FORGED)));
+    }
+    rules
 }
 
 /// Accepts a source that is in no node's subnet, since none of the routes to pods leads there.
@@ -211,6 +220,10 @@ pub fn of_senders(inputs: Inputs, sizes: &BTreeSet<Size>) -> Vec<Chain> {
         entry.push(family_is(underlay) + is_tunnel_packet(local) + goto(&name));
         chains.push(Chain::new(name, rules));
     }
+    // What a directly routed pod sent as a reply gets here once conntrack has forgotten the flow.
+    // Its first datagram has another VNI, but the next might not.
+    entry.extend(Family::ALL.map(|family| family_is(family) + jump(&set(PASS_OTHERS, family))));
+    entry.push(refuse(UNKNOWN_NODE));
     chains.push(Chain::new("sort_tunnel_packets", entry));
     // The input hook sees a fragmented packet whole.
     let find = only_tunnel_packets(inputs, "sort_tunnel_packets").collect();
