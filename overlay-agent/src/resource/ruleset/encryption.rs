@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use super::checks::refuse;
 use super::{Inputs, MANGLE, MOST_RANGES_COMPARED, is_tunnel_packet, set};
-use crate::kernel::nft::clause::Field::Destination;
+use crate::kernel::nft::clause::Field::{self, Destination};
 use crate::kernel::nft::clause::{
     Clause, accept, destination_is, from_udp_port, goto, leaves_by, may_go_to, notrack, source_is,
     to_udp_port,
@@ -44,8 +44,19 @@ fn open_sockets(inputs: Inputs) -> impl Iterator<Item = (IpAddr, u16)> {
 /// Each pod packet crosses the host's stack as one of these, so they go first. WireGuard checks their
 /// sender by itself, and conntrack has no use for them.
 pub fn arriving(inputs: Inputs) -> impl Iterator<Item = Clause> {
-    open_sockets(inputs)
-        .map(|(address, port)| to_udp_port(port) + destination_is(address) + notrack() + accept())
+    open_sockets(inputs).map(|(address, port)| {
+        to_udp_port(port) + is_wireguard() + destination_is(address) + notrack() + accept()
+    })
+}
+
+/// kube-proxy can masquerade a flow to WireGuard's port, and its replies need conntrack. WireGuard's
+/// messages start with a type of 1 to 4 and three zeros.
+fn is_wireguard() -> Clause {
+    const TYPE: Field = Field::Raw {
+        offset: 64,
+        bits: 32,
+    };
+    TYPE.has_none_of(0xf8ff_ffff)
 }
 
 /// It takes the source address of its route.

@@ -7,12 +7,13 @@ use overlay_tests::checks::live::status_json;
 use overlay_tests::checks::policy::{
     Listeners, Probe, namespace, network_policy, pod_object, wait_for_verdicts,
 };
+use overlay_tests::checks::services::draw_port;
 use overlay_tests::checks::taps::assert_captures_all;
 use overlay_tests::checks::{Way, assert_mentions, exchange_through};
 use overlay_tests::{Connection, EchoServer, Family, NodeSpec, Protocol, Stack, service_objects};
 use serde_json::json;
 
-use super::lab::{Lab, public_key, wait_for_transport};
+use super::lab::{Lab, public_key, wait_for_contact, wait_for_transport};
 use super::underlay::Underlay;
 
 const OPEN: u16 = 8080;
@@ -131,4 +132,28 @@ fn services_policy_and_both_families_work_and_the_key_stays_on_the_node() {
             .chain(&shown)
             .any(|text| text.contains(&private))
     );
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn a_flow_that_is_masqueraded_to_wireguards_port_gets_its_replies() {
+    let lab = Lab::new();
+    let [alder, birch] = lab.pair(Stack::DUAL, [Kernel; 2], "wireguard", &[]);
+    wait_for_transport(&alder.node, &birch.node, "wireguard");
+    for (family, port) in Family::BOTH.into_iter().zip([51_820, 51_821]) {
+        let on_host_network = EchoServer::start(&birch.node.using(family), 0);
+        draw_port(&alder.node, on_host_network.address, port);
+        let flow = Connection::open(Protocol::Udp, &alder.pod, on_host_network.address).unwrap();
+        assert_eq!(flow.seen_as().unwrap(), alder.node.using(family).at(port));
+        flow.echo(1000).unwrap();
+    }
+    // WireGuard's own packets stay untracked.
+    alder.node.sh("conntrack --flush");
+    wait_for_contact(&alder, &birch);
+    let tracked = alder
+        .node
+        .sh("conntrack --dump --family ipv4; conntrack --dump --family ipv6");
+    let of_wireguard =
+        ["sport=51820 dport=51820", "sport=51821 dport=51821"].map(|ports| tracked.contains(ports));
+    assert_eq!(of_wireguard, [false; 2], "{tracked}");
 }

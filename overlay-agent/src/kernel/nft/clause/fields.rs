@@ -96,6 +96,14 @@ impl Field {
         self.then(format!("< {value}"), [check])
     }
 
+    pub fn has_none_of(self, bits: u32) -> Clause {
+        let code = [
+            and(Reg1, &self.bytes(bits.into())),
+            compare(Equal, &self.bytes(0)),
+        ];
+        self.then(format!("& {bits:#x} == 0x0"), code)
+    }
+
     pub fn is_in(self, range: Subnet) -> Clause {
         self.in_range("", Equal, range)
     }
