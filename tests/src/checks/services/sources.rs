@@ -41,11 +41,11 @@ impl Routes {
     /// Each leads to its backend, which sees the expected source.
     #[track_caller]
     pub fn assert_sources(&self, setting: &str) {
-        self.assert_each(setting, |route, protocol| route.open(protocol).map(drop));
+        let faults = self.faults(|route, protocol| route.open(protocol).map(drop));
+        assert!(faults.is_empty(), "with {setting}: {faults:#?}");
     }
 
-    #[track_caller]
-    fn assert_each(&self, setting: &str, check: fn(&Route, Protocol) -> Result<()>) {
+    fn faults(&self, check: fn(&Route, Protocol) -> Result<()>) -> Vec<String> {
         let mut faults = Vec::new();
         for route in &self.0 {
             for protocol in Protocol::BOTH {
@@ -55,7 +55,7 @@ impl Routes {
                 }
             }
         }
-        assert!(faults.is_empty(), "with {setting}: {faults:#?}");
+        faults
     }
 
     /// With each of these datapaths on `near` and `far`, one after the other.
@@ -65,10 +65,22 @@ impl Routes {
             site.near.set_offloads(offloads);
             site.far.set_offloads(offloads);
             site.switch_to(datapaths);
-            let setting = format!("{datapaths:?} and offloads {offloads:?}");
-            self.assert_each(&setting, Route::carry_traffic);
+            let faults = self.faults(Route::carry_traffic);
+            assert!(
+                faults.is_empty(),
+                "with {datapaths:?} and offloads {offloads:?}: {faults:#?}\n{}",
+                [&site.near, &site.far].map(losses).concat()
+            );
         }
     }
+}
+
+/// What a node dropped, and the flows that it saw no reply to.
+fn losses(node: &Node) -> String {
+    let flows = node.sh("conntrack --dump --family ipv4; conntrack --dump --family ipv6");
+    let unreplied = flows.lines().filter(|flow| flow.contains("UNREPLIED"));
+    let (drops, unreplied) = (node.overlayctl(&["drops"]), Vec::from_iter(unreplied));
+    format!("on {}:\n{drops}{unreplied:#?}\n", node.name())
 }
 
 fn routes(site: &mut Site) -> Vec<Route> {
